@@ -1,0 +1,1 @@
+"""Plan what is missing, encode it, and commit a snapshot."""

@@ -1,0 +1,84 @@
+"""Moving batches to the device and results back, without making either wait on CUDA."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from prebake.encoders.base import Read
+from prebake.errors import InputError
+from prebake.store.tensor import RawTensor
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"The device {str(device)!r} is not available here. Use 'auto' or 'cpu'.") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _OUT_OF_MEMORY)
+
+
+def release_memory() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+class Uploader:
+    """Stacks inputs into a batch on `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def batch(self, read: Read, values: Sequence[Any]) -> torch.Tensor | list[str]:
+        if read.form == "caption":
+            return list(values)
+        if isinstance(first := values[0], RawTensor):
+            flat = torch.from_numpy(np.concatenate([value.data for value in values]))
+            dtype = getattr(torch, first.dtype)
+            host = (flat.view(dtype) if len(flat) else flat.to(dtype)).reshape(len(values), *first.shape)
+        else:
+            host = torch.from_numpy(np.stack(values))
+        moved = self._upload(host)
+        # Decoded pictures are channels-last already, which is the layout that convolutions want.
+        return moved.movedim(-1, 1) if read.form == "picture" else moved
+
+    def _upload(self, host: torch.Tensor) -> torch.Tensor:
+        if self._stream is None:
+            return host.to(self._device)
+        compute = torch.cuda.current_stream(self._device)
+        with torch.cuda.stream(self._stream):
+            moved = host.pin_memory().to(self._device, non_blocking=True)
+        compute.wait_stream(self._stream)
+        moved.record_stream(compute)
+        return moved
+
+
+class Downloader:
+    """Copies one batch's results to the host. They are ready once `finish`'s result has been called."""
+
+    def __init__(self) -> None:
+        self._devices: set[torch.device] = set()
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Always a copy, since an encoder may reuse its output's memory."""
+        if tensor.is_cuda:
+            self._devices.add(tensor.device)
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        return host.copy_(tensor, non_blocking=tensor.is_cuda)
+
+    def finish(self) -> Callable[[], object]:
+        events = [torch.cuda.current_stream(device).record_event() for device in self._devices]
+        return lambda: [event.synchronize() for event in events]

@@ -1,0 +1,64 @@
+"""Each input's digest and size, from the memo where it can be trusted."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import closing
+
+import xxhash
+
+from prebake.builder.progress import Progress
+from prebake.builder.threads import ahead
+from prebake.media.images import Content, picture_size
+from prebake.media.limits import Unusable
+from prebake.media.sizing import Size
+from prebake.sources.base import Held, Input, failure
+from prebake.store.memo import Memo
+from prebake.store.tensor import RawTensor
+
+# A record is a digest, a size, and then the reason why it is no picture, if it is none.
+# It stays packed because a rebuild handles one for every file, and mostly just slices it.
+DIGEST, SIZE, REASON = slice(16), slice(16, 24), slice(24, None)
+ABSENT = bytes(24)
+_CHUNK = 16
+
+
+def content_digest(content: Content) -> bytes:
+    return content.digest() if isinstance(content, RawTensor) else xxhash.xxh3_128_digest(content)
+
+
+def record_size(record: bytes) -> Size:
+    return struct.unpack("<2I", record[SIZE])
+
+
+def examine(name: str, inputs: Sequence[Input | None], memo: Memo) -> list[bytes]:
+    """A record for each input. One that could not be loaded has a digest of zeros, and a reason."""
+    records = [ABSENT if each is None else memo.get(each.stamp) or b"" for each in inputs]
+    unknown = [(row, each) for row, each in enumerate(inputs) if each is not None and not records[row]]
+
+    def look(chunk: list[tuple[int, Input]]) -> list[tuple[int, Input, bytes]]:
+        return [(row, each, _record(each, memo)) for row, each in chunk]
+
+    chunks = (unknown[start : start + _CHUNK] for start in range(0, len(unknown), _CHUNK))
+    held = all(isinstance(each, Held) for _, each in unknown)  # threads would only slow these
+    results = (look(chunk) for chunk in chunks) if held else ahead(look, chunks, 8)
+    with closing(results), Progress(f"reading {name}", len(unknown)) as progress:
+        for chunk in results:
+            for row, each, record in chunk:
+                records[row] = record
+                if not record.startswith(ABSENT):
+                    # A file too fresh for a stamp is hashed again next time, but need not be opened again.
+                    memo.put(each.stamp or (None if isinstance(each, Held) else record[DIGEST]), record)
+            progress.advance(len(chunk))
+    return records
+
+
+def _record(source: Input, memo: Memo) -> bytes:
+    try:
+        content = source.load()
+    except (OSError, Unusable) as error:
+        return ABSENT + failure(error).encode(errors="replace")
+    digest = content_digest(content)
+    try:
+        return memo.get(digest) or digest + struct.pack("<2I", *picture_size(content))
+    except Unusable as error:
+        return digest + bytes(8) + str(error).encode(errors="replace")

@@ -1,0 +1,116 @@
+"""The order in which missing entries are made, and the loading of their inputs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prebake.builder.examine import content_digest
+from prebake.builder.keys import NO_CAPTION
+from prebake.builder.plan import Plan, Task
+from prebake.builder.survey import Survey
+from prebake.encoders.base import Read
+from prebake.encoders.model import LARGE_MODEL
+from prebake.media.images import decode_picture
+from prebake.media.limits import Unusable
+from prebake.media.masks import decode_mask
+from prebake.sources.base import failure
+from prebake.store.tensor import Array
+
+# Rows are reordered only within windows that all encoders share, so a run of rows touches few shards.
+WINDOW = 4096
+
+
+class Want(NamedTuple):
+    task: Task
+    key: bytes
+    caption: str
+    variant: int
+
+
+@dataclass
+class Job:
+    """One row's missing entries, which share one decode. The empty caption's job has no row."""
+
+    row: int | None
+    wants: list[Want]
+    # By form and variant, once loaded.
+    values: dict[Read, Mapping[int, Any]] = field(default_factory=dict)
+    # Why a form could not be had, and whether that is for good.
+    faults: dict[Read, tuple[str, bool]] = field(default_factory=dict)
+
+    def arguments(self, want: Want) -> tuple[Any, ...]:
+        return tuple(
+            want.caption if read.form == "caption" else self.values[read][want.variant if read.framed else 0]
+            for read in want.task.encoder.reads
+        )
+
+
+def passes(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Picture encoders share a pass, and so a decode, but a pass never holds two large models.
+
+    Pictures go first, so that the caption of a broken one is not encoded.
+    """
+    groups: list[list[Task]] = []
+    for task in sorted((task for task in tasks if task.encoder.framed), key=lambda task: -task.encoder.model_bytes):
+        if task.encoder.model_bytes >= LARGE_MODEL or not groups:
+            groups.append([])
+        groups[-1].append(task)
+    return groups + [[task] for task in tasks if not task.encoder.framed]
+
+
+def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:
+    items = plan.survey.items
+    for start in range(0, len(items), WINDOW):
+        wants: dict[int, list[Want]] = defaultdict(list)
+        for task, slots in missing.items():
+            bounds = np.searchsorted(slots, task.starts[[start, min(start + WINDOW, len(items))]])
+            window = slots[bounds[0] : bounds[1]]
+            places = (each.tolist() for each in plan.slots.locate(task.encoder.varies, window))
+            for key, row, caption, variant in zip(task.keys.take(window).to_pylist(), *places, strict=True):
+                wants[row].append(Want(task, key, (items[row].captions or NO_CAPTION)[caption], variant))
+        if any(task.encoder.framed for task in missing):
+            for row in sorted(wants, key=lambda row: (plan.survey.frame(row).placements[0].target, row)):
+                yield Job(row, wants[row])
+        else:
+            singles = [Job(row, [want]) for row, several in wants.items() for want in several]
+            yield from sorted(singles, key=lambda job: len(job.wants[0].caption))
+    for task, slots in missing.items():
+        if slots[-1] == task.starts[-1]:
+            yield Job(None, [Want(task, task.keys[-1].as_py(), "", 0)])
+
+
+def load(survey: Survey, job: Job) -> Job:
+    """Fill in the job's values or faults. Runs on the decoding threads."""
+    variants: dict[Read, set[int]] = defaultdict(set)
+    for want in job.wants:
+        for read in want.task.encoder.reads:
+            if read.form != "caption":
+                variants[read].add(want.variant)
+    for read, wanted in variants.items():
+        assert job.row is not None
+        prefix = "" if read.input == "image" else f"its {read.input}: "
+        source = survey.items[job.row].inputs.get(read.input)
+        try:
+            content = source and source.load()
+        except (OSError, Unusable) as error:
+            job.faults[read] = prefix + failure(error), False
+            continue
+        # Without this, a file saved during the build would be stored under its old content's key.
+        if content is not None and content_digest(content) != survey.digests[read.input][job.row]:
+            job.faults[read] = f"{prefix}it changed during the build. The next build picks it up", False
+        elif not read.framed:
+            job.values[read] = {0: content}
+        else:
+            placements = [survey.frame(job.row).placements[variant] for variant in wanted]
+            try:
+                if content is None or read.form == "mask":
+                    decoded = decode_mask(content, placements, read.stride)
+                else:
+                    decoded = decode_picture(content, placements)
+                job.values[read] = dict(zip(wanted, decoded, strict=True))
+            except Unusable as error:
+                job.faults[read] = f"{prefix}{error}", True
+    return job

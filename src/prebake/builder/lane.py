@@ -1,0 +1,109 @@
+"""One encoder's batches: formed by shape, and halved when memory runs out."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from prebake.builder.devices import Uploader, is_out_of_memory, release_memory
+from prebake.builder.plan import Task
+from prebake.builder.results import Results
+from prebake.builder.sink import Sink
+from prebake.encoders.base import Encode, Prepared
+from prebake.errors import EncoderError, PrebakeError, gist, listed
+from prebake.media.sizing import Size
+from prebake.store.writer import ShardWriter
+
+_log = logging.getLogger("prebake")
+
+
+class Pending(NamedTuple):
+    id: str | None  # None for the empty caption
+    key: bytes
+    arguments: tuple[Any, ...]
+
+
+def default_batch(encoder: Prepared, size: Size | None) -> int:
+    return max(1, min(encoder.batch, encoder.batch_pixels // (size[0] * size[1]))) if size else encoder.batch
+
+
+class Lane:
+    def __init__(
+        self,
+        task: Task,
+        encode: Encode,
+        device: torch.device,
+        writer: ShardWriter,
+        sink: Sink,
+        advance: Callable[[int], None],
+    ) -> None:
+        self.rejected: set[str] = set()
+        self._task, self._encode, self._writer, self._sink, self._advance = task, encode, writer, sink, advance
+        self._uploader = Uploader(device if task.encoder.model_bytes else torch.device("cpu"))
+        self._pending: list[Pending] = []
+        self._shapes: object = None
+        self._ceiling = 1 << 30
+
+    def add(self, pending: Pending, batch_size: int) -> None:
+        shapes = [(each.shape, each.dtype) for each in pending.arguments if not isinstance(each, str)]
+        if shapes != self._shapes or pending.id is None:
+            self.flush()
+        self._shapes = shapes
+        self._pending.append(pending)
+        if len(self._pending) >= min(batch_size, self._ceiling):
+            self.flush()
+
+    def reject(self, id: str | None, key: bytes, reason: str, lasting: bool) -> None:
+        if lasting:
+            self._sink.submit(partial(self._writer.reject, key, reason))
+        else:
+            self._task.failed[key] = reason
+        if id is not None:
+            self.rejected.add(id)
+        self._advance(1)
+
+    def flush(self) -> None:
+        while self._pending:
+            batch = self._pending[: self._ceiling]
+            if self._run(batch):
+                del self._pending[: len(batch)]
+            else:
+                # Out here, because until the except block ends its traceback holds the batch's memory.
+                release_memory()
+                self._ceiling = len(batch) // 2
+                _log.warning("%s ran out of memory; going on in batches of %d", self._task.encoder.name, self._ceiling)
+
+    def _run(self, batch: list[Pending]) -> bool:
+        encoder = self._task.encoder
+        try:
+            with torch.no_grad():
+                columns = zip(encoder.reads, zip(*(each.arguments for each in batch), strict=True), strict=True)
+                results = Results(encoder, self._encode(*(self._uploader.batch(*column) for column in columns)))
+        except PrebakeError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error) and len(batch) > 1:
+                return False
+            cause = f"{type(error).__name__}: {gist(error)}"
+            if batch[0].id is None and encoder.kind == "function":
+                # No row needs it, and a function need not expect it. Caption dropout will say so.
+                self.reject(None, batch[0].key, f"{encoder.name} fails on the empty caption ({cause})", True)
+                return True
+            advice = "Use a smaller size or a larger device." if is_out_of_memory(error) else "Nothing was committed."
+            ids = listed([each.id or "the empty caption" for each in batch], 3)
+            raise EncoderError(f"{encoder.name} failed on {ids} ({cause}). {advice}") from error
+        self._sink.submit(partial(self._write, [(each.id, each.key) for each in batch], results))
+        self._advance(len(batch))
+        return True
+
+    def _write(self, batch: list[tuple[str | None, bytes]], results: Results) -> None:
+        for (id, key), (tensors, note) in zip(batch, results, strict=True):
+            if tensors is not None:
+                self._writer.add(key, tensors, note)
+                self._task.encoded += 1
+            else:
+                self._writer.reject(key, note)
+                if id is not None:
+                    self.rejected.add(id)

@@ -1,0 +1,116 @@
+"""From a source and encoders to a plan, and telling the user what it is."""
+
+import gc
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from rich.filesize import decimal
+
+from prebake.builder.explain import estimate_bytes, why_missing
+from prebake.builder.plan import Plan
+from prebake.builder.recipe import Recipe, check_names
+from prebake.builder.rejections import check_rejections
+from prebake.builder.report import Report, log_problems
+from prebake.builder.splits import assign_splits
+from prebake.builder.survey import take_survey
+from prebake.encoders.base import Prepared
+from prebake.encoders.supplied import supplied
+from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, NotFoundError, counted, printable
+from prebake.media.sizing import Framing
+from prebake.sources.base import Held, Scan, Source
+from prebake.store.catalog import read_catalogs
+from prebake.store.snapshot import Snapshot, open_snapshot
+from prebake.store.storage import Storage
+from prebake.store.tensor import RawTensor
+
+_log = logging.getLogger("prebake")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes millions of small objects and no cycles; collecting meanwhile doubles its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def previous_snapshot(storage: Storage) -> Snapshot | None:
+    try:
+        snapshot = open_snapshot(storage)
+        snapshot.rows.table()
+    except (NotFoundError, IncompleteCacheError):
+        return None
+    except CorruptCacheError:
+        _log.warning("%s: the last snapshot is damaged. This build makes it anew.", printable(storage.label))
+        return None
+    return snapshot
+
+
+def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:
+    """Fill `scan`. Returns the encoders that store the source's own tensors."""
+    source._scan(scan)
+    _log.info("%s: %s", printable(str(source)), counted(len(scan.items) + len(scan.rejected), "item"))
+    for note in scan.notes:
+        _log.info("  %s", printable(note))
+    if not scan.items and not scan.rejected:
+        log_problems("warning:", sorted(scan.warnings))
+        raise InputError(f"{source} holds nothing to cache. Check the path, and the kinds of file in it.")
+    if not scan.items:
+        check_rejections(scan, recipe.max_rejected, 0)
+
+    def row_bytes(name: str) -> int:
+        first = scan.items[0].inputs.get(name)
+        return len(first.content.data) if isinstance(first, Held) and isinstance(first.content, RawTensor) else 0
+
+    return [supplied(name, role, row_bytes(name)) for name, role in scan.stored.items()]
+
+
+def make_plan(
+    scan: Scan, encoders: Sequence[Prepared], framing: Framing | None, recipe: Recipe, storage: Storage
+) -> Plan:
+    if not encoders:
+        raise InputError("Nothing to encode. Name an encoder: --model, --vae, --text, --features or --pixels.")
+    names = [each.column(field) for each in encoders for field in each.traits]
+    check_names(names + ["label"] * bool(scan.classes))
+    survey = take_survey(scan, encoders, framing)
+    check_rejections(scan, recipe.max_rejected, len(survey.items))
+    catalogs, unreadable = read_catalogs(storage, {encoder.fingerprint for encoder in encoders})
+    scan.warnings += [(path, "this shard is damaged, so its entries are not used") for path in unreadable]
+    plan = Plan(scan, survey, encoders, catalogs, retry=recipe.rehash)
+    check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
+    assign_splits(plan, recipe.val, recipe.seed)  # fails now, and not after hours, if it leaves no training rows
+    for task in plan.tasks:
+        scan.warnings += [(task.encoder.name, warning) for warning in task.encoder.warnings]
+        if any(shard.about != task.encoder.about for shard in task.catalog.shards):
+            reason = "its source changed but its version did not, so stored entries are reused. To redo them, change it"
+            scan.warnings.append((task.encoder.name, reason))
+    return plan
+
+
+def announce(plan: Plan, storage: Storage, previous: Snapshot | None) -> Report:
+    """Log the plan, and return the report of a build that went just so."""
+    encoded, reused, reasons, total = {}, {}, {}, 0
+    for task in plan.tasks:
+        name, missing = task.encoder.name, plan.missing(task)
+        encoded[name], reused[name] = len(missing), plan.present(task)
+        reasons[name] = why_missing(plan, task, missing, previous)
+        total += (size := estimate_bytes(plan, task, missing))
+        why = ", ".join(
+            f"{count:,} {reason}" if len(reasons[name]) > 1 else reason for reason, count in reasons[name].items()
+        )
+        work = f"{len(missing):,} to encode ({why})" if len(missing) else "nothing to encode"
+        details = [f"about {decimal(size)}"] * bool(size) + [f"{reused[name]:,} reused"] * bool(reused[name])
+        precision = task.encoder.settings.get("precision")
+        _log.info("%s%s: %s", name, f" ({precision})" if precision else "", ", ".join([work, *details]))
+    with suppress(OSError):
+        disk = next(folder for folder in (storage.root, *storage.root.parents) if folder.exists())
+        if total > (free := shutil.disk_usage(disk).free):
+            _log.warning("This needs about %s, and the disk has %s free.", decimal(total), decimal(free))
+    rows = int(plan.alive.sum())
+    return Report(rows, encoded, reused, [], [], rows + len(plan.scan.rejected), {}, reasons, total, None, False)

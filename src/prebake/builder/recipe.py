@@ -1,0 +1,127 @@
+"""A build's options, checked, and settled against its encoders."""
+
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prebake.encoders.base import Encoder, Prepared
+from prebake.errors import InputError, fraction, whole_number
+from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
+from prebake.store.writer import SHARD_BYTES
+
+_log = logging.getLogger("prebake")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    size: Any = None
+    flip: bool = False
+    crops: int = 1
+    val: float = 0
+    seed: int = 0
+    batch_size: int | None = None
+    rehash: bool = False
+    max_rejected: float = 0.25
+    shard_bytes: int = SHARD_BYTES
+
+    def __post_init__(self) -> None:
+        checked = {
+            "size": parse_size(self.size),
+            "flip": bool(self.flip),
+            "crops": whole_number("crops", self.crops),
+            "val": _val(self.val),
+            "seed": whole_number("seed", self.seed, 0),
+            "batch_size": None if self.batch_size is None else whole_number("batch_size", self.batch_size),
+            "max_rejected": fraction("max_rejected", self.max_rejected),
+            "shard_bytes": whole_number("shard_bytes", self.shard_bytes),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def framing(self, encoders: Sequence[Prepared]) -> Framing | None:
+        """None when no encoder reads a picture."""
+        framed = [encoder for encoder in encoders if encoder.framed]
+        if not framed:
+            if self.flip or self.crops > 1:
+                raise InputError("flip and crops need an encoder that reads pictures, such as Pixels or Latents.")
+            return None
+        size = self.size
+        if size == "auto":
+            size = _native_size(framed)
+        elif isinstance(size, Buckets):
+            size = _settle_buckets(size, framed)
+        if isinstance(size, tuple):
+            check_size(size, framed)
+        return Framing(size, self.flip, self.crops, self.seed)
+
+    def describe(self, framing: Framing | None) -> dict[str, Any]:
+        size = framing and framing.size
+        return {
+            "size": list(size) if isinstance(size, tuple) else None,
+            "buckets": vars(size) if isinstance(size, Buckets) else None,
+            **{name: getattr(self, name) for name in ("flip", "crops", "val", "seed")},
+        }
+
+
+def _val(val: Any) -> float:
+    if isinstance(val, float) and 0 <= val < 1:
+        return val or 0
+    if isinstance(val, bool) or not hasattr(val, "__index__") or val < 0:
+        raise InputError(f"val must be a fraction below 1 or a whole number of rows, not {val!r}.")
+    return int(val)
+
+
+def _native_size(encoders: Sequence[Prepared]) -> Size | None:
+    # A VAE's size is the one that training happens at; a feature model resizes for itself.
+    for encoder in sorted(encoders, key=lambda encoder: encoder.kind != "latents"):
+        if encoder.native_size:
+            _log.info("size: %dx%d, the model's own (%s)", *encoder.native_size, encoder.origin)
+            return encoder.native_size
+    return None
+
+
+def _settle_buckets(buckets: Buckets, encoders: Sequence[Prepared]) -> Buckets:
+    side = buckets.side
+    if side == "auto":
+        native = _native_size(encoders)
+        if native is None:
+            raise InputError("Buckets need a side, and no model here has a size of its own. Give a size.")
+        side = round(math.sqrt(native[0] * native[1]))
+    multiple = math.lcm(*(encoder.multiple for encoder in encoders))
+    step = buckets.step or default_step(side, multiple)
+    if step % multiple:
+        raise InputError(f"The step of Buckets is {step}, but the encoders need a multiple of {multiple}.")
+    if side < step:
+        raise InputError(f"The side of Buckets, {side}, must be at least its step, {step}.")
+    return replace(buckets, side=int(side), step=int(step))
+
+
+def check_size(size: Size, encoders: Iterable[Prepared]) -> None:
+    for encoder in encoders:
+        step = encoder.multiple
+        if size[0] % step or size[1] % step:
+            width, height = (max(1, round(side / step)) * step for side in size)
+            raise InputError(
+                f"{encoder.name} cannot take {size[0]}x{size[1]}: each side must be a multiple of {step}. "
+                f"Try the size {width}x{height}."
+            )
+
+
+def flat_encoders(given: Any) -> list[Encoder]:
+    """Lists may nest, so that `[from_pipeline(...), Features(...)]` works."""
+    if isinstance(given, Encoder):
+        return [given]
+    if isinstance(given, list | tuple):
+        return [encoder for each in given for encoder in flat_encoders(each)]
+    raise InputError(f"encoders must be a list of prebake.encoders, such as [Pixels()], not {given!r:.60}.")
+
+
+def check_names(names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        # Without regard to case, since an encoder's name is also a folder's.
+        if name.lower() in seen:
+            raise InputError(f"Two columns would be called {name}. Give one of the encoders another name=.")
+        seen.add(name.lower())

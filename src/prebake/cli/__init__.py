@@ -1,0 +1,39 @@
+"""The `prebake` command: argument parsing and printing only. Heavy imports wait for their command."""
+
+from typing import Annotated
+
+import typer
+
+import prebake
+from prebake.cli.build import build
+from prebake.cli.info import info
+
+app = typer.Typer(
+    help="Encode a data set once, keep it safely, and train from it at memory speed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(build)
+app.command()(info)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"prebake {prebake.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="prebake")

@@ -1,0 +1,77 @@
+"""From settings to the arguments of `prebake.build`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from prebake import encoders, sources
+from prebake.builder.recipe import Recipe
+from prebake.cli.settings import parse_size
+from prebake.encoders.precision import check_precision
+from prebake.errors import InputError, gist, one_of, whole_number
+from prebake.media import sizing
+
+_KINDS: dict[str, Any] = {
+    "latents": encoders.Latents,
+    "text": encoders.Text,
+    "features": encoders.Features,
+    "pipeline": encoders.from_pipeline,
+    "pixels": encoders.Pixels,
+    "mask": encoders.Mask,
+}
+
+
+def _given(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: settings[name] for name in names if name in settings}
+
+
+def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Also checks all that can be checked without touching a file."""
+    size = sizing.parse_size(parse_size(settings.get("size", "auto")))
+    if settings.get("buckets"):
+        side = round(math.sqrt(size[0] * size[1])) if isinstance(size, tuple) else None
+        size = sizing.Buckets(side or "auto", upscale=not settings.get("no_upscale"))
+    elif settings.get("no_upscale"):
+        raise InputError("--no-upscale goes with --buckets.")
+    options = {"size": size, **_given(settings, "flip", "crops", "val", "seed", "batch_size", "rehash", "max_rejected")}
+    if settings.get("strict"):
+        options["max_rejected"] = 0
+    Recipe(**options)
+    check_precision(settings.get("precision", "auto"), settings.get("dtype"))
+    whole_number("max_length", settings.get("max_length", 2), 2)
+    return options | _given(settings, "device")
+
+
+def make_source(settings: Mapping[str, Any]) -> Any:
+    return sources.Folder(settings["source"], **_given(settings, "captions", "masks", "default_caption", "lines"))
+
+
+def make_encoders(settings: Mapping[str, Any]) -> list[Any]:
+    numbers = _given(settings, "precision", "dtype")
+    textual = numbers | _given(settings, "max_length")
+    found: list[Any] = []
+    if "model" in settings:
+        own_text = not settings.get("no_text") and "text" not in settings
+        found += encoders.from_pipeline(settings["model"], settings.get("vae"), own_text, **textual)
+    elif "vae" in settings:
+        found.append(encoders.Latents(settings["vae"], **numbers))
+    if "text" in settings:
+        found.append(encoders.Text(settings["text"], **textual))
+    if "features" in settings:
+        found.append(encoders.Features(settings["features"], **numbers))
+    if settings.get("pixels"):
+        found.append(encoders.Pixels())
+    tables = settings.get("encoders", ())
+    if "masks" in settings and not any(table.get("type") == "mask" for table in tables):
+        found.append(encoders.Mask())
+    return found + [_from_table(dict(table), numbers) for table in tables]
+
+
+def _from_table(table: dict[str, Any], numbers: dict[str, Any]) -> Any:
+    kind = one_of("The type of an [[encoders]] table", table.pop("type", None), _KINDS)
+    try:
+        return _KINDS[kind](**(table if kind in ("pixels", "mask") else numbers | table))
+    except TypeError as error:
+        raise InputError(
+            f"The [[encoders]] table of type {kind}: {gist(error).partition('() ')[2] or error}."
+        ) from error

@@ -1,0 +1,93 @@
+"""`prebake build`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.filesize import decimal
+from typer import Argument, Option
+
+import prebake
+from prebake.cli.output import JsonFlag, reporting, say, say_json, wrong_call
+from prebake.cli.settings import TYPES, parse_val, read_config
+from prebake.errors import InputError, counted
+
+if TYPE_CHECKING:
+    from prebake.builder.report import Report
+
+Text = str | None
+Whole = int | None
+
+
+def _option(help: str, metavar: str | None = None, *names: str) -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+def build(
+    context: typer.Context,
+    source: Annotated[Text, Argument(help="A folder of pictures.", show_default=False)] = None,
+    cache: Annotated[Text, Argument(help="A folder that is new, empty or a cache.", show_default=False)] = None,
+    config: Annotated[Path | None, _option("Read settings from a TOML file. Flags win.", "FILE")] = None,
+    model: Annotated[Text, _option("A diffusion pipeline: store its latents and text.", "M", "--model")] = None,
+    vae: Annotated[Text, _option("Store this VAE's latents.", "M")] = None,
+    text: Annotated[Text, _option("Store this text encoder's embeddings.", "M")] = None,
+    no_text: Annotated[bool, _option("Leave out the text of --model.", None, "--no-text")] = False,
+    features: Annotated[Text, _option("Store this vision model's patch tokens.", "M")] = None,
+    pixels: Annotated[bool, _option("Store the cropped pixels.", None, "--pixels")] = False,
+    size: Annotated[Text, _option("Scale and crop to this. Default: the model's own size.", "N|WxH")] = None,
+    buckets: Annotated[bool, _option("Keep aspect ratios, at the area of --size.", None, "--buckets")] = False,
+    no_upscale: Annotated[bool, _option("Let small pictures have small buckets.", None, "--no-upscale")] = False,
+    flip: Annotated[bool, _option("Also encode mirror images.", None, "--flip")] = False,
+    crops: Annotated[Whole, _option("Encode this many random crops, not the centre.", "N")] = None,
+    captions: Annotated[Text, _option("A folder of caption files.", "PATH")] = None,
+    lines: Annotated[Text, _option("A caption file's lines: alternatives (default), first or whole.", "RULE")] = None,
+    default_caption: Annotated[Text, _option("For pictures that have none.", "TEXT")] = None,
+    max_length: Annotated[Whole, _option("Truncate captions to this many tokens.", "N")] = None,
+    masks: Annotated[Text, _option("A folder of masks to store.", "PATH")] = None,
+    val: Annotated[Text, _option("Hold out this fraction, or number, of rows.", "N")] = None,
+    seed: Annotated[Whole, _option("Decides the split and the crops. Default: 0.", "N")] = None,
+    precision: Annotated[Text, _option("The arithmetic: fp32, bf16, fp16 or auto (default).", "P")] = None,
+    dtype: Annotated[Text, _option("The storage: fp32, bf16 or fp16. Default: 16 bits.", "P")] = None,
+    device: Annotated[Text, _option("Such as cuda:1 or cpu. Default: the best there is.", "D")] = None,
+    batch_size: Annotated[Whole, _option("Default: chosen for each encoder.", "N")] = None,
+    dry_run: Annotated[bool, _option("Show the plan, and write nothing.", None, "--dry-run")] = False,
+    rehash: Annotated[bool, _option("Read every file again, and retry rejected ones.", None, "--rehash")] = False,
+    strict: Annotated[bool, _option("Fail if any item is rejected.", None, "--strict")] = False,
+    max_rejected: Annotated[float | None, _option("Fail above this share of rejects. Default: 0.25.", "X")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Encode SOURCE into CACHE, doing only what is not done yet. M is a hub name or a folder."""
+    flags = {
+        name: value
+        for name, value in context.params.items()
+        if name in TYPES and value is not None and value is not False
+    }
+    with wrong_call():
+        settings = (
+            (read_config(config) if config else {}) | flags | ({"val": parse_val(val)} if val is not None else {})
+        )
+        if "source" not in settings or "cache" not in settings:
+            raise InputError("Give SOURCE and CACHE, or a --config that has both. See prebake build --help.")
+        from prebake.cli import arguments
+
+        options, origin = arguments.build_options(settings), arguments.make_source(settings)
+    with reporting():
+        chosen = arguments.make_encoders(settings)
+        report = prebake.build(origin, settings["cache"], encoders=chosen, dry_run=dry_run, **options)
+    if json:
+        say_json(asdict(report))
+    else:
+        say(_summary(settings["cache"], report))
+
+
+def _summary(cache: str, report: "Report") -> str:
+    splits = ", ".join(f"{count:,} {name}" for name, count in report.splits.items() if count)
+    rows = counted(report.rows, "row") + (f" ({splits})" if report.splits["train"] < report.rows else "")
+    work = counted(sum(report.encoded.values()), "entry", "entries")
+    work += " encoded" if report.committed else f" to encode (about {decimal(report.estimated_bytes)})"
+    parts = [rows, work, f"{sum(report.reused.values()):,} reused"]
+    parts += [f"{len(report.rejected):,} rejected"] * bool(report.rejected)
+    parts += [counted(len(report.warnings), "warning")] * bool(report.warnings)
+    ending = f"Snapshot {report.snapshot[:12]}." if report.snapshot else "Dry run: nothing was written."
+    return f"{cache}: {', '.join(parts)}. {ending}"

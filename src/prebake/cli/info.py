@@ -1,0 +1,81 @@
+"""`prebake info`."""
+
+from typing import Annotated, Any
+
+from rich.filesize import decimal
+from typer import Argument
+
+from prebake.cli.output import JsonFlag, reporting, say, say_json, say_table
+from prebake.errors import counted, listed
+
+_MOST_ROWS = 20
+
+
+def info(cache: Annotated[str, Argument(show_default=False)], json: JsonFlag = False) -> None:
+    """Show a cache's rows, columns, buckets and snapshots."""
+    from prebake.inspection.info import describe
+
+    with reporting():
+        described = describe(cache)
+    if json:
+        say_json(described)
+    else:
+        _show(cache, described)
+
+
+def _show(cache: str, described: dict[str, Any]) -> None:
+    splits = ", ".join(f"{count:,} {name}" for name, count in described["splits"].items() if count)
+    say(
+        f"{cache}: {counted(described['rows'], 'row')} ({splits}), {decimal(described['bytes'])} in {counted(described['shards'], 'shard')}"
+    )
+    recipe = described["recipe"]
+    facts = [counted(described["captions"], "caption")] + ["mirrored variants"] * recipe["flip"]
+    facts += [f"{recipe['crops']} random crops"] * (recipe["crops"] > 1)
+    say(", ".join([*facts, f"{described['rejected']:,} rejected", counted(described["warnings"], "warning")]))
+    for name in ("classes", "metadata"):
+        if described[name]:
+            say(f"{name}: {listed(described[name], 12)}")
+    say_table([("column", "dtype", "shape", ""), *map(_column, described["columns"])])
+    encoders = [
+        (each["name"], each["model"] or "-", each["settings"].get("precision", "-"), decimal(each["bytes"]))
+        for each in described["encoders"]
+    ]
+    say_table([("encoder", "model", "precision", "disk"), *encoders])
+    buckets = sorted((each for each in described["buckets"] if each["size"]), key=lambda each: -each["rows"])
+    _table(
+        ("bucket (WxH)", "rows"), [(f"{each['size'][1]}x{each['size'][0]}", f"{each['rows']:,}") for each in buckets]
+    )
+    _table(
+        ("snapshot", "committed (UTC)", "rows", ""),
+        [_snapshot(each, described["snapshot"]) for each in described["snapshots"]],
+    )
+
+
+def _table(header: tuple[str, ...], rows: list[Any]) -> None:
+    if rows:
+        say_table([header, *rows[:_MOST_ROWS]])
+    if len(rows) > _MOST_ROWS:
+        say(f"... and {len(rows) - _MOST_ROWS:,} more (see --json)")
+
+
+def _column(column: dict[str, Any]) -> tuple[str, ...]:
+    remarks = []
+    if normalisation := column["normalisation"]:
+        shift, scale = (_numbers(normalisation[key]) for key in ("shift", "scale"))
+        remarks.append(f"(z - {shift}) * {scale}")
+    if padding := column["padding"]:
+        remarks.append(f"{'padded to' if padding['exact'] else 'up to'} {padding['length']} long")
+        remarks += [f"with {padding['mask']}"] * bool(padding["mask"])
+    shape = " x ".join("*" if side is None else str(side) for side in column["shape"])
+    return column["name"], column["dtype"], shape or "scalar", ", ".join(remarks)
+
+
+def _numbers(values: list[float]) -> str:
+    return f"{values[0]:.6g}" if len(values) == 1 else f"[{values[0]:.4g}, ... {len(values)} channels]"
+
+
+def _snapshot(snapshot: dict[str, Any], current: str) -> tuple[str, ...]:
+    if snapshot["committed"] is None:
+        return snapshot["id"][:12], "damaged", "", ""
+    when = snapshot["committed"][:19].replace("T", " ")
+    return snapshot["id"][:12], when, f"{snapshot['rows']:,}", "current" if snapshot["id"] == current else ""

@@ -1,0 +1,137 @@
+"""The contract between encoders and the builder."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from prebake.errors import InputError
+from prebake.media.images import PREPROCESSING
+from prebake.media.sizing import Size
+from prebake.store.documents import digest_of
+from prebake.store.memo import Memo
+from prebake.store.schema import RESERVED, Normalisation
+from prebake.store.shard import MAIN, NAME
+from prebake.store.slots import Varies
+
+
+class Read(NamedTuple):
+    """An input, and the form of its batch.
+
+    picture: uint8 (B, 3, H, W). mask: float32 (B, H / stride, W / stride). caption: a list. tensor: stacked.
+    """
+
+    input: str
+    form: Literal["picture", "mask", "caption", "tensor"]
+    stride: int = 1
+
+    @property
+    def framed(self) -> bool:
+        return self.form in ("picture", "mask")
+
+
+@dataclass(frozen=True)
+class Output:
+    """One batch's results. A field is a batch, or a list of tensors whose shapes differ."""
+
+    fields: Mapping[str, torch.Tensor | list[torch.Tensor]]
+    lengths: list[int] | None = None  # how much of each row of the main field is not padding
+    notes: list[str] | None = None  # a warning for each row, or ""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a snapshot says of a field, beyond its dtype and shape."""
+
+    role: str
+    normalisation: Normalisation | None = None
+    unconditional: Literal["empty", "zeros"] | None = None
+    trimmed: bool = False
+    pad_to: int | None = None  # for trimmed entries whose consumer needs one length
+    masked: bool = True  # whether the consumer of trimmed entries takes a mask
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    memo: Memo = field(default_factory=Memo)
+    precisions: Mapping[str, str] = field(default_factory=dict)  # what the cache was built with
+
+
+Encode: TypeAlias = Callable[..., Output]
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """An encoder with everything settled. Its model is not loaded until `open`."""
+
+    name: str
+    kind: str
+    settings: Mapping[str, Any]  # all that decides its values, apart from its inputs
+    reads: tuple[Read, ...]
+    open: Callable[[], AbstractContextManager[Encode]]
+    traits: Mapping[str, Traits]  # by field; one that is not listed takes the main field's
+    entry_bytes: Callable[[Size, str], int] | None = None  # an estimate, from a size and a caption
+    storage: torch.dtype | None = None  # what floating-point results are cast to
+    batch: int = 64
+    batch_pixels: int = 1 << 24  # fewer pictures make a batch when they are large
+    multiple: int = 1  # of a picture's sides
+    native_size: Size | None = None
+    model_bytes: int = 0  # an encoder with a model gets its batches on the device
+    origin: str = ""
+    about: Mapping[str, Any] = field(default_factory=dict)  # kept in its shards
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        framed = {"preprocessing": PREPROCESSING} if self.framed else {}
+        dtype = self.storage and str(self.storage).removeprefix("torch.")
+        return {"kind": self.kind, "dtype": dtype, **framed, **self.settings}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest_of(self.identity)
+
+    @property
+    def framed(self) -> bool:
+        return any(read.framed for read in self.reads)
+
+    @cached_property
+    def varies(self) -> Varies:
+        if any(read.form == "caption" for read in self.reads):
+            return "both" if self.framed else "caption"
+        return "picture" if self.framed else "row"
+
+    @property
+    def encodes_empty(self) -> bool:
+        """Whether the empty caption alone makes an entry, which caption dropout then uses."""
+        return all(read.form == "caption" for read in self.reads)
+
+    def column(self, field: str) -> str:
+        return self.name if field == MAIN else f"{self.name}_{field}"
+
+
+class Encoder(ABC):
+    """Encoders only describe the work, so making one is cheap and one may serve many builds."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+    @abstractmethod
+    def _prepare(self, setup: Setup) -> Prepared: ...
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise InputError(
+            f"{name!r} cannot name a column. Use up to 64 ASCII letters, digits, _ and -, starting with a letter."
+        )
+    if name in RESERVED:
+        raise InputError(f"{name!r} cannot name a column, since batches use it already. Choose another name.")

@@ -1,0 +1,47 @@
+"""Running someone's model our way, and handing it back as it was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+@contextmanager
+def borrowed(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """`model` in eval mode on `device`, in `dtype`, with channels-last weights.
+
+    The original tensors are set aside and put back, because casting there and back would round them.
+    """
+    parameters = [(parameter, parameter.data) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
+    ]
+    modes = [(module, module.training) for module in model.modules()]
+    # As from_pretrained does: T5's output projections overflow in fp16.
+    wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
+    try:
+        for name, parameter in model.named_parameters():
+            target = torch.float32 if wide.intersection(name.split(".")) else dtype
+            parameter.data = _moved(parameter.data, device, target)
+        for module, name, buffer in buffers:
+            # Computed tables, such as rotary frequencies, keep their precision.
+            computed = name in module._non_persistent_buffers_set
+            module._buffers[name] = _moved(buffer, device, buffer.dtype if computed else dtype)
+        model.eval()
+        yield
+    finally:
+        for parameter, data in parameters:
+            parameter.data = data
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer
+        for module, training in modes:
+            module.training = training
+
+
+def _moved(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor.to(device)
+    layout = torch.preserve_format if device.type == "mps" else _LAYOUTS.get(tensor.ndim, torch.preserve_format)
+    return tensor.to(device, dtype, memory_format=layout)

@@ -1,0 +1,102 @@
+"""Any function of the user's, as an encoder."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from prebake.encoders.base import Encoder, Output, Prepared, Read, Setup, Traits
+from prebake.encoders.precision import storage_dtype
+from prebake.errors import EncoderError, InputError
+from prebake.store.documents import digest_of
+from prebake.store.shard import MAIN, NAME
+
+_READS = {
+    "image": Read("image", "picture"),
+    "control": Read("control", "picture"),
+    "mask": Read("mask", "mask"),
+    "caption": Read("caption", "caption"),
+}
+
+
+@dataclass(frozen=True)
+class Function(Encoder):
+    """`fn` gets one batch for each of `inputs`, on the CPU, and returns a batch or a dict of batches.
+
+    A picture is uint8 (B, 3, H, W), a mask float32 (B, H, W) and a caption a list. The key `k` of a dict
+    becomes the column `name_k`. A list of tensors in place of a batch may differ in length by row.
+    Entries are keyed on `name` and `version`, so change `version` when `fn` changes.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    inputs: Sequence[str] = ("image",)
+    version: str = "1"
+    _: KW_ONLY
+    dtype: torch.dtype | str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        storage_dtype(self.dtype)
+        if not callable(self.fn):
+            raise InputError(f"{self.name}: fn must be callable, not {type(self.fn).__name__}.")
+        if not self.inputs:
+            raise InputError(f"{self.name}: inputs must name at least one input, such as ('image',).")
+
+    def _prepare(self, setup: Setup) -> Prepared:
+        inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
+        text = set(inputs) == {"caption"}
+        return Prepared(
+            self.name,
+            "function",
+            {"function": self.name, "version": str(self.version), "inputs": inputs},
+            tuple(_READS.get(name, Read(name, "tensor")) for name in inputs),
+            lambda: nullcontext(self._encode),
+            {MAIN: Traits("text", unconditional="empty") if text else Traits("tensor")},
+            storage=storage_dtype(self.dtype),
+            batch=32,
+            batch_pixels=1 << 22,
+            about={"source": _source_digest(self.fn)},
+        )
+
+    def _encode(self, *batches: Any) -> Output:
+        # Contiguous, so that `view` works on a picture batch as it does on any other tensor.
+        result = self.fn(*(each.contiguous() if isinstance(each, torch.Tensor) else each for each in batches))
+        named = result if isinstance(result, Mapping) else {self.name: result}
+        fields = {}
+        for key, value in named.items():
+            if key == MAIN != self.name or not re.fullmatch(NAME, str(key)):
+                raise EncoderError(f"{self.name}: the key {key!r} cannot name a column. Choose another.")
+            fields[MAIN if key == self.name else str(key)] = self._batch(value, len(batches[0]))
+        if not fields:
+            raise EncoderError(f"{self.name}: the function returned an empty dict.")
+        return Output(fields)
+
+    def _batch(self, value: Any, rows: int) -> torch.Tensor | list[torch.Tensor]:
+        if isinstance(value, np.ndarray):
+            value = torch.from_numpy(value.copy())
+        if isinstance(value, list) and len(value) == rows:
+            return [torch.as_tensor(row) for row in value]
+        if isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
+            return value
+        found = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
+        raise EncoderError(
+            f"{self.name}: for a batch of {rows} the function returned {found}. "
+            "It must return a tensor with the batch axis first, or a dict of them."
+        )
+
+
+def _source_digest(fn: Any) -> str | None:
+    fn = inspect.unwrap(getattr(fn, "func", fn))
+    try:
+        return digest_of(inspect.getsource(fn if inspect.isroutine(fn) else type(fn)).split())
+    except (OSError, TypeError):
+        # Typed at a prompt, so it has no file.
+        code = getattr(fn, "__code__", None)
+        constants = code and [repr(each) for each in code.co_consts if not inspect.iscode(each)]
+        return code and digest_of([code.co_code.hex(), code.co_names, constants])

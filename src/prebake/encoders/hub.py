@@ -1,0 +1,103 @@
+"""From a model's name to a local folder, downloading only what is needed."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prebake.errors import InputError, NotFoundError, gist, import_extra
+
+SETTINGS = (
+    *("config.json", "preprocessor_config.json", "model_index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
+)
+_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
+# In order of preference. The libraries read .bin files with weights_only.
+_WEIGHTS = (
+    (None, (".safetensors", "-*.safetensors", ".safetensors.index.json")),
+    (None, (".bin", "-*.bin", ".bin.index.json")),
+    ("fp16", (".fp16.safetensors", ".fp16-*.safetensors", ".safetensors.index.fp16.json")),
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A hub name or a folder, and optionally a folder inside it."""
+
+    name: str | os.PathLike[str]
+    subfolder: str = ""
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (os.fspath(self.name), self.subfolder)))
+
+    @property
+    def label(self) -> str:
+        """How a cache remembers it: never by a path of this machine."""
+        return str(Location(self._local().absolute().name, self.subfolder) if self._local().is_dir() else self)
+
+    def settings(self) -> Path:
+        """The folder, with its configuration and tokenizer files."""
+        return self._fetch(SETTINGS)
+
+    def weights(self) -> tuple[list[Path], str | None]:
+        """The weight files, and the variant that they are of."""
+        for variant, endings in _WEIGHTS:
+            patterns = [stem + ending for stem in _STEMS for ending in endings]
+            folder = self._fetch(patterns)
+            if files := sorted({file for pattern in patterns for file in folder.glob(pattern)}):
+                return files, variant
+        raise NotFoundError(f"{self} holds no weights. Give a hub name, or a folder made by save_pretrained.")
+
+    def _local(self) -> Path:
+        return Path(self.name).expanduser()
+
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        local = self._local()
+        if local.is_dir():
+            return local / self.subfolder
+        if local.exists():
+            raise InputError(
+                f"{self.name} is a single file. Give a folder made by save_pretrained, or load the model "
+                "with from_single_file and pass the object."
+            )
+        if not isinstance(self.name, str) or not _HUB_NAME.fullmatch(self.name):
+            raise NotFoundError(f"The model folder {self.name} does not exist. Check the path.")
+        hub = import_extra("huggingface_hub", "models")
+        wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
+        try:
+            with _quiet_hub(hub):
+                return Path(hub.snapshot_download(self.name, allow_patterns=wanted)) / self.subfolder
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            raise NotFoundError(
+                f"The model {self.name} is not a folder here, and the hub did not give it ({gist(error)}). "
+                "Check the name, the connection and, for a gated model, `hf auth login`."
+            ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A model's configuration file, or {} if it has none."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: cannot be read ({gist(error)}). Download or save the model again.") from error
+
+
+@contextmanager
+def _quiet_hub(hub: Any) -> Iterator[None]:
+    shown = not hub.utils.are_progress_bars_disabled()
+    if shown:
+        hub.utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            hub.utils.enable_progress_bars()

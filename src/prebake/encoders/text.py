@@ -1,0 +1,175 @@
+"""Text embeddings from one model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prebake.encoders.base import Encode, Encoder, Output, Prepared, Read, Setup, Traits
+from prebake.encoders.borrow import borrowed
+from prebake.encoders.hub import read_json
+from prebake.encoders.identity import config_digest, tokenizer_digest, weights_digest
+from prebake.encoders.model import Model, load_pretrained, model_bytes, quiet
+from prebake.encoders.precision import PRECISIONS, check_precision, settle_precision, storage_dtype
+from prebake.errors import InputError, whole_number
+from prebake.store.shard import MAIN
+
+_UNLIMITED = 100_000  # tokenizers say "no limit" with a huge number
+
+
+@dataclass(frozen=True)
+class Text(Encoder):
+    """The last hidden state of a CLIP, T5 or BERT-like text encoder.
+
+    CLIP is padded to `max_length` and given no mask, as Stable Diffusion has it. The others are given a
+    mask, stored without their padding, and read back with `text_mask`.
+    """
+
+    model: Any
+    tokenizer: Any = None
+    max_length: int | None = None
+    _: KW_ONLY
+    name: str = "text"
+    dtype: torch.dtype | str | None = None
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_precision(self.precision, self.dtype)
+        if self.max_length is not None:
+            whole_number("max_length", self.max_length, 2)
+
+    def _prepare(self, setup: Setup) -> Prepared:
+        model = Model(self.model, _load)
+        facts = model.facts(setup.memo, "text 1", _inspect)
+        tokenizer = Model(self._tokenizer(model), load_tokenizer, weighted=False)
+        tokens = tokenizer.facts(setup.memo, "tokenizer 1", inspect_tokenizer)
+        length = self._length(tokens["limit"], facts["positions"])
+        precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup)
+        storage = text_storage(self.dtype, precision)
+        trimmed = not facts["clip"]
+
+        @contextmanager
+        def open() -> Iterator[Encode]:
+            network, tokenize = model.take(), tokenizer.take()
+
+            def encode(captions: list[str]) -> Output:
+                rows = tokenize(captions, truncation=True, max_length=length)["input_ids"]
+                lengths = [len(row) for row in rows]
+                width = max(1, *lengths) if trimmed else length
+                ids = torch.tensor([row + [tokenize.pad_token_id or 0] * (width - len(row)) for row in rows])
+                mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).to(setup.device)
+                result = _encoder_of(network)(
+                    input_ids=ids.to(setup.device), attention_mask=mask.long() if facts["masked"] else None
+                )
+                fields = {MAIN: result.last_hidden_state}
+                if (pooled := result.get("text_embeds", result.get("pooler_output"))) is not None:
+                    fields["pooled"] = pooled
+                notes = [
+                    truncation_note(tokenize, caption, length) if count == length else ""
+                    for caption, count in zip(captions, lengths, strict=True)
+                ]
+                return Output(fields, lengths if trimmed else None, notes)
+
+            with borrowed(_encoder_of(network), setup.device, PRECISIONS[precision]):
+                yield encode
+
+        token_bytes = facts["width"] * storage.itemsize
+        return Prepared(
+            self.name,
+            "text",
+            {**facts["identity"], "tokenizer": tokens["digest"], "precision": precision, "max_length": length},
+            (Read("caption", "caption"),),
+            open,
+            {
+                MAIN: Traits("text", unconditional="empty", trimmed=trimmed),
+                "pooled": Traits("text_pooled", unconditional="empty"),
+            },
+            entry_bytes=lambda _, text: (min(length, len(text) // 4 + 2) if trimmed else length) * token_bytes,
+            storage=storage,
+            batch=32 if setup.device.type == "cpu" else 128,
+            model_bytes=facts["bytes"],
+            origin=model.label,
+        )
+
+    def _tokenizer(self, model: Model) -> Any:
+        if self.tokenizer is not None:
+            return self.tokenizer
+        if found := model.location or self.model.config.name_or_path:
+            return found
+        raise InputError(f"{self.name}: pass tokenizer= too, since this model does not say where it came from.")
+
+    def _length(self, tokenizer_limit: int, positions: int | None) -> int:
+        if self.max_length is None:
+            return min(tokenizer_limit if tokenizer_limit < _UNLIMITED else positions or 512, positions or _UNLIMITED)
+        if positions and self.max_length > positions:
+            raise InputError(f"{self.name}: max_length is {self.max_length}, but the model takes {positions} tokens.")
+        return self.max_length
+
+
+def text_storage(dtype: Any, precision: str) -> torch.dtype:
+    """What a bf16 model computes can be beyond fp16's range."""
+    return storage_dtype(dtype) or (torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+def truncation_note(tokenizer: Any, caption: str, length: int) -> str:
+    count = len(tokenizer(caption, verbose=False)["input_ids"])
+    return f"its caption was truncated from {count} tokens to {length}" if count > length else ""
+
+
+def load_tokenizer(folder: Path, _: str | None) -> Any:
+    vocabularies = ("tokenizer.json", "vocab.*", "*.model")
+    # Without this check, transformers makes up a tokenizer to which every word is unknown.
+    if not any(any(folder.glob(pattern)) for pattern in vocabularies):
+        raise InputError(f"{folder} holds no tokenizer. Save one there, or pass tokenizer=.")
+    with quiet("transformers") as transformers:
+        return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+
+
+def inspect_tokenizer(tokenizer: Any) -> dict[str, Any]:
+    if not hasattr(tokenizer, "model_max_length"):
+        raise InputError(f"tokenizer must be a name, a folder or a transformers tokenizer, not {tokenizer!r:.60}.")
+    return {"digest": tokenizer_digest(tokenizer), "limit": min(int(tokenizer.model_max_length), _UNLIMITED)}
+
+
+def _load(folder: Path, variant: str | None) -> Any:
+    config = read_json(folder / "config.json")
+    with quiet("transformers") as transformers:
+        if config.get("model_type") in ("clip", "clip_text_model"):
+            projected = "CLIPTextModelWithProjection" in (config.get("architectures") or ())
+            kind = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
+            return load_pretrained(kind, folder, variant)
+        encoders = transformers.models.auto.modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
+        kind = transformers.AutoModelForTextEncoding if config.get("model_type") in encoders else transformers.AutoModel
+        return load_pretrained(kind, folder, variant, trust_remote_code=False)
+
+
+def _encoder_of(model: Any) -> Any:
+    """The part of a whole model that reads text."""
+    if model.config.model_type == "clip":
+        return model.text_model
+    if getattr(model.config, "is_encoder_decoder", False) or hasattr(model, "decoder"):
+        return model.get_encoder()
+    return model if model.config.model_type == "clip_text_model" else model.base_model
+
+
+def _inspect(model: Any) -> dict[str, Any]:
+    model = _encoder_of(model)
+    config = model.config
+    if model.main_input_name != "input_ids":
+        raise InputError(f"{type(model).__name__} does not read text. Give a CLIP, T5 or BERT-like model.")
+    clip = config.model_type == "clip_text_model"
+    positions = getattr(config, "max_position_embeddings", None)
+    # RoBERTa's positions start after its padding index.
+    offset = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+    return {
+        "identity": {"weights": weights_digest(model), "config": config_digest(model)},
+        "clip": clip,
+        "masked": not clip or bool(getattr(config, "use_attention_mask", False)),
+        "positions": positions if positions is None or offset is None else positions - offset - 1,
+        "width": config.hidden_size,
+        "bytes": model_bytes(model),
+    }

@@ -1,0 +1,56 @@
+"""A cache's description, from its snapshots and file sizes alone."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from prebake.errors import CorruptCacheError
+from prebake.store.documents import FORMAT
+from prebake.store.shard import shard_paths
+from prebake.store.snapshot import open_snapshot, snapshot_ids
+from prebake.store.storage import PathLike, Storage
+
+
+def describe(cache: PathLike) -> dict[str, Any]:
+    storage = Storage(cache)
+    snapshot = open_snapshot(storage)
+    content, notes = snapshot.content, snapshot.notes
+    sizes = {}
+    for path in shard_paths(storage):
+        with suppress(FileNotFoundError):
+            sizes[path] = storage.size(path)
+    encoders = []
+    for record in content.encoders:
+        shards = [size for _, size in snapshot.index(record).shards]
+        described = {"name": record.name, "model": notes["origins"].get(record.name), "fingerprint": record.fingerprint}
+        encoders.append(described | {"settings": record.identity, "shards": len(shards), "bytes": sum(shards)})
+    return {
+        "format": FORMAT,
+        "snapshot": snapshot.id,
+        "rows": len(snapshot.rows),
+        "splits": content.split_sizes(),
+        "captions": content.captions if content.captioned else 0,
+        "recipe": content.recipe,
+        "encoders": encoders,
+        "columns": [asdict(column) for column in content.columns],
+        "buckets": [asdict(bucket) for bucket in content.buckets],
+        "classes": content.classes,
+        "metadata": content.metadata,
+        "rejected": notes["rejected"],
+        "warnings": notes["warnings"],
+        "shards": len(sizes),
+        "bytes": sum(sizes.values()),
+        "snapshots": _history(storage),
+    }
+
+
+def _history(storage: Storage) -> list[dict[str, Any]]:
+    """Newest first. A damaged one has no date."""
+    found: list[dict[str, Any]] = []
+    for id in snapshot_ids(storage):
+        try:
+            snapshot = open_snapshot(storage, id)
+            found.append({"id": id, "committed": snapshot.committed, "rows": len(snapshot.rows)})
+        except CorruptCacheError:
+            found.append({"id": id, "committed": None, "rows": None})
+    return sorted(found, key=lambda each: each["committed"] or "", reverse=True)

@@ -1,0 +1,1 @@
+"""Reading caches. Needs neither the sources nor the models."""

@@ -1,0 +1,144 @@
+"""`prebake.open` and `Cache`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+import xxhash
+
+from prebake.errors import InputError, counted, one_of
+from prebake.loading.dataset import Readable
+from prebake.store.schema import SPLITS
+from prebake.store.snapshot import Snapshot, open_snapshot
+from prebake.store.storage import PathLike, Storage
+from prebake.store.tensor import Array
+
+
+def open(cache: PathLike, split: str | None = "train", snapshot: str | None = None) -> "Cache":
+    """One split of a cache, or every row if `split` is None.
+
+    `snapshot` is an id, or its first few characters. Later builds do not change an open cache.
+    """
+    opened = open_snapshot(Storage(cache), snapshot)
+    sizes = opened.content.split_sizes()
+    if split is not None and not sizes[one_of("split", split, SPLITS)]:
+        have = ", ".join(f"{name} ({count:,})" for name, count in sizes.items() if count)
+        advice = " Build it with val= (--val) to make some." if split == "val" else ""
+        raise InputError(f"{opened.storage.label} has no {split} rows, only {have}.{advice}")
+    return Cache(opened, split)
+
+
+class Cache(Readable):
+    """The rows of one snapshot, as a torch Dataset. Made by `prebake.open`."""
+
+    def __init__(
+        self, snapshot: Snapshot, split: str | None, chosen: Array | None = None, counts: Array | None = None
+    ) -> None:
+        self._snapshot, self._split, self._chosen, self._counts = snapshot, split, chosen, counts
+
+    def __repr__(self) -> str:
+        where = f"{self._snapshot.storage.label!r}, split={self._split!r}, snapshot={self.snapshot[:12]!r}"
+        return f"Cache({where}, {counted(len(self), 'row')})"
+
+    def __len__(self) -> int:
+        if self._chosen is not None:
+            return len(self._chosen)
+        return len(self._snapshot.rows) if self._split is None else self._content.split_sizes()[self._split]
+
+    @property
+    def snapshot(self) -> str:
+        """The id that `prebake.open` takes to give these very rows again."""
+        return self._snapshot.id
+
+    @property
+    def table(self) -> Any:
+        """A pyarrow table with a row for each of this cache's: all that is known of it but its tensors."""
+        stored = self._snapshot.rows.table()
+        if self._chosen is not None or len(self) < len(stored):
+            stored = stored.take(self._rows)
+        columns = {
+            "id": stored["id"],
+            "caption": pc.list_element(stored["captions"], 0),
+            "captions": stored["captions"],
+            "split": pa.array(SPLITS).take(stored["split"]),
+            "bucket": stored["bucket"],
+            "repeats": stored["repeats"] if self._counts is None else pa.array(self._counts),
+        }
+        if self._content.classes:
+            columns["label"] = stored["label"]
+        if self._content.buckets[0].size:
+            sizes = pa.array([bucket.size for bucket in self._content.buckets], pa.list_(pa.int32(), 2))
+            columns |= {"original_size": stored["original_size"], "target_size": sizes.take(stored["bucket"])}
+        return pa.table(columns | {name: stored[f"meta:{name}"] for name in self._content.metadata})
+
+    def select(self, indices_or_mask: Any) -> "Cache":
+        """A view of some rows: a slice, indices in any order, or a boolean for each row."""
+        places = selection(indices_or_mask, len(self))
+        return Cache(
+            self._snapshot, self._split, self._rows[places], None if self._counts is None else self._counts[places]
+        )
+
+    def repeat(self, counts: Any) -> "Cache":
+        """A view whose rows a loader draws `counts` times an epoch: one number, or one for each row."""
+        values = _as_array(counts)
+        if values.dtype.kind not in "iu" or values.shape not in ((), (len(self),)) or (values < 0).any():
+            raise InputError(f"counts must be one whole number, 0 or more, or {len(self)} of them.")
+        return Cache(self._snapshot, self._split, self._chosen, np.broadcast_to(values, len(self)).astype(np.int32))
+
+    @property
+    def _snapshots(self) -> Sequence[Snapshot]:
+        return [self._snapshot]
+
+    @cached_property
+    def _rows(self) -> Array:  # type: ignore[override]
+        if self._chosen is not None:
+            return self._chosen
+        total = len(self._snapshot.rows)
+        rows = np.arange(total, dtype=np.int32 if total < 1 << 31 else np.int64)
+        if self._split is None or len(self) == total:
+            return rows
+        return rows[self._snapshot.rows.numbers("split") == SPLITS.index(self._split)]
+
+    @property
+    def _row_buckets(self) -> Array:
+        if len(self._content.buckets) == 1:
+            return np.broadcast_to(np.int8(0), len(self._snapshot.rows))
+        return self._snapshot.rows.numbers("bucket")
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:  # type: ignore[override]
+        views = [
+            None if each is None else xxhash.xxh3_64_hexdigest(each.astype("<i8").data)
+            for each in (self._chosen, self._counts)
+        ]
+        return {"snapshot": self.snapshot, "split": self._split, "selection": views[0], "repeats": views[1]}
+
+    def _draws(self, seed: int, epoch: int) -> Array:
+        if self._counts is not None:
+            return np.repeat(self._rows, self._counts)
+        if self._content.repeated:
+            return np.repeat(self._rows, self._snapshot.rows.numbers("repeats")[self._rows])
+        return self._rows
+
+
+def _as_array(values: Any) -> Array:
+    return values.cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+
+
+def selection(chosen: Any, count: int) -> Array:
+    if isinstance(chosen, slice):
+        return np.arange(count)[chosen]
+    if isinstance(chosen, pa.Array | pa.ChunkedArray) and pa.types.is_boolean(chosen.type):
+        chosen = chosen.fill_null(False)  # as Arrow's own filter has it
+    values = _as_array(chosen)
+    if values.dtype == bool and values.shape == (count,):
+        return np.flatnonzero(values)
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        raise InputError(f"select takes a list of indices, a slice, or {count} booleans.")
+    if values.size and not -count <= values.min() <= values.max() < count:
+        raise InputError(f"select was given indices from {values.min()} to {values.max()}, in a cache of {count}.")
+    return values.astype(np.int64)

@@ -1,0 +1,181 @@
+"""Assembling a batch from one snapshot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from prebake.errors import InputError, listed
+from prebake.loading.tensors import ColumnReader, PreloadedColumn, StoredColumn
+from prebake.store.entries import Entries, fits_in_memory
+from prebake.store.schema import Column, Content
+from prebake.store.snapshot import Snapshot
+from prebake.store.tensor import Array
+from prebake.transforms.base import Batch
+
+_GEOMETRY = ("original_size", "resized_size", "crop_top_left", "target_size")
+_FEW_TEXTS = 1 << 19  # up to here, ids and captions are kept as Python strings, which index far quicker
+
+
+class Draws(NamedTuple):
+    """Rows and what was drawn for each. None stands for the first variant, and for none dropped."""
+
+    rows: Array
+    captions: Array | None = None
+    variants: Array | None = None
+    dropped: Array | None = None
+
+    def part(self, which: Any) -> "Draws":
+        return Draws(self.rows[which], *(each if each is None else each[which] for each in self[1:]))
+
+
+@dataclass(frozen=True)
+class Reading:
+    method: str = "auto"
+    checksums: bool = True
+    unconditional: str = "auto"
+
+
+def default_names(content: Content) -> list[str]:
+    pictures = _GEOMETRY if content.buckets[0].size else ()
+    return [
+        "id",
+        "caption",
+        *(column.name for column in content.columns),
+        *["label"] * bool(content.classes),
+        *pictures,
+    ]
+
+
+def chosen_names(content: Content, wanted: Sequence[str] | None) -> list[str]:
+    """What to read. A ragged column's mask comes with it."""
+    usual = default_names(content)
+    if wanted is None:
+        return usual
+    masks = {each.padding.mask: each.name for each in content.columns if each.padding and each.padding.mask}
+    known = usual + ["flipped"] * bool(content.buckets[0].size) + content.metadata
+    names = [masks.get(name, name) for name in ([wanted] if isinstance(wanted, str) else wanted)]
+    if unknown := [str(name) for name in names if name not in (*known, "valid", "weight", "dropped", "source")]:
+        raise InputError(f"The cache has no column {listed(unknown)}. It has {listed(known, 40)}.")
+    return [name for name in dict.fromkeys(names) if name in known]
+
+
+class Gatherer:
+    def __init__(self, snapshot: Snapshot, names: Sequence[str], reading: Reading) -> None:
+        content = snapshot.content
+        self._rows, self._content, self._unconditional = snapshot.rows, content, reading.unconditional
+        self.columns = [column for column in content.columns if column.name in names]
+        records = [each for each in content.encoders if any(column.encoder == each.name for column in self.columns)]
+        indexes = [snapshot.index(record) for record in records]
+        mapped = reading.method == "mmap" or (reading.method == "auto" and fits_in_memory(indexes))
+        self._entries = {
+            record.name: Entries(snapshot, record, index, mapped, reading.checksums)
+            for record, index in zip(records, indexes, strict=True)
+        }
+        self._empty_slots = {record.name: record.slots - 1 for record in records if record.empty_key}
+        self._readers: dict[str, ColumnReader] = {
+            column.name: StoredColumn(self._entries[column.encoder], column) for column in self.columns
+        }
+        self._getters = {name: self._getter(name) for name in names if name not in self._readers}
+        self._texts: dict[str, Array] = {}
+
+    def preload(self, rows: Array, device: torch.device) -> None:
+        wanted = np.zeros(len(self._rows), bool)
+        wanted[rows] = True
+        for column in self.columns:
+            slots = np.flatnonzero(np.repeat(wanted, np.diff(self._rows.slots.starts(column.varies))))
+            if column.encoder in self._empty_slots:
+                slots = np.append(slots, self._empty_slots[column.encoder])
+            self._readers[column.name] = PreloadedColumn(self._entries[column.encoder], column, slots, device)
+
+    def lengths(self, column: Column, draws: Draws) -> Array:
+        field = self._entries[column.encoder].field(column.field)
+        lengths: Array = field.shapes[field.shape_ids[self._slots(column, draws)], 0]
+        return lengths
+
+    def batch(self, draws: Draws, lengths: Mapping[str, int]) -> Batch:
+        """`lengths` says what each ragged column is padded to."""
+        batch = {name: getter(draws) for name, getter in self._getters.items()}
+        for column in self.columns:
+            length = lengths[column.name] if column.padding else None
+            tensor = batch[column.name] = self._readers[column.name].read(self._slots(column, draws), length)
+            if draws.dropped is not None and self._zeroes(column):
+                tensor[torch.from_numpy(draws.dropped)] = 0
+            if length is not None and column.padding and column.padding.mask:
+                batch[column.padding.mask] = torch.from_numpy(np.arange(length) < self.lengths(column, draws)[:, None])
+        return batch
+
+    def _zeroes(self, column: Column) -> bool:
+        chosen = column.unconditional if self._unconditional == "auto" else self._unconditional
+        return column.varies in ("caption", "both") and chosen == "zeros"
+
+    def _slots(self, column: Column, draws: Draws) -> Array:
+        slots = self._rows.slots.slot(column.varies, draws.rows, draws.captions, draws.variants)
+        if draws.dropped is not None and column.encoder in self._empty_slots:
+            return np.where(draws.dropped, self._empty_slots[column.encoder], slots)
+        return slots
+
+    def _getter(self, name: str) -> Callable[[Draws], Any]:
+        special: dict[str, Callable[[Draws], Any]] = {
+            "id": self._ids,
+            "caption": self._captions,
+            "crop_top_left": self._corners,
+            "target_size": self._targets,
+            "flipped": self._flips,
+        }
+        if name in special:
+            return special[name]
+        if name not in self._content.metadata:
+            return partial(self._numbers, name)
+        column = self._rows.table()[f"meta:{name}"]
+        numeric = (
+            pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type)
+        )
+        if numeric and not column.null_count:
+            return partial(self._numbers, f"meta:{name}")
+        return lambda draws: self._rows.take(f"meta:{name}", draws.rows)
+
+    def _numbers(self, name: str, draws: Draws) -> torch.Tensor:
+        values = self._rows.numbers(name).take(draws.rows, axis=0)
+        # float64 becomes float32, as it does in torch.tensor.
+        return torch.from_numpy(values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64)))
+
+    def _ids(self, draws: Draws) -> list[str]:
+        if len(self._rows) > _FEW_TEXTS:
+            return self._rows.take("id", draws.rows)
+        return self._strings("id", draws.rows)
+
+    def _captions(self, draws: Draws) -> list[str]:
+        if not self._content.captioned:
+            return [""] * len(draws.rows)
+        if self._content.captions > _FEW_TEXTS // 8:
+            which = np.zeros_like(draws.rows) if draws.captions is None else draws.captions
+            texts = self._rows.take("captions", draws.rows, which)
+        else:
+            texts = self._strings("captions", self._rows.slots.slot("caption", draws.rows, draws.captions, None))
+        if draws.dropped is None:
+            return texts
+        return ["" if dropped else text for text, dropped in zip(texts, draws.dropped.tolist(), strict=True)]
+
+    def _strings(self, name: str, places: Array) -> list[str]:
+        if name not in self._texts:
+            chunks = [chunk if name == "id" else chunk.flatten() for chunk in self._rows.table()[name].chunks]
+            self._texts[name] = np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])
+        texts: list[str] = self._texts[name].take(places).tolist()
+        return texts
+
+    def _corners(self, draws: Draws) -> torch.Tensor:
+        corners = self._rows.numbers("crop_top_left").reshape(len(self._rows), -1, 2)
+        return torch.from_numpy(corners[draws.rows, 0 if draws.variants is None else draws.variants].astype(np.int64))
+
+    def _targets(self, draws: Draws) -> torch.Tensor:
+        size = self._content.buckets[self._rows.numbers("bucket")[draws.rows[0]]].size
+        return torch.from_numpy(np.array([size], np.int64).repeat(len(draws.rows), axis=0))
+
+    def _flips(self, draws: Draws) -> torch.Tensor:
+        variants = np.zeros_like(draws.rows) if draws.variants is None else draws.variants
+        return torch.from_numpy(np.array(self._content.flips)[variants])

@@ -1,0 +1,185 @@
+"""`prebake.Loader`."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from prebake.errors import InputError, fraction, one_of, whole_number
+from prebake.loading import options
+from prebake.loading.combine import Combiner
+from prebake.loading.dataset import Readable
+from prebake.loading.gather import Reading, chosen_names
+from prebake.loading.order import Epoch, step_counts
+from prebake.loading.prefetch import Mover, prefetched
+from prebake.loading.state import Position, check_settings
+from prebake.loading.steps import Steps
+from prebake.store.tensor import Array
+from prebake.transforms.base import Batch, BatchFunction
+
+_log = logging.getLogger("prebake")
+
+
+class Loader:
+    """Batches from a cache, the same for a given seed and global batch size at any number of ranks.
+
+    Args:
+        cache: From `prebake.open` or `prebake.mix`.
+        batch_size: Rows for each rank.
+        shuffle: Variants and dropout are drawn either way.
+        seed: Decides the order and every draw. Give all ranks the same.
+        drop_last: Leave out each bucket's short last batch.
+        caption_dropout: The chance that a row's text is replaced by the unconditional value.
+        unconditional: "empty" (the empty caption's embedding), "zeros", or "auto" for the model's own.
+        transforms: Functions `(batch, random) -> batch`, applied in order on `device`.
+        columns: Read only these. Metadata comes only when it is named here.
+        device: Where batches are delivered.
+        dtype: What encoders' floating-point outputs are cast to, after the transforms.
+        preload: Hold all the tensors on `device`.
+        rank: By default torch.distributed's, as is `world_size`.
+        read: "mmap", "pread", or "auto" to map a cache that fits in memory.
+        checksums: Check each entry the first time that it is read.
+        prefetch: Batches made ahead on a thread. With 0, or with `preload`, each is made when asked for.
+    """
+
+    def __init__(
+        self,
+        cache: Readable,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        caption_dropout: float = 0.0,
+        unconditional: str = "auto",
+        transforms: Sequence[BatchFunction] = (),
+        columns: Sequence[str] | None = None,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        preload: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        read: str = "auto",
+        checksums: bool = True,
+        prefetch: int = 2,
+    ) -> None:
+        if not isinstance(cache, Readable):
+            raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
+        self.cache, self.batch_size = cache, whole_number("batch_size", batch_size)
+        self._shuffle, self._seed, self._drop_last = bool(shuffle), whole_number("seed", seed, 0), bool(drop_last)
+        self._dropout = fraction("caption_dropout", caption_dropout)
+        self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
+        self._device, self._ranks = options.device_of(device), (rank, world_size)
+        options.ranks(*self._ranks)
+        self._prefetch = 0 if preload else whole_number("prefetch", prefetch, 0)
+        reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
+        names, *_ = (chosen_names(snapshot.content, columns) for snapshot in cache._snapshots)
+        self._combiner = Combiner(cache._snapshots, names, reading, cache._mixed)
+        read_columns = self._combiner.columns
+        if self._dropout:
+            options.check_dropout(read_columns, unconditional)
+        captioned = "caption" in names and any(each.content.captioned for each in cache._snapshots)
+        texts = any(column.varies in ("caption", "both") for column in read_columns)
+        self._reports_dropped = bool(self._dropout or captioned or texts or "dropped" in (columns or ()))
+        self._transforms = options.bind_transforms(transforms, read_columns)
+        self._casts = options.casts(dtype, cache._content)
+        if preload and len(cache):
+            self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
+        self._position = Position()
+        self._grouped: tuple[int, list[Array]] | None = None
+        self._warned_at: int | None = None
+        if drop_last:
+            len(self)  # warns now of buckets that can never fill a batch
+
+    def __len__(self) -> int:
+        """Batches for each rank in an epoch. For a mix with buckets, that varies a little by epoch."""
+        return self._length(self._position.epoch)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so that an iterator which is made but never used does not cost an epoch.
+        position = self._position = self._position.begin(self._length)
+        rank, world_size = options.ranks(*self._ranks)
+        groups, size = self._groups(position.epoch), self.batch_size * world_size
+        epoch = Epoch(groups, size, self._shuffle, self._drop_last, self._seed, position.epoch)
+        mover = Mover(self._device, side_stream=self._prefetch > 0)
+        steps = Steps(
+            *(self._combiner, epoch, self._seed, self.batch_size, rank, world_size, self._dropout),
+            *(self._reports_dropped, self._transforms, self._casts, self._device, mover),
+        )
+        with closing(prefetched(steps.make, range(position.batch, len(epoch)), self._prefetch)) as batches:
+            for batch, mark in batches:
+                if mark is not None:
+                    mover.receive(batch, mark)
+                position.batch += 1
+                yield batch
+        if self._position is position:
+            self._position = Position(position.epoch + 1)
+
+    def forever(self) -> Iterator[Batch]:
+        """Epoch after epoch, without end."""
+        self._require_batches()
+        return self._forever()
+
+    def _forever(self) -> Iterator[Batch]:
+        while True:
+            yield from self
+            self._require_batches()
+
+    def _require_batches(self) -> None:
+        if not len(self):
+            raise InputError(
+                f"The loader has no batches: no bucket of its {len(self.cache)} rows fills one of "
+                f"{self._global_size()}. Lower batch_size, or turn drop_last off."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop this epoch. A position just loaded within that epoch is kept."""
+        self._position = self._position.moved_to(whole_number("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON-able, and the same on every rank. It counts batches consumed, not those prefetched."""
+        return {"epoch": self._position.epoch, "batch": self._position.batch, **self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next loop goes on from the saved batch. The global batch size must be as it was."""
+        check_settings(state, self._settings())
+        epoch, batch = whole_number("epoch", state.get("epoch"), 0), whole_number("batch", state.get("batch"), 0)
+        if batch > self._length(epoch):
+            raise InputError(f"The saved state is at batch {batch}, in an epoch of {self._length(epoch)}.")
+        self._position = Position(epoch, batch)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            **self.cache._identity,
+            "global_batch_size": self._global_size(),
+            "seed": self._seed,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+            "caption_dropout": self._dropout,
+            "unconditional": self._unconditional,
+        }
+
+    def _global_size(self) -> int:
+        # Asked for each time, since frameworks start the process group after the loader is made.
+        return self.batch_size * options.ranks(*self._ranks)[1]
+
+    def _groups(self, epoch: int) -> list[Array]:
+        key = epoch if self.cache._mixed else 0
+        if self._grouped is None or self._grouped[0] != key:
+            self._grouped = key, self.cache._groups(self._seed, epoch)
+        return self._grouped[1]
+
+    def _length(self, epoch: int) -> int:
+        groups, size = self._groups(epoch), self._global_size()
+        small = [len(rows) for rows in groups if len(rows) < size]
+        if self._drop_last and small and self._warned_at != size:
+            self._warned_at = size
+            _log.warning(
+                "drop_last leaves out %d row(s) in %d bucket(s) too small for a batch of %d.",
+                sum(small),
+                len(small),
+                size,
+            )
+        return sum(step_counts(groups, size, self._drop_last))

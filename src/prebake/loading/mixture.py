@@ -1,0 +1,169 @@
+"""`prebake.mix`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prebake.errors import InputError, counted, whole_number
+from prebake.loading.cache import Cache, selection
+from prebake.loading.combine import row_offsets
+from prebake.loading.dataset import Readable
+from prebake.loading.order import permutation
+from prebake.store.schema import Content
+from prebake.store.snapshot import Snapshot
+from prebake.store.tensor import Array
+
+
+def mix(caches: Sequence[Cache], weights: Sequence[float] | None = None, length: int | None = None) -> "Mix":
+    """Several caches as one. Batches carry `source`, the index of each row's cache.
+
+    `weights` are shares of the draws, by default the caches' sizes, and `length` is the draws in an epoch,
+    by default their total size. Each cache goes through all its rows before it repeats any, across epochs.
+    """
+    if not isinstance(caches, list | tuple) or not caches or not all(isinstance(each, Cache) for each in caches):
+        raise InputError("mix takes a list of caches from prebake.open. List a mix's caches, not the mix.")
+    for number, cache in enumerate(caches[1:], 1):
+        _check_alike(caches[0]._content, cache._content, number)
+    sizes = [len(cache._draws(0, 0)) for cache in caches]
+    shares = list(sizes if weights is None else weights)
+    if len(shares) != len(caches) or not all(_is_share(share) for share in shares) or not sum(shares):
+        raise InputError(f"weights must be {len(caches)} numbers, 0 or more and not all 0, not {shares!r}.")
+    total = sum(sizes) if length is None else whole_number("length", length)
+    if any(share and not size for share, size in zip(shares, sizes, strict=True)):
+        raise InputError("A cache with no rows cannot have a share of the draws. Give it the weight 0.")
+    return Mix(list(caches), [float(share) / float(sum(shares)) for share in shares], total)
+
+
+def _is_share(value: Any) -> bool:
+    return hasattr(value, "__float__") and math.isfinite(value) and value >= 0
+
+
+def _check_alike(first: Content, other: Content, number: int) -> None:
+    def traits(content: Content) -> dict[str, Any]:
+        fixed = content.buckets[0].size is None and len(content.buckets) == 1
+        columns = {
+            each.name: replace(
+                each,
+                shape=each.shape if fixed else [None] * len(each.shape),
+                padding=each.padding and (each.padding if each.padding.exact else replace(each.padding, length=0)),
+            )
+            for each in content.columns
+        }
+        return {
+            "columns": sorted(columns),
+            **{f"{each.name}'s {key}": value for each in content.encoders for key, value in each.identity.items()},
+            **{f"{name}'s {key}": value for name, column in columns.items() for key, value in vars(column).items()},
+            "classes": content.classes,
+        }
+
+    ours, theirs = traits(first), traits(other)
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            raise InputError(
+                f"Caches 0 and {number} cannot be mixed: they differ in {name} ({value!r:.200} and "
+                f"{theirs.get(name)!r:.200}). Build both with the same encoders and options."
+            )
+
+
+def quotas(shares: Sequence[float], total: int) -> list[int]:
+    """`total` draws dealt out as near to the shares as whole numbers allow."""
+    counts, left, rest = [], total, 1.0
+    for number, share in enumerate(shares):
+        # Each takes its part of what the earlier ones left, so no count ever falls as `total` grows.
+        last = not any(shares[number + 1 :])
+        counts.append(left if last else min(left, math.floor(left * share / rest + 0.5)))
+        left, rest = left - counts[-1], max(rest - share, 1e-12)
+    return counts
+
+
+class Mix(Readable):
+    """Indexing gives one epoch's draws, cache by cache; a loader draws afresh for each epoch."""
+
+    _mixed = True
+
+    def __init__(self, caches: list[Cache], shares: list[float], length: int) -> None:
+        self._caches, self._shares, self._length = caches, shares, length
+
+    def __repr__(self) -> str:
+        return f"mix({self._caches}, weights={self._shares}, length={self._length})"
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def table(self) -> Any:
+        """As a cache's, with `source`."""
+        tables = [view.table for view in self._views(self._rows)]
+        tagged = [
+            table.append_column("source", pa.array(np.full(len(table), number))) for number, table in enumerate(tables)
+        ]
+        return pa.concat_tables(tagged, promote_options="permissive")
+
+    def select(self, indices_or_mask: Any) -> "Mix":
+        """A mix of just these draws, grouped by cache."""
+        views = self._views(self._rows[selection(indices_or_mask, len(self))])
+        total = sum(map(len, views))
+        if not total:
+            raise InputError(f"The selection leaves none of the mix's {counted(len(self), 'row')}.")
+        return mix(views)
+
+    def _views(self, rows: Array) -> list[Cache]:
+        offsets, views = row_offsets(self._snapshots), []
+        for cache, low, high in zip(self._caches, offsets, offsets[1:], strict=False):
+            own = rows[(low <= rows) & (rows < high)] - low
+            views.append(Cache(cache._snapshot, cache._split, own).repeat(1))
+        return views
+
+    @property
+    def _snapshots(self) -> Sequence[Snapshot]:
+        return [cache._snapshot for cache in self._caches]
+
+    @cached_property
+    def _rows(self) -> Array:  # type: ignore[override]
+        return self._draws(0, 0)
+
+    @property
+    def _reachable(self) -> Array:
+        offsets = row_offsets(self._snapshots)
+        return np.concatenate([cache._rows + offset for cache, offset in zip(self._caches, offsets, strict=False)])
+
+    @cached_property
+    def _row_buckets(self) -> Array:  # type: ignore[override]
+        known: dict[str, int] = {}
+        pieces = []
+        for cache in self._caches:
+            names = [repr((bucket.size, sorted(bucket.shapes.items()))) for bucket in cache._content.buckets]
+            shared = np.array([known.setdefault(name, len(known)) for name in names], np.int32)
+            pieces.append(shared[cache._row_buckets])
+        return np.concatenate(pieces)
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        each = [cache._identity for cache in self._caches]
+        return {name: [one[name] for one in each] for name in each[0]} | {
+            "weights": self._shares,
+            "length": self._length,
+        }
+
+    def _draws(self, seed: int, epoch: int) -> Array:
+        starts, stops = (quotas(self._shares, self._length * count) for count in (epoch, epoch + 1))
+        pieces = [np.zeros(0, np.int64)]
+        for number, offset in enumerate(row_offsets(self._snapshots)[:-1]):
+            rows = self._caches[number]._draws(seed, epoch)
+            if stops[number] > starts[number]:
+                pieces.append(_laps(rows, starts[number], stops[number], (seed, "mix", number)) + offset)
+        return np.concatenate(pieces)
+
+
+def _laps(rows: Array, start: int, stop: int, key: tuple[object, ...]) -> Array:
+    """Part of an endless series of passes over `rows`. Only a pass that is cut needs shuffling."""
+    pieces, count = [], len(rows)
+    for lap in range(start // count, -(-stop // count)):
+        low, high = max(start - lap * count, 0), min(stop - lap * count, count)
+        pieces.append(rows if high - low == count else rows[np.sort(permutation(count, *key, lap)[low:high])])
+    return np.concatenate(pieces).astype(np.int64)

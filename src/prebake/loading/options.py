@@ -1,0 +1,62 @@
+"""Checking a loader's options against its cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from prebake.errors import InputError, whole_number
+from prebake.store.schema import Column, Content
+from prebake.transforms.base import BatchFunction, Transform
+
+
+def device_of(device: str | torch.device | None) -> torch.device | None:
+    """With its index, since the prefetch thread does not share the caller's current device."""
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"The device {str(device)!r} is not available here. Try 'cpu'.") from error
+
+
+def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if world_size is None:
+        world_size = torch.distributed.get_world_size() if grouped else 1
+    world_size = whole_number("world_size", world_size)
+    if rank is None:
+        if world_size > 1 and not grouped:
+            raise InputError("world_size needs a rank too, since torch.distributed is not running.")
+        rank = torch.distributed.get_rank() if world_size > 1 else 0
+    if whole_number("rank", rank, 0) >= world_size:
+        raise InputError(f"rank is {rank}, but must be below world_size, {world_size}.")
+    return int(rank), world_size
+
+
+def check_dropout(columns: Sequence[Column], unconditional: str) -> None:
+    for column in columns:
+        if column.varies in ("caption", "both") and column.unconditional is None and unconditional != "zeros":
+            raise InputError(
+                f"{column.name} has no entry for the empty caption, so caption dropout cannot replace it. "
+                "Pass unconditional='zeros', or leave it out of columns."
+            )
+
+
+def bind_transforms(transforms: Any, columns: Sequence[Column]) -> list[BatchFunction]:
+    several = [transforms] if callable(transforms) else list(transforms)
+    for each in several:
+        if not callable(each) or isinstance(each, type):
+            raise InputError(f"A transform must be a function or an instance, such as SamplePosterior(), not {each!r}.")
+    roles = {column.name: column.role for column in columns}
+    return [each._bind(roles) if isinstance(each, Transform) else each for each in several]
+
+
+def casts(dtype: Any, content: Content) -> dict[str, torch.dtype]:
+    """What a source supplied, such as poses or depth, keeps its precision. Its pixels are fair game."""
+    if dtype is None:
+        return {}
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise InputError(f"dtype must be a floating-point torch dtype, such as torch.bfloat16, not {dtype!r}.")
+    supplied = {record.name for record in content.encoders if record.kind == "supplied"}
+    return {each.name: dtype for each in content.columns if each.encoder not in supplied or each.role != "tensor"}

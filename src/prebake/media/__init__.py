@@ -1,0 +1,1 @@
+"""Decoding of pictures, masks and caption text; buckets and crops."""

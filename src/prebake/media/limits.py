@@ -1,0 +1,9 @@
+"""Bounds on what one input may cost, set well above real use."""
+
+PICTURE_PIXELS = 250_000_000
+PICTURE_BYTES = 1 << 30
+CAPTION_BYTES = 1 << 20
+
+
+class Unusable(Exception):
+    """An input is rejected for what it holds. The text is the reason, without the input's name."""

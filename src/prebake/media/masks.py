@@ -1,0 +1,65 @@
+"""Masks, reduced to the share of each cell that they cover."""
+
+import numpy as np
+
+from prebake.media.colour import split_alpha
+from prebake.media.images import Content, opened, upright
+from prebake.media.limits import Unusable
+from prebake.media.sizing import Placement
+from prebake.store.tensor import Array, RawTensor
+
+
+def decode_mask(content: Content | None, placements: list[Placement], stride: int) -> list[Array]:
+    """float32 (height / stride, width / stride) for each placement. A missing mask covers nothing."""
+    values = np.zeros((1, 1), np.float32) if content is None else _values(content)
+    return [_cells(values, placement, stride) for placement in placements]
+
+
+def _values(content: Content) -> Array:
+    values = _tensor_levels(content) if isinstance(content, RawTensor) else _file_levels(content)
+    if values.dtype.kind == "f":
+        return values.astype(np.float32)
+    # The scale follows the values, so that a mask saved as 0 and 1 is not nearly empty.
+    peak = values.max()
+    return values.astype(np.float32) / (1 if peak <= 1 else 255 if peak <= 255 else 65535)
+
+
+def _tensor_levels(tensor: RawTensor) -> Array:
+    if tensor.shape[:-2] not in ((), (1,)) or tensor.dtype == "bfloat16":
+        raise Unusable(f"a mask must be (H, W) or (1, H, W), not {tensor.dtype} {tensor.shape}")
+    return tensor.array().reshape(tensor.shape[-2:])
+
+
+def _file_levels(content: bytes) -> Array:
+    with opened(content) as (image, orientation):
+        image = upright(image, orientation)
+        if image.mode.startswith("I"):
+            return np.asarray(image)
+        colour, alpha = split_alpha(image)
+        levels = np.asarray(colour if colour.mode == "L" else colour.convert("RGB"))
+    if levels.ndim == 3:
+        levels = levels.max(axis=2)  # a shape painted pure red is covered as fully as a white one
+    if alpha is None or np.asarray(alpha).min() == 255:
+        return levels
+    opacity = np.asarray(alpha)
+    visible = levels[opacity > 0]
+    # One colour painted on a clear layer: the shape is in the alpha alone.
+    return opacity if not visible.size or visible.min() == visible.max() else np.minimum(levels, opacity)
+
+
+def _cells(values: Array, placement: Placement, stride: int) -> Array:
+    resized, (width, height), left, top, flip = placement
+    down = _shares(values.shape[0], resized[1], top, height // stride, stride)
+    across = _shares(values.shape[1], resized[0], left, width // stride, stride)
+    cells = np.clip(np.round(down @ values @ across.T, 6), 0, 1)
+    return np.ascontiguousarray(cells[:, ::-1] if flip else cells)
+
+
+def _shares(pixels: int, resized: int, start: int, cells: int, stride: int) -> Array:
+    """(cells, pixels): how much of each cell each pixel fills. Exact areas keep a thin shape alive."""
+    edges = (start + np.arange(cells + 1) * stride) * (pixels / resized)
+    starts = np.arange(pixels)
+    overlap = np.minimum(edges[1:, None], starts + 1) - np.maximum(edges[:-1, None], starts)
+    overlap = overlap.clip(min=0)
+    shares: Array = (overlap / overlap.sum(axis=1, keepdims=True)).astype(np.float32)
+    return shares

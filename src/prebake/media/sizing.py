@@ -1,0 +1,131 @@
+"""Sizes, buckets and crops: pure functions of a picture's size and digest. Sizes are (width, height)."""
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import xxhash
+
+from prebake.errors import InputError, whole_number
+from prebake.media.limits import Unusable
+
+Size: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Aspect buckets from 1:4 to 4:1, each with an area near `side` squared.
+
+    `side="auto"` is the model's own size. Sides are multiples of `step`: by default the largest of 64,
+    32, 16 and 8 that divides `side` at least eight times, raised to what the encoders need.
+    With `upscale=False`, a small picture keeps its own size, cropped to the step.
+    """
+
+    side: int | Literal["auto"]
+    step: int | None = None
+    upscale: bool = True
+
+    def __post_init__(self) -> None:
+        if self.side != "auto":
+            whole_number("The side of Buckets", self.side)
+        if self.step is not None:
+            whole_number("The step of Buckets", self.step)
+
+
+def parse_size(size: Any) -> Size | Buckets | Literal["auto"] | None:
+    if size is None or isinstance(size, Buckets):
+        return size
+    if isinstance(size, str) and size == "auto":
+        return "auto"
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise InputError(f"size must be a number, (width, height), Buckets or None, not {size!r}.")
+    return whole_number("size", sides[0]), whole_number("size", sides[1])
+
+
+def default_step(side: int, multiple: int) -> int:
+    step = next((step for step in (64, 32, 16) if side % step == 0 and side >= 8 * step), 8)
+    return math.lcm(step, multiple)
+
+
+@lru_cache(maxsize=64)
+def bucket_sizes(side: int, step: int) -> tuple[Size, ...]:
+    square = side // step * step
+    sizes = {(square, square)}
+    for short in range(max(1, math.ceil(side / 2 / step)) * step, square + 1, step):
+        long = side * side // short // step * step
+        sizes |= {(short, long), (long, short)}
+    return tuple(sorted(sizes))
+
+
+def choose_bucket(size: Size, side: int, step: int, upscale: bool) -> Size:
+    """The nearest by log ratio, so that portraits and landscapes are treated alike."""
+    width, height = size
+    ratio = math.log(width / height)
+    best = min(bucket_sizes(side, step), key=lambda to: (abs(math.log(to[0] / to[1]) - ratio), max(to)))
+    if upscale or (best[0] <= width and best[1] <= height):
+        return best
+    if min(size) < step:
+        raise Unusable(f"at {width}x{height} it is smaller than one bucket step ({step}), and upscaling is off")
+    return min(best[0], width // step * step), min(best[1], height // step * step)
+
+
+def cover(size: Size, target: Size) -> Size:
+    """The smallest scaling of `size` that covers `target`."""
+    scale = max(target[0] / size[0], target[1] / size[1])
+    return max(target[0], round(size[0] * scale)), max(target[1], round(size[1] * scale))
+
+
+class Placement(NamedTuple):
+    """Scale to `resized`, cut `target` at (`left`, `top`), and then mirror if `flip`."""
+
+    resized: Size
+    target: Size
+    left: int
+    top: int
+    flip: bool
+
+    def code(self) -> bytes:
+        """Its part of a key."""
+        return struct.pack("<7I", *self.resized, *self.target, self.left, self.top, self.flip)
+
+    def crop_top_left(self) -> tuple[int, int]:
+        """(y, x) within the resized picture as the model sees it, which is mirrored when it is flipped."""
+        return self.top, self.resized[0] - self.target[0] - self.left if self.flip else self.left
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a build turns pictures into variants: each crop, and after it its mirror image."""
+
+    size: Size | Buckets | None  # Buckets have their side and step settled
+    flip: bool
+    crops: int
+    seed: int
+
+    @property
+    def flips(self) -> list[bool]:
+        return ([False, True] if self.flip else [False]) * self.crops
+
+    def place(self, size: Size, digest: bytes) -> tuple[Placement, ...]:
+        resized, target = self._sizes(size)
+        slack = resized[0] - target[0], resized[1] - target[1]
+        corners = [(slack[0] // 2, slack[1] // 2)]
+        if self.crops > 1:
+            draws = (xxhash.xxh3_128_intdigest(b"%d %d " % (self.seed, k) + digest) for k in range(self.crops))
+            corners = [((draw >> 64) % (slack[0] + 1), draw % (slack[1] + 1)) for draw in draws]
+        flips = (False, True) if self.flip else (False,)
+        return tuple(Placement(resized, target, *corner, flip) for corner in corners for flip in flips)
+
+    def _sizes(self, size: Size) -> tuple[Size, Size]:
+        if not isinstance(self.size, Buckets):
+            return cover(size, self.size or size), self.size or size
+        side, step = self.size.side, self.size.step
+        assert isinstance(side, int)
+        assert step is not None
+        target = choose_bucket(size, side, step, self.size.upscale)
+        if not self.size.upscale and target == (size[0] // step * step, size[1] // step * step):
+            return size, target  # cropping alone is enough, and sharper than scaling by a few per cent
+        return cover(size, target), target

@@ -1,0 +1,88 @@
+"""The contract between sources and the builder."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from prebake.media import limits
+from prebake.media.images import Content
+from prebake.media.limits import Unusable
+from prebake.store.memo import Memo
+
+
+class Input(Protocol):
+    """Something that an encoder can read."""
+
+    @property
+    def stamp(self) -> bytes | None:
+        """Equal stamps promise equal content, so that it need not be loaded again. None promises nothing."""
+
+    def load(self) -> Content:
+        """May raise OSError or Unusable. Called from several threads."""
+
+
+@dataclass(slots=True)
+class File:
+    path: str
+    stamp: bytes | None
+
+    def load(self) -> bytes:
+        with open(self.path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > limits.PICTURE_BYTES:
+                raise Unusable(f"the file is larger than {limits.PICTURE_BYTES >> 20:,} MiB. Scale it down")
+            return file.read()
+
+
+@dataclass(slots=True)
+class Held:
+    """Content that is in memory already."""
+
+    content: Content
+    stamp: None = None
+
+    def load(self) -> Content:
+        return self.content
+
+
+@dataclass(slots=True)
+class Item:
+    id: str
+    inputs: dict[str, Input]
+    captions: tuple[str, ...] = ()
+    split: str = "train"
+    label: int | None = None  # an index into the scan's classes
+    repeats: int = 1
+    metadata: dict[str, Any] | None = None
+
+
+@dataclass
+class Scan:
+    """What a source found. Each thing found ends up in `items` or in `rejected`."""
+
+    memo: Memo = field(default_factory=Memo)
+    cache: Path | None = None  # never to be read as data
+    items: list[Item] = field(default_factory=list)
+    rejected: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # how the layout was understood
+    classes: list[str] = field(default_factory=list)
+    stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
+
+
+class Source(ABC):
+    @abstractmethod
+    def _scan(self, scan: Scan) -> None:
+        """Fill `scan`, with the items in the order that the rows will have."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """What messages call it."""
+
+
+def failure(error: OSError | Unusable) -> str:
+    """Why an input could not be had, as the reason of a rejection."""
+    if isinstance(error, Unusable):
+        return str(error)
+    return f"it cannot be read ({error.strerror or error}). The next build tries again"

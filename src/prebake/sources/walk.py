@@ -1,0 +1,86 @@
+"""Listing a folder tree, without the litter that tools leave in it."""
+
+import os
+import time
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from prebake.errors import InputError, NotFoundError
+from prebake.media.text import storable
+from prebake.sources.base import File, Scan
+from prebake.store.destination import BUILD_RECORD, MANIFEST
+from prebake.store.memo import file_stamp
+from prebake.store.storage import PathLike, local_path
+
+_LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
+_LITTER_FILES = {"Thumbs.db", "desktop.ini", "metadata_cache.json"}
+
+
+def existing_folder(what: str, path: PathLike) -> Path:
+    folder = local_path(what, path)
+    if not folder.exists():
+        raise NotFoundError(f"{what}, {folder}, does not exist. Check the path.")
+    if not folder.is_dir():
+        raise InputError(f"{what}, {folder}, is a file. Give a folder.")
+    return folder
+
+
+def match_key(name: str) -> str:
+    """macOS spells an accent in a file's name as two characters, and most other tools as one."""
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+class Tree:
+    """The files under one folder, as (relative stem, lower-case extension, relative path, file)."""
+
+    def __init__(self, root: Path, scan: Scan, skip: Iterable[Path | None] = ()) -> None:
+        self._root, self._scan = root, scan
+        self._skip = {os.path.realpath(path) for path in (*skip, scan.cache) if path is not None}
+        self._now = time.time_ns()
+
+    def __iter__(self) -> Iterator[tuple[str, str, str, File]]:
+        pending = [("", os.path.abspath(self._root), (os.path.realpath(self._root),))]
+        while pending:
+            prefix, folder, ancestors = pending.pop()
+            for entry in self._entries(prefix, folder):
+                name = entry.name
+                if name[0] == "." or name in _LITTER_FILES:
+                    continue
+                relative = prefix + name if name.isascii() else prefix + storable(name)
+                try:
+                    regular = entry.is_file()
+                    stamp = file_stamp(entry.path, entry.stat(), self._now)
+                except OSError:  # a dangling link; reading it will say so
+                    regular, stamp = True, None
+                if regular:
+                    stem, _, extension = relative.rpartition(".") if "." in name else (relative, "", "")
+                    if extension != "npz":
+                        yield match_key(stem), extension.lower(), relative, File(entry.path, stamp)
+                elif not entry.is_dir():
+                    self._scan.warnings.append((relative, "ignored: not a regular file"))
+                elif self._enters(relative, real := os.path.realpath(entry.path), ancestors):
+                    pending.append((f"{relative}/", entry.path, (*ancestors, real)))
+
+    def _entries(self, prefix: str, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as entries:
+                return list(entries)
+        except OSError as error:
+            if not prefix:
+                raise InputError(f"{self._root}: cannot be listed ({error.strerror}).") from error
+            self._scan.rejected.append((prefix, f"the folder cannot be listed ({error.strerror})"))
+            return []
+
+    def _enters(self, relative: str, real: str, ancestors: tuple[str, ...]) -> bool:
+        name = relative.rpartition("/")[2]
+        ours = any(os.path.exists(os.path.join(real, mark)) for mark in (MANIFEST, BUILD_RECORD))
+        if ours or real in self._skip or name in _LITTER_FOLDERS:
+            return False
+        if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
+            self._scan.warnings.append((f"{relative}/", "ignored: a link back to a folder that holds it"))
+            return False
+        if name == "cache":
+            self._scan.warnings.append((f"{relative}/", "ignored as another tool's cache. Rename it to include it"))
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""Shards, checksums, snapshots and locks. Knows nothing of images or models."""

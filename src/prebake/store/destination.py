@@ -1,0 +1,44 @@
+"""Telling a cache from someone else's folder, and claiming an empty one."""
+
+from prebake.errors import CorruptCacheError, InputError, listed
+from prebake.store.documents import read_document, write_document
+from prebake.store.shard import shard_paths
+from prebake.store.storage import LOCK, TEMPORARY, Storage
+
+MANIFEST = "prebake.json"
+BUILD_RECORD = "prebake-build.json"
+# What systems leave in a folder that its owner would call empty.
+_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".gitignore"}
+
+
+def is_cache(storage: Storage) -> bool:
+    if storage.exists(BUILD_RECORD) or next(shard_paths(storage), None):
+        return True
+    return storage.exists(MANIFEST) and b'"format"' in storage.read(MANIFEST, 0, 4096)
+
+
+def check_destination(storage: Storage) -> None:
+    if storage.root.exists() and not storage.root.is_dir():
+        raise InputError(f"{storage.label} is a file. Give a new or empty folder for the cache.")
+    if is_cache(storage):
+        return
+    names = set(storage.names()) - _HARMLESS
+    if LOCK in names:  # a build that died just as it began
+        names -= {LOCK, TEMPORARY}
+    if names:
+        raise InputError(
+            f"{storage.label} is not a prebake cache and holds other files ({listed(sorted(names), 3)}). "
+            "Give a new or empty folder for the cache."
+        )
+
+
+def recorded_precisions(storage: Storage) -> dict[str, str]:
+    """Each encoder's precision in the last build that began."""
+    try:
+        return dict(read_document(storage, BUILD_RECORD)["precisions"])
+    except CorruptCacheError:
+        return {}
+
+
+def claim(storage: Storage, precisions: dict[str, str]) -> None:
+    write_document(storage, BUILD_RECORD, {"precisions": precisions})

@@ -1,0 +1,137 @@
+"""Reading one encoder's entries by slot, each checked the first time that it is read."""
+
+import math
+import os
+from contextlib import suppress
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from prebake.errors import CorruptCacheError, printable
+from prebake.store.documents import damaged
+from prebake.store.index import FieldIndex, Index, index_path
+from prebake.store.readers import MappedReader, PositionedReader, Reader
+from prebake.store.schema import EncoderRecord
+from prebake.store.snapshot import Snapshot
+from prebake.store.tensor import DTYPES, Array, Shape
+
+_MOST_MAPS = 16_000  # Linux allows a process 65,530
+
+
+def fits_in_memory(indexes: list[Index]) -> bool:
+    shards = [size for index in indexes for _, size in index.shards]
+    return len(shards) <= _MOST_MAPS and sum(shards) <= _memory() // 2
+
+
+def _memory() -> int:
+    total = 8 << 30
+    with suppress(AttributeError, ValueError, OSError):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(ValueError, OSError), open(limit) as file:
+            total = min(total, int(file.read()))
+    return total
+
+
+class _Field:
+    def __init__(self, index: FieldIndex) -> None:
+        self.index = index
+        self.shapes: list[Shape] = [tuple(shape) for shape in index.shapes.tolist()]
+        self.sizes = index.sizes()
+        self.checked = np.zeros(len(index.offsets), bool)
+
+
+class _Located:
+    """All that depends on one index, so that a reload swaps it in a single step."""
+
+    def __init__(self, snapshot: Snapshot, index: Index, mapped: bool) -> None:
+        self.index = index
+        self.fields = {name: _Field(field) for name, field in index.fields.items()}
+        paths = [path for path, _ in index.shards]
+        self.reader: Reader = (MappedReader if mapped else PositionedReader)(snapshot.storage, paths)
+
+
+class Entries:
+    def __init__(self, snapshot: Snapshot, record: EncoderRecord, index: Index, mapped: bool, checksums: bool) -> None:
+        self._snapshot, self._record, self._mapped, self._checksums = snapshot, record, mapped, checksums
+        self._located = _Located(snapshot, index, mapped)
+
+    def field(self, name: str) -> FieldIndex:
+        return self._located.index.fields[name]
+
+    def identities(self, name: str, slots: Array) -> Array:
+        """Two columns that are equal where slots share an entry."""
+        return np.column_stack([self._located.index.shard_ids[slots], self.field(name).offsets[slots]])
+
+    def read(self, name: str, slots: Array, length: int | None = None) -> tuple[Array, Shape]:
+        """A new uint8 row for each slot, and their shape. `length` pads the first axis with zeros."""
+        try:
+            return self._read(self._located, name, slots, length)
+        except FileNotFoundError:
+            pass
+        # gc or a repair may have moved the entries. Failing that, the shards themselves have the last word.
+        for locate in (self._snapshot.index, self._snapshot.reindex):
+            self._located = _Located(self._snapshot, locate(self._record), self._mapped)
+            with suppress(FileNotFoundError):
+                return self._read(self._located, name, slots, length)
+        raise CorruptCacheError(f"{self._snapshot.storage.label}: shards keep vanishing. Run the build again.")
+
+    def _read(self, located: _Located, name: str, slots: Array, length: int | None) -> tuple[Array, Shape]:
+        field = located.fields[name]
+        shards, offsets = located.index.shard_ids.take(slots), field.index.offsets.take(slots)
+        seen = field.checked.take(slots)
+        fresh = None if np.count_nonzero(seen) == len(seen) else np.flatnonzero(~seen)
+        if fresh is not None:
+            self._check_ranges(located, field, slots[fresh])
+        kinds = field.index.shape_ids.take(slots) if len(field.shapes) > 1 or length is not None else None
+        kind = 0 if kinds is None else kinds[0]
+        shape = field.shapes[kind]
+        if kinds is not None and length is not None:
+            shape = (length, *shape[1:])
+            out = np.zeros((len(slots), math.prod(shape) * DTYPES[field.index.dtype].size), np.uint8)
+            self._require(field.sizes[kinds].max() <= out.shape[1])
+            located.reader.fill(out, shards, offsets, field.sizes[kinds])
+        else:
+            self._require(kinds is None or (kinds == kind).all())
+            out = located.reader.gather(shards, offsets, int(field.sizes[kind]))
+        if fresh is not None:
+            if self._checksums:
+                self._check_sums(located, field, out, fresh, slots[fresh])
+            field.checked[slots[fresh]] = True
+        return out, shape
+
+    def _require(self, condition: object) -> None:
+        if not condition:
+            raise damaged(self._snapshot.storage, index_path(self._record.keys), "it does not fit the snapshot")
+
+    def _check_ranges(self, located: _Located, field: _Field, slots: Array) -> None:
+        shards = located.index.shard_ids[slots]
+        if shards.min() < 0:
+            raise CorruptCacheError(
+                f"{self._snapshot.storage.label}: {self._name(slots[shards.argmin()])} is in no shard "
+                "(was one deleted or damaged?). Run the build again, which encodes only what is lost."
+            )
+        numbers, places = np.unique(shards, return_inverse=True)
+        limits = np.array([located.reader.open(number) for number in numbers.tolist()])[places]
+        beyond = field.index.offsets[slots] + field.sizes[field.index.shape_ids[slots]] > limits
+        if beyond.any():
+            raise self._damage(located, slots[beyond.argmax()], "lies past the end of the file")
+
+    def _check_sums(self, located: _Located, field: _Field, out: Array, rows: Array, slots: Array) -> None:
+        data, starts = out.reshape(-1).data, rows * out.shape[1]
+        bounds = zip(starts.tolist(), (starts + field.sizes[field.index.shape_ids[slots]]).tolist(), strict=True)
+        sums = np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in bounds], np.uint64)
+        wrong = sums != field.index.checksums[slots]
+        if wrong.any():
+            raise self._damage(located, slots[wrong.argmax()], "fails its checksum")
+
+    def _damage(self, located: _Located, slot: int, cause: str) -> CorruptCacheError:
+        path = located.index.shards[located.index.shard_ids[slot]][0]
+        return damaged(self._snapshot.storage, path, f"{self._name(slot)} {cause}")
+
+    def _name(self, slot: int) -> str:
+        rows = self._snapshot.rows
+        if slot >= rows.slots.count(self._record.varies):
+            return f"the {self._record.name} entry of the empty caption"
+        owner = rows.slots.locate(self._record.varies, np.array([slot]))[0]
+        return f"the {self._record.name} entry of {printable(rows.take('id', owner)[0])}"

@@ -1,0 +1,144 @@
+"""Where each slot of one encoder lies. Derived from the shards, so it may be replaced or lost."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from prebake.errors import EncoderError
+from prebake.store.catalog import Catalog
+from prebake.store.container import entry_bytes, make_header, parse_header
+from prebake.store.documents import parsing
+from prebake.store.shard import SHARD_PATH, FieldTable
+from prebake.store.storage import Storage
+from prebake.store.tensor import Array
+
+
+@dataclass(frozen=True)
+class FieldIndex:
+    dtype: str
+    shapes: Array  # each distinct shape, sorted
+    shape_ids: Array
+    offsets: Array
+    checksums: Array
+
+    def sizes(self) -> Array:
+        """The bytes of each distinct shape."""
+        return entry_bytes(self.shapes, self.dtype)
+
+
+@dataclass(frozen=True)
+class Index:
+    shards: list[tuple[str, int]]  # path and size
+    shard_ids: Array  # -1 for an entry that is lost
+    fields: dict[str, FieldIndex]
+
+
+def index_path(digest: str) -> str:
+    return f"index/{digest}.safetensors"
+
+
+def make_index(name: str, catalog: Catalog, entries: Array) -> Index:
+    """The index of these entries of the catalog, one a slot. At least one must not be -1."""
+    counts = np.array([len(shard.keys) for shard in catalog.shards])
+    lost = entries < 0
+    entries = np.where(lost, entries.max(), entries)
+    homes = np.repeat(np.arange(len(counts)), counts)[entries]
+    used = np.bincount(homes, minlength=len(counts)) > 0
+    shards = [shard for shard, wanted in zip(catalog.shards, used, strict=True) if wanted]
+    layouts = [{key: (t.dtype, t.shapes.shape[1]) for key, t in shard.fields.items()} for shard in shards]
+    if other := next((layout for layout in layouts if layout != layouts[0]), None):
+        raise EncoderError(
+            f"{name}: stored entries differ in their tensors, dtypes or numbers of axes: {layouts[0]} and "
+            f"{other}. If the function changed, give it a new version."
+        )
+    entries = entries - np.cumsum(counts * ~used)[homes]
+    return Index(
+        shards=[(shard.path, shard.size) for shard in shards],
+        shard_ids=np.where(lost, -1, (np.cumsum(used) - 1)[homes]).astype(np.int32),
+        fields={key: _field([shard.fields[key] for shard in shards], entries) for key in shards[0].fields},
+    )
+
+
+def _field(tables: list[FieldTable], entries: Array) -> FieldIndex:
+    shapes = np.concatenate([table.shapes for table in tables])[entries]
+    firsts, shape_ids = distinct_rows(shapes)
+    return FieldIndex(
+        dtype=tables[0].dtype,
+        shapes=shapes[firsts],
+        shape_ids=shape_ids.astype(np.int32),
+        offsets=np.concatenate([table.offsets for table in tables])[entries],
+        checksums=np.concatenate([table.checksums for table in tables])[entries],
+    )
+
+
+def distinct_rows(matrix: Array) -> tuple[Array, Array]:
+    """Like `np.unique(axis=0)` with index and inverse, which sorts records and is 30 times slower."""
+    firsts, codes = np.zeros(1, np.int64), np.zeros(len(matrix), np.int64)
+    for column in matrix.T:
+        if column.min() != column.max():
+            merged = codes * (int(column.max()) + 1) + column
+            _, firsts, codes = np.unique(merged, return_index=True, return_inverse=True)
+    return firsts, codes
+
+
+def write_index(storage: Storage, digest: str, index: Index) -> None:
+    tensors = {"shard_ids": index.shard_ids}
+    for name, field in index.fields.items():
+        for part in ("shapes", "shape_ids", "offsets", "checksums"):
+            tensors[f"{name}.{part}"] = getattr(field, part)
+    tensors = dict(sorted(tensors.items(), key=lambda pair: -pair[1].itemsize))
+    described = {name: (array.dtype.name, array.shape) for name, array in tensors.items()}
+    metadata = {
+        "keys": digest,
+        "shards": json.dumps(index.shards),
+        "fields": json.dumps({name: field.dtype for name, field in index.fields.items()}),
+    }
+    body = make_header(described | {"checksum": ("uint8", (16,))}, metadata)
+    body += b"".join(array.tobytes() for array in tensors.values())
+    storage.ensure(index_path(digest), body + xxhash.xxh3_128_digest(body))
+
+
+def read_index(storage: Storage, digest: str, slots: int) -> Index:
+    """The index as views of the mapped file, which the ranks of one machine share."""
+    with parsing(storage, index_path(digest)):
+        content = checked_body(storage.map(index_path(digest)))
+        header = parse_header(content)
+        if header.metadata["keys"] != digest:
+            raise ValueError("it indexes other keys")
+
+        def column(name: str, dtype: str, below: int | None = None) -> Array:
+            span = header.spans[name]
+            if (span.dtype, span.shape) != (dtype, (slots,)):
+                raise ValueError(f"{name} has the wrong type or length")
+            values = span.view(content)
+            if below is not None and not 0 <= values.min() <= values.max() < below:
+                raise ValueError(f"{name} is out of range")
+            return values
+
+        shards = [(path, int(size)) for path, size in json.loads(header.metadata["shards"])]
+        if not all(SHARD_PATH.fullmatch(path) for path, _ in shards):
+            raise ValueError("it names a file that is not a shard")
+        fields = {}
+        for name, dtype in json.loads(header.metadata["fields"]).items():
+            shapes = header.spans[f"{name}.shapes"].view(content).astype(np.int64)
+            entry_bytes(shapes, dtype)
+            fields[name] = FieldIndex(
+                dtype,
+                shapes,
+                column(f"{name}.shape_ids", "int32", len(shapes)),
+                column(f"{name}.offsets", "int64", 2**62),
+                column(f"{name}.checksums", "uint64"),
+            )
+        return Index(shards, column("shard_ids", "int32", len(shards)), fields)
+
+
+def checked_body(buffer: Any) -> memoryview:
+    """A file's content without its last 16 bytes, which must be the digest of the rest."""
+    content = memoryview(pa.py_buffer(buffer)).cast("B")
+    if len(content) < 16 or xxhash.xxh3_128_digest(content[:-16]) != content[-16:]:
+        raise ValueError("wrong checksum")
+    return content[:-16]

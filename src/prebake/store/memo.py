@@ -1,0 +1,79 @@
+"""A disposable record of what files held, so that unchanged ones need not be read again."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import pyarrow as pa
+import xxhash
+
+from prebake.store.index import checked_body
+from prebake.store.parts import arrow_bytes, parse_arrow
+from prebake.store.storage import Storage
+
+_PATH = "memo/1.bin"  # the number changes whenever a value's meaning does
+
+
+def file_stamp(path: str, stat: os.stat_result, now: int) -> bytes | None:
+    """A name for this state of a file, or None if it could change again and keep its times.
+
+    `now` is `time.time_ns()` from before the stat. ctime and inode count because `cp -p` keeps the rest.
+    """
+    modified, changed = stat.st_mtime_ns, stat.st_ctime_ns
+    # FAT keeps times to 2 s. File systems with finer times follow a clock that ticks every few ms.
+    tick = 50_000_000 if modified % 10_000_000 and changed % 10_000_000 else 2_000_000_000
+    if changed > now - tick or now - tick < modified < now + tick:
+        return None
+    described = f"{path}\0{stat.st_size} {modified} {changed} {stat.st_ino}"
+    return xxhash.xxh3_128_digest(described.encode("utf-8", "surrogatepass"))
+
+
+def stamp_now(path: str) -> bytes | None:
+    now = time.time_ns()
+    return file_stamp(path, os.stat(path), now)
+
+
+class Memo:
+    """Bytes by key. What a build does not ask for is forgotten when it saves."""
+
+    def __init__(self, known: dict[bytes, bytes] | None = None) -> None:
+        self._known = known or {}
+        self._used: dict[bytes, bytes] = {}
+        self._changed = False
+
+    @classmethod
+    def load(cls, storage: Storage) -> "Memo":
+        with suppress(OSError, ValueError, KeyError):
+            batch = parse_arrow(checked_body(storage.read(_PATH)))
+            keys, values = (batch[name].to_numpy(zero_copy_only=False) for name in ("key", "value"))
+            return cls(dict(zip(keys.tolist(), values.tolist(), strict=True)))
+        return cls()
+
+    def get(self, key: bytes | None) -> bytes | None:
+        if key is None:
+            return None
+        value = self._known.get(key)
+        if value is not None:
+            self._used[key] = value
+        return value
+
+    def put(self, key: bytes | None, value: bytes) -> None:
+        if key is not None:
+            self._known[key] = self._used[key] = value
+            self._changed = True
+
+    def recall(self, key: bytes | None, compute: Callable[[], bytes]) -> bytes:
+        value = self.get(key)
+        if value is None:
+            value = compute()
+            self.put(key, value)
+        return value
+
+    def save(self, storage: Storage) -> None:
+        if self._changed:
+            columns = {"key": list(self._used), "value": list(self._used.values())}
+            arrays = {name: pa.array(values, pa.large_binary()) for name, values in columns.items()}
+            body = arrow_bytes(pa.record_batch(arrays))
+            storage.write(_PATH, [body, xxhash.xxh3_128_digest(body)])
+        self._known, self._used, self._changed = {}, {}, False

@@ -1,0 +1,133 @@
+"""Tables stored as content-addressed Arrow files."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from prebake.store.documents import parsing
+from prebake.store.schema import SPLITS, Content, Part
+from prebake.store.slots import Slots
+from prebake.store.storage import Storage
+from prebake.store.tensor import Array
+
+PART_ROWS = 1 << 16  # on average
+
+
+def part_path(digest: str) -> str:
+    return f"snapshots/parts/{digest}.arrow"
+
+
+def arrow_bytes(batch: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, batch.schema) as file:
+        file.write_batch(batch)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def parse_arrow(content: Any) -> Any:
+    try:
+        batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
+        batch.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(str(error)) from error
+    return batch
+
+
+def write_part(storage: Storage, batch: Any) -> str:
+    content = arrow_bytes(batch)
+    digest = xxhash.xxh3_128_hexdigest(content)
+    storage.ensure(part_path(digest), content)
+    return digest
+
+
+def read_part(storage: Storage, digest: str) -> Any:
+    with parsing(storage, part_path(digest)):
+        content = storage.map(part_path(digest))
+        if xxhash.xxh3_128_hexdigest(content) != digest:
+            raise ValueError("wrong checksum")
+        return parse_arrow(content)
+
+
+def write_rows(storage: Storage, rows: Any) -> list[Part]:
+    """Cut where an id's hash says so: then an added or edited row rewrites one part, not all after it."""
+    hashes = np.array([xxhash.xxh32_intdigest(id) for id in rows["id"].cast(pa.large_binary()).to_pylist()])
+    cuts = [0]
+    for cut in np.flatnonzero(hashes % (PART_ROWS // 2) == 0).tolist():
+        if cut - cuts[-1] >= PART_ROWS // 2:
+            cuts.append(cut)
+    parts = []
+    for start, stop in pairwise([*cuts, len(rows)]):
+        # A copy, since a slice would write some of its neighbours' bytes as padding.
+        batch = rows.take(np.arange(start, stop))
+        splits = np.bincount(batch["split"].to_numpy(), minlength=len(SPLITS))
+        parts.append(Part(write_part(storage, batch), splits.tolist()))
+    return parts
+
+
+class Rows:
+    """A snapshot's rows. Parts are mapped and checked on first use."""
+
+    def __init__(self, storage: Storage, content: Content) -> None:
+        self._storage, self._content = storage, content
+        self._starts = np.cumsum([0, *(sum(part.splits) for part in content.parts)])
+        self._parts: dict[int, Any] = {}
+        self._numbers: dict[str, Array] = {}
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def part(self, number: int) -> Any:
+        if number not in self._parts:
+            part = self._content.parts[number]
+            batch = read_part(self._storage, part.digest)
+            with parsing(self._storage, part_path(part.digest)):
+                if len(batch) != sum(part.splits):
+                    raise ValueError("it has the wrong number of rows")
+            self._parts[number] = batch
+        return self._parts[number]
+
+    def table(self) -> Any:
+        return pa.Table.from_batches([self.part(number) for number in range(len(self._content.parts))])
+
+    def numbers(self, name: str) -> Array:
+        """A whole numeric column; lists of fixed length become a second axis."""
+        if name not in self._numbers:
+            column = self.table()[name]
+            if pa.types.is_fixed_size_list(column.type):
+                self._numbers[name] = pc.list_flatten(column).to_numpy().reshape(len(self), -1)
+            else:
+                self._numbers[name] = column.to_numpy()
+        return self._numbers[name]
+
+    def take(self, name: str, rows: Array, elements: Array | None = None) -> list[Any]:
+        """Python values of some rows or, given `elements`, that element of each row's list."""
+        if len(self._starts) == 2:
+            return self._take(0, name, rows, elements)
+        # Part by part, because a take across chunks joins them first.
+        homes = np.searchsorted(self._starts, rows, "right") - 1
+        values: list[Any] = [None] * len(rows)
+        for number in np.unique(homes).tolist():
+            places = np.flatnonzero(homes == number)
+            chosen = None if elements is None else elements[places]
+            taken = self._take(number, name, rows[places] - self._starts[number], chosen)
+            for place, value in zip(places.tolist(), taken, strict=True):
+                values[place] = value
+        return values
+
+    def _take(self, number: int, name: str, rows: Array, elements: Array | None) -> list[Any]:
+        column = self.part(number)[name]
+        if elements is not None:
+            column, rows = column.values, column.offsets.to_numpy()[rows] + elements
+        return list(column.take(rows).to_pylist())
+
+    @cached_property
+    def slots(self) -> Slots:
+        variants = len(self._content.flips)
+        if self._content.captions == len(self):
+            return Slots(len(self), variants, None)
+        return Slots.of(pc.list_value_length(self.table()["captions"]).to_numpy(), variants)

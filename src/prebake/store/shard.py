@@ -1,0 +1,91 @@
+"""Shards: immutable safetensors files, each with a table of the entries that it holds."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from prebake.store.container import Header, entry_bytes, header_length, parse_header
+from prebake.store.documents import DIGEST, parsing
+from prebake.store.storage import Storage
+from prebake.store.tensor import Array
+
+NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"  # of an encoder; safe as a folder's name everywhere
+SHARD_PATH = re.compile(rf"shards/{NAME}/({DIGEST})\.safetensors")
+MAIN = "value"  # the field whose column takes the encoder's own name
+
+
+@dataclass(frozen=True)
+class FieldTable:
+    """One named tensor of each entry."""
+
+    dtype: str
+    shapes: Array
+    offsets: Array
+    checksums: Array
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str
+    size: int
+    fingerprint: str
+    about: dict[str, Any]
+    keys: Array  # (entries, 16) uint8
+    notes: list[str]  # a remark on each entry, usually ""
+    fields: dict[str, FieldTable]
+    rejected: dict[bytes, str]  # keys that have no entry, and why
+
+
+def shard_paths(storage: Storage) -> Iterator[str]:
+    for folder in storage.names("shards"):
+        paths = (f"shards/{folder}/{name}" for name in storage.names(f"shards/{folder}"))
+        yield from filter(SHARD_PATH.fullmatch, paths)
+
+
+def read_shard(storage: Storage, path: str, fingerprints: Collection[str]) -> Shard | None:
+    """The shard's table, checked against its name, or None if it is another encoder's."""
+    with parsing(storage, path):
+        header = parse_header(storage.read(path, 0, header_length(storage.read(path, 0, 8))))
+        if header.metadata["fingerprint"] not in fingerprints:
+            return None
+        if storage.size(path) != header.size:
+            raise ValueError(f"it should have {header.size:,} bytes")
+        front = storage.read(path, 0, _table_end(header))
+        if not path.endswith(f"/{xxhash.xxh3_128_hexdigest(front)}.safetensors"):
+            raise ValueError("its table does not match its name")
+        return parse_shard(path, front)
+
+
+def _table_end(header: Header) -> int:
+    return max(span.stop for name, span in header.spans.items() if not name.endswith(".data"))
+
+
+def parse_shard(path: str, front: bytes) -> Shard:
+    """`front` is the header and the table: all that precedes the entries' data."""
+    header = parse_header(front)
+    spans, texts = header.spans, json.loads(header.metadata["notes"])
+    keys = spans["keys"].view(front).reshape(-1, 16)
+    fields = {}
+    for name in json.loads(header.metadata["fields"]):
+        data = spans[f"{name}.data"]
+        shapes, checksums = spans[f"{name}.shapes"].view(front), spans[f"{name}.checksums"].view(front)
+        sizes = entry_bytes(shapes, data.dtype)
+        if not len(keys) == len(shapes) == len(checksums) or sizes.sum() != data.stop - data.start:
+            raise ValueError(f"the table does not fit {name}.data")
+        fields[name] = FieldTable(data.dtype, shapes, data.start + np.cumsum(sizes) - sizes, checksums)
+    rejected = zip(spans["rejected_keys"].view(front), spans["rejected_notes"].view(front), strict=True)
+    return Shard(
+        path=path,
+        size=header.size,
+        fingerprint=header.metadata["fingerprint"],
+        about=json.loads(header.metadata["about"]),
+        keys=keys,
+        notes=[texts[note] for note in spans["notes"].view(front).reshape(len(keys)).tolist()],
+        fields=fields,
+        rejected={key.tobytes(): texts[note] for key, note in rejected},
+    )

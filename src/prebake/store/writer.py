@@ -1,0 +1,133 @@
+"""Collects one encoder's entries and seals them into shards."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from prebake.errors import EncoderError
+from prebake.store.container import make_header
+from prebake.store.documents import FORMAT
+from prebake.store.shard import Shard, parse_shard
+from prebake.store.storage import TEMPORARY, Storage
+from prebake.store.tensor import DTYPES, RawTensor, Shape
+
+SHARD_BYTES = 256 << 20
+SHARD_SECONDS = 30.0
+_ENTRY_OVERHEAD = 64  # tiny entries must fill a shard too, since their table is held in memory
+
+
+@dataclass
+class _Field:
+    dtype: str
+    spool: IO[bytes]
+    shapes: list[Shape] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
+
+    def stored_shape(self) -> Shape:
+        if len(set(self.shapes)) == 1:
+            return (len(self.shapes), *self.shapes[0])
+        return (sum(map(math.prod, self.shapes)),)
+
+
+class ShardWriter:
+    """Data is spooled to disk as it comes, so memory holds only the table. For one thread at a time."""
+
+    def __init__(self, storage: Storage, name: str, fingerprint: str, about: Mapping[str, Any], limit: int) -> None:
+        self.sealed: list[Shard] = []
+        self._storage, self._name, self._limit = storage, name, limit
+        self._metadata = {"format": str(FORMAT), "fingerprint": fingerprint, "about": json.dumps(about)}
+        self._layout: dict[str, tuple[str, int]] | None = None
+        self._fields: dict[str, _Field] = {}
+        self.discard()
+
+    def add(self, key: bytes, tensors: Mapping[str, RawTensor], note: str = "") -> None:
+        self._check_layout(tensors)
+        with self._storage.writing(TEMPORARY):
+            for name, tensor in tensors.items():
+                if name not in self._fields:
+                    self._fields[name] = _Field(tensor.dtype, self._storage.spool())
+                target = self._fields[name]
+                target.spool.write(tensor.data.data)
+                target.shapes.append(tensor.shape)
+                target.checksums.append(xxhash.xxh3_64_intdigest(tensor.data.data))
+                self._bytes += len(tensor.data)
+        self._entries.append((key, note))
+        self._grew()
+
+    def reject(self, key: bytes, reason: str) -> None:
+        self._rejected.append((key, reason))
+        self._grew()
+
+    def seal_if_due(self) -> None:
+        if self._bytes >= self._limit or time.monotonic() >= self._deadline:
+            self.seal()
+
+    def seal(self) -> None:
+        if not self._entries and not self._rejected:
+            return
+        # Widest type first, so that every tensor is aligned.
+        names = sorted(self._fields, key=lambda name: -DTYPES[self._fields[name].dtype].size)
+        front = self._front(names)
+        path = f"shards/{self._name}/{xxhash.xxh3_128_hexdigest(front)}.safetensors"
+        self._storage.write(path, self._chunks(front, names))
+        self.sealed.append(parse_shard(path, front))
+        self.discard()
+
+    def discard(self) -> None:
+        """Drop whatever is not sealed."""
+        for spooled in self._fields.values():
+            with suppress(OSError):  # closing flushes, which a full disk refuses
+                spooled.spool.close()
+        self._fields = {}
+        self._entries: list[tuple[bytes, str]] = []
+        self._rejected: list[tuple[bytes, str]] = []
+        self._bytes = 0
+        self._deadline = math.inf
+
+    def _grew(self) -> None:
+        self._bytes += _ENTRY_OVERHEAD
+        self._deadline = min(self._deadline, time.monotonic() + SHARD_SECONDS)
+        self.seal_if_due()
+
+    def _check_layout(self, tensors: Mapping[str, RawTensor]) -> None:
+        layout = {name: (tensor.dtype, len(tensor.shape)) for name, tensor in tensors.items()}
+        if self._layout is None:
+            self._layout = layout
+        elif layout != self._layout:
+            raise EncoderError(
+                f"{self._name}: every entry must have the same tensors, dtypes and numbers of axes, "
+                f"but {self._layout} was followed by {layout}."
+            )
+
+    def _front(self, names: list[str]) -> bytes:
+        texts: dict[str, int] = {"": 0}
+        table = {}
+        for prefix, pairs in (("", self._entries), ("rejected_", self._rejected)):
+            keys = np.frombuffer(b"".join(key for key, _ in pairs), np.uint8)
+            notes = [texts.setdefault(note, len(texts)) for _, note in pairs]
+            table[f"{prefix}keys"] = keys.reshape(-1, 16)
+            table[f"{prefix}notes"] = np.array(notes, np.int64)
+        for name, spooled in self._fields.items():
+            table[f"{name}.shapes"] = np.array(spooled.shapes, np.int64)
+            table[f"{name}.checksums"] = np.array(spooled.checksums, np.uint64)
+        tensors = {name: (array.dtype.name, array.shape) for name, array in table.items()}
+        for name in names:
+            tensors[f"{name}.data"] = (self._fields[name].dtype, self._fields[name].stored_shape())
+        metadata = {"fields": json.dumps(list(self._fields)), "notes": json.dumps(list(texts))}
+        header = make_header(tensors, self._metadata | metadata)
+        return header + b"".join(array.tobytes() for array in table.values())
+
+    def _chunks(self, front: bytes, names: list[str]) -> Iterator[bytes]:
+        yield front
+        for name in names:
+            spool = self._fields[name].spool
+            spool.seek(0)
+            while chunk := spool.read(1 << 20):
+                yield chunk

@@ -1,0 +1,8 @@
+"""Transforms of whole batches at load: `fn(batch, random) -> batch`."""
+
+from prebake.transforms.flip import RandomFlip
+from prebake.transforms.posterior import SamplePosterior
+from prebake.transforms.random import Random
+from prebake.transforms.values import Dequantize, Normalize, ToRange
+
+__all__ = ["Dequantize", "Normalize", "Random", "RandomFlip", "SamplePosterior", "ToRange"]
