@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from prebake.builder.devices import choose_device
+from prebake._devices import resolve_device
 from prebake.builder.plan import Plan
 from prebake.builder.planning import announce, collector_paused, make_plan, previous_snapshot, scan_source
 from prebake.builder.publish import publish
@@ -68,7 +68,7 @@ def build(
     recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes)
     origin, storage, wanted = as_source(source), Storage(cache), flat_encoders(encoders)
     check_names(encoder.name for encoder in wanted)
-    target = choose_device(device)
+    target = resolve_device(device)
     check_destination(storage)
     with ExitStack() as stack:
         # A new cache is made only once its plan stands, so that a mistyped command leaves nothing behind.

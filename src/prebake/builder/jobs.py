@@ -13,6 +13,7 @@ from prebake.builder.plan import Plan, Task
 from prebake.builder.survey import Survey
 from prebake.encoders.base import Read
 from prebake.encoders.model import LARGE_MODEL
+from prebake.errors import EncoderError, printable
 from prebake.media.images import decode_picture
 from prebake.media.limits import Unusable
 from prebake.media.masks import decode_mask
@@ -84,6 +85,14 @@ def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:
 
 def load(survey: Survey, job: Job) -> Job:
     """Fill in the job's values or faults. Runs on the decoding threads."""
+    try:
+        return _load(survey, job)
+    except MemoryError as error:
+        id = printable(survey.items[job.row or 0].id)
+        raise EncoderError(f"{id}: memory ran out while decoding it. Scale it down, or free memory.") from error
+
+
+def _load(survey: Survey, job: Job) -> Job:
     variants: dict[Read, set[int]] = defaultdict(set)
     for want in job.wants:
         for read in want.task.encoder.reads:
@@ -94,7 +103,7 @@ def load(survey: Survey, job: Job) -> Job:
         prefix = "" if read.input == "image" else f"its {read.input}: "
         source = survey.items[job.row].inputs.get(read.input)
         try:
-            content = source and source.load()
+            content = None if source is None else source.load()
         except (OSError, Unusable) as error:
             job.faults[read] = prefix + failure(error), False
             continue

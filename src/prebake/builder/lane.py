@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from prebake.builder.devices import Uploader, is_out_of_memory, release_memory
 from prebake.builder.plan import Task
 from prebake.builder.results import Results
 from prebake.builder.sink import Sink
+from prebake.builder.transfers import Uploader, is_out_of_memory, release_memory
 from prebake.encoders.base import Encode, Prepared
 from prebake.errors import EncoderError, PrebakeError, gist, listed
 from prebake.media.sizing import Size

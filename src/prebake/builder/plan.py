@@ -99,7 +99,7 @@ class Plan:
             wanted[-1] = False
         slots = np.flatnonzero(wanted)
         keys = task.keys.take(slots)
-        return slots[positions(keys, keys) == np.arange(len(slots))]
+        return np.compress(positions(keys, keys) == np.arange(len(slots)), slots)
 
     def present(self, task: Task) -> int:
         """How many distinct entries the living rows already have."""
@@ -111,7 +111,7 @@ class Plan:
         remarks = task.catalog.notes
         slots = np.flatnonzero(task.slots_of(self.alive) & np.append(remarks != "", False)[task.entries])
         inputs = {read.input for read in task.encoder.reads if read.form != "caption"}
-        found = {}
+        found: dict[tuple[str, str], None] = {}
         for row, entry in zip(task.owners(slots).tolist(), task.entries[slots].tolist(), strict=True):
             # A missing mask has its own warning, and is not called empty as well.
             if row < len(self.alive) and inputs <= self.survey.items[row].inputs.keys():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from prebake.builder.devices import Downloader
+from prebake.builder.transfers import Downloader
 from prebake.encoders.base import Output, Prepared
 from prebake.encoders.supplied import SUPPLIED
 from prebake.sources.tensors import raw_tensor

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from prebake.builder.devices import is_out_of_memory, release_memory
 from prebake.builder.jobs import Job, load, ordered_jobs, passes
 from prebake.builder.lane import Lane, Pending, default_batch
 from prebake.builder.plan import Plan, Task
@@ -17,6 +16,7 @@ from prebake.builder.recipe import Recipe
 from prebake.builder.rejections import check_rejections
 from prebake.builder.sink import Sink
 from prebake.builder.threads import ahead
+from prebake.builder.transfers import is_out_of_memory, release_memory
 from prebake.encoders.base import Encode, Prepared
 from prebake.errors import EncoderError
 from prebake.sources.base import Held

@@ -64,9 +64,9 @@ def build(
         if name in TYPES and value is not None and value is not False
     }
     with wrong_call():
-        settings = (
-            (read_config(config) if config else {}) | flags | ({"val": parse_val(val)} if val is not None else {})
-        )
+        settings = (read_config(config) if config else {}) | flags
+        if val is not None:
+            settings["val"] = parse_val(val)
         if "source" not in settings or "cache" not in settings:
             raise InputError("Give SOURCE and CACHE, or a --config that has both. See prebake build --help.")
         from prebake.cli import arguments

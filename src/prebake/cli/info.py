@@ -25,9 +25,8 @@ def info(cache: Annotated[str, Argument(show_default=False)], json: JsonFlag = F
 
 def _show(cache: str, described: dict[str, Any]) -> None:
     splits = ", ".join(f"{count:,} {name}" for name, count in described["splits"].items() if count)
-    say(
-        f"{cache}: {counted(described['rows'], 'row')} ({splits}), {decimal(described['bytes'])} in {counted(described['shards'], 'shard')}"
-    )
+    disk = f"{decimal(described['bytes'])} in {counted(described['shards'], 'shard')}"
+    say(f"{cache}: {counted(described['rows'], 'row')} ({splits}), {disk}")
     recipe = described["recipe"]
     facts = [counted(described["captions"], "caption")] + ["mirrored variants"] * recipe["flip"]
     facts += [f"{recipe['crops']} random crops"] * (recipe["crops"] > 1)

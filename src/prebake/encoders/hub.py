@@ -3,8 +3,9 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,13 +73,22 @@ class Location:
         hub = import_extra("huggingface_hub", "models")
         wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
         try:
-            with _quiet_hub(hub):
+            with _hub_bars(self._worth_a_bar(hub, patterns)):
                 return Path(hub.snapshot_download(self.name, allow_patterns=wanted)) / self.subfolder
         except Exception as error:  # the hub's client raises its HTTP library's errors too
             raise NotFoundError(
                 f"The model {self.name} is not a folder here, and the hub did not give it ({gist(error)}). "
                 "Check the name, the connection and, for a gated model, `hf auth login`."
             ) from error
+
+    def _worth_a_bar(self, hub: Any, patterns: Sequence[str]) -> bool:
+        """Whether someone is watching weights that are not here yet."""
+        if patterns is SETTINGS or sys.stderr is None or not sys.stderr.isatty():
+            return False
+        with suppress(OSError):
+            folder = Path(hub.snapshot_download(self.name, local_files_only=True)) / self.subfolder
+            return not any(any(folder.glob(f"{stem}[.-]*")) for stem in _STEMS)
+        return True
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -92,12 +102,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _quiet_hub(hub: Any) -> Iterator[None]:
-    shown = not hub.utils.are_progress_bars_disabled()
-    if shown:
-        hub.utils.disable_progress_bars()
+def _hub_bars(wanted: bool) -> Iterator[None]:
+    bars = import_extra("huggingface_hub.utils", "models")
+    hide = not wanted and not bars.are_progress_bars_disabled()
+    if hide:
+        bars.disable_progress_bars()
     try:
         yield
     finally:
-        if shown:
-            hub.utils.enable_progress_bars()
+        if hide:
+            bars.enable_progress_bars()

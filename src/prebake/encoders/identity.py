@@ -31,7 +31,7 @@ def weights_digest(model: torch.nn.Module, skip: tuple[str, ...] = ()) -> str:
                 "Give its name or folder instead of the object."
             )
         hasher.update(str(tuple(tensor.shape)).encode())
-        for chunk in tensor.detach().reshape(-1).split(1 << 22):
+        for chunk in torch.split(tensor.detach().reshape(-1), 1 << 22):
             chunk = chunk.cpu()
             hasher.update((chunk.float() if chunk.is_floating_point() else chunk).contiguous().numpy().data)
     for module in model.modules():

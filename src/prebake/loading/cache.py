@@ -94,14 +94,14 @@ class Cache(Readable):
         return [self._snapshot]
 
     @cached_property
-    def _rows(self) -> Array:  # type: ignore[override]
+    def _rows(self) -> Array:
         if self._chosen is not None:
             return self._chosen
         total = len(self._snapshot.rows)
         rows = np.arange(total, dtype=np.int32 if total < 1 << 31 else np.int64)
         if self._split is None or len(self) == total:
             return rows
-        return rows[self._snapshot.rows.numbers("split") == SPLITS.index(self._split)]
+        return np.compress(self._snapshot.rows.numbers("split") == SPLITS.index(self._split), rows)
 
     @property
     def _row_buckets(self) -> Array:
@@ -110,7 +110,7 @@ class Cache(Readable):
         return self._snapshot.rows.numbers("bucket")
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:  # type: ignore[override]
+    def _identity(self) -> dict[str, Any]:
         views = [
             None if each is None else xxhash.xxh3_64_hexdigest(each.astype("<i8").data)
             for each in (self._chosen, self._counts)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from prebake._devices import resolve_device
 from prebake.errors import InputError, fraction, one_of, whole_number
 from prebake.loading import options
 from prebake.loading.combine import Combiner
@@ -71,7 +72,7 @@ class Loader:
         self._shuffle, self._seed, self._drop_last = bool(shuffle), whole_number("seed", seed, 0), bool(drop_last)
         self._dropout = fraction("caption_dropout", caption_dropout)
         self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
-        self._device, self._ranks = options.device_of(device), (rank, world_size)
+        self._device, self._ranks = None if device is None else resolve_device(device), (rank, world_size)
         options.ranks(*self._ranks)
         self._prefetch = 0 if preload else whole_number("prefetch", prefetch, 0)
         reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)

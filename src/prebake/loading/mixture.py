@@ -124,7 +124,7 @@ class Mix(Readable):
         return [cache._snapshot for cache in self._caches]
 
     @cached_property
-    def _rows(self) -> Array:  # type: ignore[override]
+    def _rows(self) -> Array:
         return self._draws(0, 0)
 
     @property
@@ -133,7 +133,7 @@ class Mix(Readable):
         return np.concatenate([cache._rows + offset for cache, offset in zip(self._caches, offsets, strict=False)])
 
     @cached_property
-    def _row_buckets(self) -> Array:  # type: ignore[override]
+    def _row_buckets(self) -> Array:
         known: dict[str, int] = {}
         pieces = []
         for cache in self._caches:

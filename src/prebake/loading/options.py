@@ -10,16 +10,6 @@ from prebake.store.schema import Column, Content
 from prebake.transforms.base import BatchFunction, Transform
 
 
-def device_of(device: str | torch.device | None) -> torch.device | None:
-    """With its index, since the prefetch thread does not share the caller's current device."""
-    if device is None:
-        return None
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(f"The device {str(device)!r} is not available here. Try 'cpu'.") from error
-
-
 def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
     if world_size is None:

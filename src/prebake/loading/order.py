@@ -50,7 +50,8 @@ class Epoch:
             ]
             steps = permutation(len(homes), seed, number, "steps")
         elif len(groups) > 1:
-            steps = np.argsort([groups[home][start] for home, start in zip(homes, starts, strict=True)], kind="stable")
+            firsts = [rows[: count * size : size] for rows, count in zip(groups, counts, strict=True)]
+            steps = np.argsort(np.concatenate(firsts), kind="stable")
         else:
             steps = np.arange(len(homes))
         self._homes, self._starts = homes[steps], starts[steps]

@@ -12,6 +12,7 @@ from prebake.errors import PrebakeError, gist
 from prebake.media import limits
 from prebake.media.colour import WHITE, Colour, to_srgb
 from prebake.media.limits import Unusable
+from prebake.media.pillow import strict_pillow
 from prebake.media.sizing import Placement, Size
 from prebake.store.tensor import Array, RawTensor
 
@@ -39,10 +40,11 @@ _UPRIGHT = {
 def opened(content: bytes) -> Iterator[tuple[Image.Image, int]]:
     """A picture that is not yet decoded, and its EXIF orientation. Failures become Unusable."""
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        if image.width * image.height > limits.PICTURE_PIXELS:
-            raise Unusable(f"it has more than {limits.PICTURE_PIXELS:,} pixels. Scale it down")
-        yield image, _orientation(image)
+        with strict_pillow():
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+            if image.width * image.height > limits.PICTURE_PIXELS:
+                raise Unusable(f"it has more than {limits.PICTURE_PIXELS:,} pixels. Scale it down")
+            yield image, _orientation(image)
     except (Unusable, PrebakeError, MemoryError):
         raise
     except UnidentifiedImageError as error:

@@ -54,7 +54,7 @@ class Tensors(Source):
             raise InputError("Tensors takes a dict of tensors, such as Tensors({'x': x, 'label': y}).")
         lengths = {}
         for name, values in tensors.items():
-            if isinstance(values, str) or not (isinstance(values, Sequence) or getattr(values, "ndim", 0)):
+            if isinstance(values, str) or not (isinstance(values, Sequence) or getattr(values, "shape", None)):
                 raise InputError(f"{name}: needs a first axis, with one element for each row.")
             lengths[name] = len(values)
         if len(set(lengths.values())) > 1:

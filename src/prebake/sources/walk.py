@@ -40,7 +40,8 @@ class Tree:
         self._now = time.time_ns()
 
     def __iter__(self) -> Iterator[tuple[str, str, str, File]]:
-        pending = [("", os.path.abspath(self._root), (os.path.realpath(self._root),))]
+        above: tuple[str, ...] = (os.path.realpath(self._root),)
+        pending = [("", os.path.abspath(self._root), above)]
         while pending:
             prefix, folder, ancestors = pending.pop()
             for entry in self._entries(prefix, folder):

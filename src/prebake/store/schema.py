@@ -56,7 +56,7 @@ class Column:
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Column":
         padding, normalisation = data["padding"], data["normalisation"]
-        nested = {
+        nested: dict[str, Any] = {
             "padding": padding and Padding(**padding),
             "normalisation": normalisation and Normalisation(**normalisation),
         }
@@ -112,7 +112,7 @@ class Content:
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Content":
-        nested = {
+        nested: dict[str, Any] = {
             "encoders": [EncoderRecord(**record) for record in data["encoders"]],
             "columns": [Column.parse(column) for column in data["columns"]],
             "buckets": [Bucket(**bucket) for bucket in data["buckets"]],

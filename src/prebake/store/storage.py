@@ -93,7 +93,7 @@ class Storage:
     def spool(self) -> IO[bytes]:
         """Nameless scratch space on the cache's own disk, since the system's is often memory."""
         _make_folder(self.root / TEMPORARY)
-        return tempfile.SpooledTemporaryFile(4 << 20, dir=self.root / TEMPORARY)
+        return tempfile.SpooledTemporaryFile(4 << 20, dir=self.path(TEMPORARY))
 
     @contextmanager
     def lock(self) -> Iterator[None]:

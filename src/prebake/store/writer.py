@@ -117,7 +117,7 @@ class ShardWriter:
         for name, spooled in self._fields.items():
             table[f"{name}.shapes"] = np.array(spooled.shapes, np.int64)
             table[f"{name}.checksums"] = np.array(spooled.checksums, np.uint64)
-        tensors = {name: (array.dtype.name, array.shape) for name, array in table.items()}
+        tensors: dict[str, tuple[str, Shape]] = {name: (array.dtype.name, array.shape) for name, array in table.items()}
         for name in names:
             tensors[f"{name}.data"] = (self._fields[name].dtype, self._fields[name].stored_shape())
         metadata = {"fields": json.dumps(list(self._fields)), "notes": json.dumps(list(texts))}

@@ -7,19 +7,9 @@ import numpy as np
 import torch
 
 from prebake.encoders.base import Read
-from prebake.errors import InputError
 from prebake.store.tensor import RawTensor
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-
-
-def choose_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(f"The device {str(device)!r} is not available here. Use 'auto' or 'cpu'.") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,0 +1,67 @@
+"""What the fast path promises, shown by what the encoders are given and when."""
+
+from contextlib import contextmanager, nullcontext
+
+import torch
+from support.files import fill, put
+
+import prebake
+from prebake import encoders
+from prebake.builder import jobs
+from prebake.encoders.base import Encoder, Output, Prepared, Read, Traits
+
+
+class Spy(Encoder):
+    def __init__(self, name, log, gigabytes, read=("image", "picture")):
+        self.name, self.log, self.size, self.read = name, log, gigabytes << 30, Read(*read)
+
+    @contextmanager
+    def open(self):
+        self.log.append(f"+{self.name}")
+        yield lambda batch: Output({"value": torch.zeros(len(batch))})
+        self.log.append(f"-{self.name}")
+
+    def _prepare(self, setup):
+        traits = {"value": Traits("tensor")}
+        return Prepared(self.name, self.name, {}, (self.read,), self.open, traits, model_bytes=self.size)
+
+
+def test_only_one_large_model_is_open_at_a_time(src, cache):
+    fill(src, 2)
+    log = []
+    prebake.build(src, cache, encoders=[Spy("t", log, 9, ("caption",) * 2), Spy("a", log, 3), Spy("b", log, 2)])
+    assert log == ["+a", "-a", "+b", "-b", "+t", "-t"]
+
+
+def test_picture_encoders_and_flips_share_one_decode(src, cache, monkeypatch):
+    fill(src, 3)
+    decode, calls = jobs.decode_picture, []
+    monkeypatch.setattr(jobs, "decode_picture", lambda *given: calls.append(1) or decode(*given))
+    prebake.build(src, cache, encoders=[encoders.Pixels(), Spy("a", [], 2)], flip=True)
+    assert len(calls) == 3
+
+
+def test_batches_are_formed_by_bucket_and_by_caption_length(src, cache):
+    for number in range(8):
+        put(src / f"{number}.png", number, [(128, 64), (64, 128)][number % 2], str(number) * [1, 50][number % 2])
+    shapes, lengths = [], []
+    wanted = [
+        encoders.Function("a", lambda image: shapes.append(image.shape[0]) or torch.zeros(len(image))),
+        encoders.Function("b", lambda texts: lengths.append({*map(len, texts)}) or torch.zeros(len(texts)), "caption"),
+    ]
+    prebake.build(src, cache, encoders=wanted, size=prebake.Buckets(64), batch_size=4)
+    assert shapes == [4, 4]
+    assert lengths == [{1}, {50}, {0}]
+
+
+def test_models_get_channels_last_pictures(src, cache):
+    fill(src, 2)
+    spy, layouts = Spy("a", [], 1), []
+
+    def encode(batch):
+        layouts.append(batch.is_contiguous(memory_format=torch.channels_last))
+        return Output({"value": torch.zeros(len(batch))})
+
+    spy.open = lambda: nullcontext(encode)
+    prebake.build(src, cache, encoders=spy)
+    assert layouts == [True]
