@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench bench-load gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py demo
@@ -19,13 +19,25 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/encode.py
 	$(BIN)/python benchmarks/plan.py
+	$(BIN)/python benchmarks/cifar.py
+
+bench-load: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/load.py
 
 gpu: .venv/ready
 	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/python -m pytest -q -m cuda
 	$(BIN)/python benchmarks/encode.py --device cuda
+	$(BIN)/python benchmarks/load.py --device cuda --no-peers
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e ".[dev]"
+	touch $@
+
+# The peers install apart. litdata asks for torchvision, which it does not need here.
+.venv-bench/ready: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/$(INSTALL:.venv/%=%) -e . -r benchmarks/peers.txt
+	.venv-bench/$(INSTALL:.venv/%=%) --no-deps litdata==0.2.76
 	touch $@

@@ -8,6 +8,7 @@ import argparse
 import copy
 import itertools
 from collections.abc import Callable
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -62,15 +63,16 @@ def ours(paths: list[Path], encoder: Any, size: int | None, device: str) -> Call
 
 def bare(vae: Any, dtype: torch.dtype, count: int, size: int, device: str) -> Callable[[], None]:
     """The forward pass alone, channels-last, at the quickest of several batch sizes."""
-    tuned = copy.deepcopy(vae).to(dtype=dtype, memory_format=torch.channels_last)
+    tuned = torch.nn.Module.to(copy.deepcopy(vae), dtype=dtype, memory_format=torch.channels_last)
     sizes = (1, 2, 4, 8) if device == "cpu" else (8, 16, 32)
     inputs = torch.randn(sizes[-1], 3, size, size).to(device, dtype, memory_format=torch.channels_last)
 
-    def run(batch: int, total: int) -> Callable[[], None]:
-        return lambda: [tuned.encode(inputs[:batch]) and None for _ in range(total // batch)] and None
+    def run(batch: int, total: int) -> None:
+        for _ in range(total // batch):
+            tuned.encode(inputs[:batch])
 
-    trials = interleave({str(batch): run(batch, sizes[-1]) for batch in sizes}, 1)
-    return run(int(min(trials, key=lambda batch: trials[batch])), count)
+    trials = interleave({str(batch): partial(run, batch, sizes[-1]) for batch in sizes}, 1)
+    return partial(run, int(min(trials, key=lambda batch: trials[batch])), count)
 
 
 def latents(work: Path, device: str, rounds: int) -> None:
@@ -94,9 +96,8 @@ def compare(title: str, paths: list[Path], rivals: dict[str, Callable[[], object
     seconds = interleave(rivals, rounds)
     print(f"{title}: the plain loop does {rate(len(paths), seconds['plain']):.1f} a second")
     for name in ("fp32", "bf16"):
-        print(
-            f"  {name}: {rate(len(paths), seconds[name]):.1f} a second, {ratio(seconds[name], seconds['plain'])} x plain"
-        )
+        own = seconds[name]
+        print(f"  {name}: {rate(len(paths), own):.1f} a second, {ratio(own, seconds['plain'])} x plain")
 
 
 def features(work: Path, device: str, rounds: int) -> None:

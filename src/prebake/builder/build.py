@@ -17,6 +17,7 @@ from prebake.builder.report import Report, log_problems
 from prebake.builder.run import encode_missing
 from prebake.builder.splits import assign_splits, split_warnings
 from prebake.encoders.base import Encoder, Setup
+from prebake.encoders.pixels import Pixels
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
 from prebake.sources.detect import as_source
@@ -79,6 +80,7 @@ def build(
             scan = Scan(Memo() if rehash else Memo.load(storage), storage.root)
             prepared = scan_source(origin, scan, recipe)
         setup = Setup(target, scan.memo, _precisions(storage, previous))
+        wanted = wanted or [Pixels()] * scan.pixels_by_default
         prepared = [encoder._prepare(setup) for encoder in wanted] + prepared
         framing = recipe.framing(prepared)
         with collector_paused():

@@ -77,7 +77,8 @@ def _loaded(plan: Plan, missing: Mapping[Task, Array], recipe: Recipe) -> Genera
     jobs, work = ordered_jobs(plan, missing), partial(load, plan.survey)
     encoders, inputs = [task.encoder for task in missing], plan.survey.items[0].inputs
     reads = [read for encoder in encoders for read in encoder.reads if read.form != "caption"]
-    if all(not read.framed and isinstance(inputs.get(read.input), Held) for read in reads):
+    scaled = any(frame.size != frame.placements[0].resized for frame in plan.survey.frames)
+    if all(not (read.framed and scaled) and isinstance(inputs.get(read.input), Held) for read in reads):
         return (work(job) for job in jobs)  # nothing to decode, so threads would only slow it
     size = plan.survey.frame(0).placements[0].target if plan.survey.frames else None
     return ahead(work, jobs, 2 * max(recipe.batch_size or default_batch(encoder, size) for encoder in encoders))

@@ -43,7 +43,8 @@ def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_source(settings: Mapping[str, Any]) -> Any:
-    return sources.Folder(settings["source"], **_given(settings, "captions", "masks", "default_caption", "lines"))
+    options = _given(settings, "captions", "masks", "default_caption", "lines")
+    return sources.Folder(settings["source"], **options) if options else settings["source"]
 
 
 def make_encoders(settings: Mapping[str, Any]) -> list[Any]:

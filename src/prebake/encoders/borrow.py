@@ -9,8 +9,10 @@ _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @contextmanager
-def borrowed(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """`model` in eval mode on `device`, in `dtype`, with channels-last weights.
+def borrowed(
+    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...] = ()
+) -> Iterator[None]:
+    """`model` in eval mode on `device`, in `dtype`, with channels-last weights, apart from its `unused` parts.
 
     The original tensors are set aside and put back, because casting there and back would round them.
     """
@@ -24,7 +26,8 @@ def borrowed(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -
     try:
         for name, parameter in model.named_parameters():
             target = torch.float32 if wide.intersection(name.split(".")) else dtype
-            parameter.data = _moved(parameter.data, device, target)
+            if not name.startswith(unused):
+                parameter.data = _moved(parameter.data, device, target)
         for module, name, buffer in buffers:
             # Computed tables, such as rotary frequencies, keep their precision.
             computed = name in module._non_persistent_buffers_set

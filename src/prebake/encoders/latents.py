@@ -58,7 +58,7 @@ class Latents(Encoder):
                     fields["std"] = (posterior.logvar.float() / 2).exp() * scale.abs()
                 return Output(fields)
 
-            with borrowed(vae, setup.device, dtype):
+            with borrowed(vae, setup.device, dtype, unused=("decoder.",)):
                 yield encode
 
         cell_bytes = facts["channels"] * storage.itemsize * (1 + moments)

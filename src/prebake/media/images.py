@@ -89,7 +89,10 @@ def decode_picture(content: Content, placements: list[Placement], background: Co
     """uint8 (height, width, 3) for each placement, all of which share one resized size."""
     resized = placements[0].resized
     if isinstance(content, RawTensor):
-        image, box = _from_tensor(content), None
+        pixels = _from_tensor(content)
+        if resized == picture_size(content):
+            return [_crop(pixels, placement) for placement in placements]
+        image, box = Image.fromarray(pixels), None
     else:
         with opened(content) as (image, orientation):
             # JPEG can decode at 1/2, 1/4 or 1/8. Leaving the last halving to Lanczos keeps the detail.
@@ -100,11 +103,11 @@ def decode_picture(content: Content, placements: list[Placement], background: Co
     return _cut(image, box or (0, 0, *image.size), placements)
 
 
-def _from_tensor(tensor: RawTensor) -> Image.Image:
+def _from_tensor(tensor: RawTensor) -> Array:
     if tensor.dtype != "uint8" or tensor.shape[:-2] not in ((), (1,), (3,)):
         raise Unusable(f"a picture must be uint8 (3, H, W) or (1, H, W), not {tensor.dtype} {tensor.shape}")
     planes = tensor.array().reshape(-1, *tensor.shape[-2:])
-    return Image.fromarray(np.broadcast_to(planes, (3, *planes.shape[1:])).transpose(1, 2, 0))
+    return (planes if len(planes) == 3 else planes.repeat(3, axis=0)).transpose(1, 2, 0)
 
 
 def _upright_box(box: Any, size: Size, orientation: int) -> Box:
@@ -119,16 +122,20 @@ def _upright_box(box: Any, size: Size, orientation: int) -> Box:
 def _cut(image: Image.Image, box: Box, placements: list[Placement]) -> list[Array]:
     resized, (width, height) = placements[0][:2]
     # Scaling all of a very long picture could take gigabytes, so then only the crop is scaled.
-    sliver = resized[0] * resized[1] > 16 * width * height
-    whole = None if sliver else np.asarray(image.resize(resized, Image.Resampling.LANCZOS, box))
+    if resized[0] * resized[1] <= 16 * width * height:
+        whole = np.asarray(image.resize(resized, Image.Resampling.LANCZOS, box))
+        return [_crop(whole, placement) for placement in placements]
     across, down = (box[2] - box[0]) / resized[0], (box[3] - box[1]) / resized[1]
     crops = []
     for _, _, left, top, flip in placements:
-        if whole is None:
-            x, y = box[0] + left * across, box[1] + top * down
-            part = x, y, min(x + width * across, box[2]), min(y + height * down, box[3])
-            crop = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS, part))
-        else:
-            crop = whole[top : top + height, left : left + width]
+        x, y = box[0] + left * across, box[1] + top * down
+        part = x, y, min(x + width * across, box[2]), min(y + height * down, box[3])
+        crop = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS, part))
         crops.append(np.ascontiguousarray(crop[:, ::-1] if flip else crop))
     return crops
+
+
+def _crop(whole: Array, placement: Placement) -> Array:
+    _, (width, height), left, top, flip = placement
+    crop = whole[top : top + height, left : left + width]
+    return np.ascontiguousarray(crop[:, ::-1] if flip else crop)

@@ -2,6 +2,7 @@
 
 PICTURE_PIXELS = 250_000_000
 PICTURE_BYTES = 1 << 30
+MEMBER_BYTES = 1 << 30  # of a file in an archive
 CAPTION_BYTES = 1 << 20
 
 

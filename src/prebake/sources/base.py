@@ -68,6 +68,7 @@ class Scan:
     warnings: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how the layout was understood
     classes: list[str] = field(default_factory=list)
+    pixels_by_default: bool = False  # with no encoder named, store the pictures themselves
     stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
 
 

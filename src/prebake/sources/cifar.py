@@ -1,0 +1,160 @@
+"""CIFAR-10 and CIFAR-100, as they are published."""
+
+import tarfile
+import zlib
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from prebake.errors import InputError, NotFoundError, gist, listed, one_of
+from prebake.media import limits
+from prebake.sources.base import Held, Item, Scan, Source
+from prebake.sources.download import download
+from prebake.sources.pickles import load_dict
+from prebake.store.storage import PathLike, local_path
+from prebake.store.tensor import Array, RawTensor
+
+_PICTURE = 3 * 32 * 32
+_HOME = "https://www.cs.toronto.edu/~kriz/"
+_MD5 = {"cifar10": "c32a1d4ab5d03f1284b67883e8d87530", "cifar100": "03b5dce01913d631647c71ecec9e9cb8"}
+
+
+class _Layout(NamedTuple):
+    dataset: str
+    folder: str
+    archive: str
+    names: str  # the file of class names
+    batches: tuple[str, ...]  # the last is the test split
+
+    @property
+    def binary(self) -> bool:
+        return self.names.endswith(".txt")
+
+
+_TEN = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+_TEN_BINARY, _HUNDRED_BINARY = tuple(f"{name}.bin" for name in _TEN), ("train.bin", "test.bin")
+_LAYOUTS = (
+    _Layout("cifar10", "cifar-10-batches-bin", "cifar-10-binary.tar.gz", "batches.meta.txt", _TEN_BINARY),
+    _Layout("cifar10", "cifar-10-batches-py", "cifar-10-python.tar.gz", "batches.meta", _TEN),
+    _Layout("cifar100", "cifar-100-binary", "cifar-100-binary.tar.gz", "fine_label_names.txt", _HUNDRED_BINARY),
+    _Layout("cifar100", "cifar-100-python", "cifar-100-python.tar.gz", "meta", ("train", "test")),
+)
+_FILES = {name for layout in _LAYOUTS for name in (layout.names, *layout.batches)}
+
+
+def is_cifar(path: Path) -> bool:
+    return any(path.name == layout.archive or _place(path, layout) for layout in _LAYOUTS)
+
+
+def _place(root: Path, layout: _Layout) -> Path | None:
+    """A folder that was only half unpacked gives way to the archive."""
+    folders = [each for each in (root, root / layout.folder) if (each / layout.batches[0]).is_file()]
+    whole = [each for each in folders if all((each / name).is_file() for name in (layout.names, *layout.batches))]
+    return next(iter(whole + [root / layout.archive] * (root / layout.archive).is_file() + folders), None)
+
+
+@dataclass(frozen=True)
+class Cifar(Source):
+    """`root` is an archive, an unpacked folder, or a folder that holds either. With no encoder it stores `pixels`.
+
+    `dataset` is "cifar10" or "cifar100", by default the one that is there. `download` fetches it if it is
+    missing, from its home page or from `url`, and checks it against the published checksum or `md5`.
+    """
+
+    root: PathLike
+    _: KW_ONLY
+    dataset: str | None = None
+    download: bool = False
+    url: str | None = None
+    md5: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dataset is not None:
+            one_of("dataset", self.dataset, _MD5)
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def _scan(self, scan: Scan) -> None:
+        layouts = [layout for layout in _LAYOUTS if self.dataset in (None, layout.dataset)]
+        place = self._find(layouts)
+        files = _read_files(place)
+        layout = next((each for each in layouts if each.batches[0] in files), layouts[0])
+        if missing := [name for name in (layout.names, *layout.batches) if name not in files]:
+            raise InputError(f"{place} lacks {listed(missing)}. Download or unpack it again.")
+        name = layout.names
+        try:
+            scan.classes = _class_names(layout, files[name])
+            for name in layout.batches:
+                _add(scan, "test" if name == layout.batches[-1] else "train", *_batch(layout, files.pop(name)))
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{place / name}: not a CIFAR file ({gist(error)}). Download it again.") from error
+        scan.pixels_by_default = True
+        scan.notes.append(f"{layout.dataset}, in the {'binary' if layout.binary else 'Python'} layout")
+
+    def _find(self, layouts: list[_Layout]) -> Path:
+        root = local_path("root", self.root)
+        if root.is_file():
+            return root
+        found = {each.dataset: place for each in layouts[::-1] if (place := _place(root, each))}
+        if len(found) > 1:
+            raise InputError(f"{root} holds both CIFAR-10 and CIFAR-100. Choose with dataset=, or give one's path.")
+        if found:
+            return next(iter(found.values()))
+        if not self.download:
+            raise NotFoundError(f"{root} holds no {self.dataset or 'CIFAR'} files. Check the path, or download=True.")
+        wanted = layouts[0]
+        download(self.url or _HOME + wanted.archive, root / wanted.archive, self.md5 or _MD5[wanted.dataset])
+        return root / wanted.archive
+
+
+def _read_files(place: Path) -> dict[str, bytes]:
+    try:
+        if place.is_dir():
+            return {name: (place / name).read_bytes() for name in _FILES if (place / name).is_file()}
+        files = {}
+        with tarfile.open(place) as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).name
+                if member.isfile() and name in _FILES and (file := archive.extractfile(member)):
+                    if member.size > limits.MEMBER_BYTES:
+                        raise tarfile.TarError(f"{name} is larger than {limits.MEMBER_BYTES >> 20:,} MiB")
+                    files[name] = file.read()
+            while archive.fileobj.read(1 << 20):  # gzip's checksum is at the very end
+                pass
+        return files
+    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        raise InputError(f"{place}: cannot be read ({gist(error)}). Delete it and download it again.") from error
+
+
+def _class_names(layout: _Layout, content: bytes) -> list[str]:
+    if layout.binary:
+        return content.decode("utf-8-sig").split()
+    names = load_dict(content)["label_names" if layout.dataset == "cifar10" else "fine_label_names"]
+    return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
+
+
+def _batch(layout: _Layout, content: bytes) -> tuple[Array, Array]:
+    """The pictures, and their labels with the fine one last."""
+    keys = ["labels"] if layout.dataset == "cifar10" else ["coarse_labels", "fine_labels"]
+    if not layout.binary:
+        table = load_dict(content)
+        return np.asarray(table["data"]), np.array([table[key] for key in keys], np.int64).T
+    if not content or len(content) % (len(keys) + _PICTURE):
+        raise ValueError("it ends early")
+    records = np.frombuffer(content, np.uint8).reshape(-1, len(keys) + _PICTURE)
+    return records[:, len(keys) :], records[:, : len(keys)]
+
+
+def _add(scan: Scan, split: str, pictures: Array, labels: Array) -> None:
+    if pictures.dtype != np.uint8 or pictures.shape != (len(labels), _PICTURE):
+        raise ValueError(f"it has {len(labels)} labels, and data of {pictures.dtype} {pictures.shape}")
+    if not 0 <= labels[:, -1].min() <= labels[:, -1].max() < len(scan.classes):
+        raise ValueError(f"it has a label outside its {len(scan.classes)} classes")
+    first = len(scan.items) if split == "train" else 0
+    rows = zip(RawTensor.of(pictures.reshape(-1, 3, 32, 32)).rows(), labels.tolist(), strict=True)
+    for number, (picture, (*coarse, label)) in enumerate(rows, first):
+        metadata = {"coarse_label": coarse[0]} if coarse else None
+        scan.items.append(Item(f"{split}/{number:05}", {"image": Held(picture)}, (), split, label, metadata=metadata))

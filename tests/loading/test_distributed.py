@@ -1,0 +1,73 @@
+"""Real processes, over gloo on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.files import ROOT
+
+import prebake
+from prebake import sources
+
+TRAIN = """
+import os, sys, torch, prebake
+from torch import distributed
+loader = prebake.Loader(prebake.open(sys.argv[1]), int(sys.argv[2]))  # before the group, as frameworks have it
+torch.manual_seed(0)
+model = layer = torch.nn.Linear(1, 1)
+if "RANK" in os.environ:
+    distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(layer)
+optimizer = torch.optim.SGD(model.parameters(), 0.2)
+for _ in range(20):
+    for batch in loader:
+        optimizer.zero_grad()
+        ((model(batch["x"]) - 3 * batch["x"]).square().mean(1) * batch["weight"]).sum().backward()
+        optimizer.step()
+print(layer.weight.item())
+if "RANK" in os.environ:
+    distributed.destroy_process_group()
+"""
+
+
+def run_ranks(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    group |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    if sys.platform == "linux":
+        group["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | group | {"RANK": rank, "LOCAL_RANK": rank},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=180)[0] for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert [process.returncode for process in ranks] == [0, 0]
+    return outputs
+
+
+def test_two_processes_train_to_the_weights_of_one(cache):
+    grids = [torch.zeros(side, side) for side in [1] * 7 + [2] * 3 + [3]]
+    prebake.build(sources.Tensors({"x": torch.linspace(-1, 1, 11)[:, None], "grid": grids}), cache)
+    alone = subprocess.run([sys.executable, "-c", TRAIN, cache, "4"], capture_output=True, text=True, check=True)
+    assert float(alone.stdout) == pytest.approx(3, abs=0.1)
+    for output in run_ranks("-c", TRAIN, cache, 2):
+        assert float(output.split()[-1]) == pytest.approx(float(alone.stdout), abs=1e-5)
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_frameworks_shard_once_and_resume(tmp_path, framework):
+    output, _ = run_ranks(ROOT / "examples" / "frameworks.py", framework, tmp_path)
+    assert "2 ranks saw each row between 2 and 2 times" in output
