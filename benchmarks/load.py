@@ -82,7 +82,7 @@ def plain(work: Path, name: str, options: argparse.Namespace) -> None:
         entrants["prebake, 500 shards"] = work / "small", partial(ours, work / "small", batch, device=device)
     for peer, write in rivals.WRITERS.items() if options.peers else ():
         settings = write(tensors, batch, work / peer)
-        trials = interleave({setting: partial(drain, opener()) for setting, opener in settings.items()}, 1)
+        trials = interleave({setting: partial(drain, opener()) for setting, opener in settings.items()}, 2)
         best = min(trials, key=lambda setting: trials[setting])
         entrants[f"{peer}, {best}"] = work / peer, settings[best]
     print(f"\n{name}")
@@ -120,7 +120,7 @@ def realistic(work: Path, _: str, options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="SLR")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()

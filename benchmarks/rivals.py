@@ -30,6 +30,15 @@ def in_ram(tensors: Tensors, batch: int) -> Reader:
     return shuffled(len(tensors["latents"]), batch, take)
 
 
+def on_two_threads(reader: Reader) -> Reader:
+    def read() -> Iterator[Any]:
+        torch.set_num_threads(2)
+        yield from reader()
+        torch.set_num_threads(1)
+
+    return read
+
+
 def tensordict(tensors: Tensors, batch: int, folder: Path) -> Openers:
     from tensordict import TensorDict
 
@@ -37,6 +46,7 @@ def tensordict(tensors: Tensors, batch: int, folder: Path) -> Openers:
     TensorDict(tensors, [rows]).memmap(str(folder))
     return {
         "index_select": lambda: in_ram(dict(TensorDict.load_memmap(folder).items()), batch),
+        "index_select, 2 threads": lambda: on_two_threads(in_ram(dict(TensorDict.load_memmap(folder).items()), batch)),
         "indexing": lambda: shuffled(rows, batch, TensorDict.load_memmap(folder).__getitem__),
     }
 
@@ -140,7 +150,7 @@ def padded_buckets(rows: int, batch: int, folder: Path) -> Callable[[], Reader]:
                 drawn = {count * k: some * k + torch.randint(k, some.shape) for k in (2, 3)}
                 yield {name: values.index_select(0, drawn[len(values)]) for name, values in bucket.items()}
 
-        return read
+        return on_two_threads(read)
 
     return opener
 

@@ -18,7 +18,7 @@ from prebake.loading.prefetch import Mover, prefetched
 from prebake.loading.state import Position, check_settings
 from prebake.loading.steps import Steps
 from prebake.store.tensor import Array
-from prebake.transforms.base import Batch, BatchFunction
+from prebake.transforms.base import Batch, BatchFunction, Transform
 
 _log = logging.getLogger("prebake")
 
@@ -42,7 +42,7 @@ class Loader:
         rank: By default torch.distributed's, as is `world_size`.
         read: "mmap", "pread", or "auto" to map a cache that fits in memory.
         checksums: Check each entry the first time that it is read.
-        prefetch: Batches made ahead on a thread. With 0, or with `preload`, each is made when asked for.
+        prefetch: Batches made ahead, on threads. With 0, each is made when it is asked for.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Loader:
         world_size: int | None = None,
         read: str = "auto",
         checksums: bool = True,
-        prefetch: int = 2,
+        prefetch: int = 4,
     ) -> None:
         if not isinstance(cache, Readable):
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
@@ -74,7 +74,7 @@ class Loader:
         self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
         self._device, self._ranks = None if device is None else resolve_device(device), (rank, world_size)
         options.ranks(*self._ranks)
-        self._prefetch = 0 if preload else whole_number("prefetch", prefetch, 0)
+        self._prefetch = whole_number("prefetch", prefetch, 0)
         reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
         names, *_ = (chosen_names(snapshot.content, columns) for snapshot in cache._snapshots)
         self._combiner = Combiner(cache._snapshots, names, reading, cache._mixed)
@@ -84,7 +84,10 @@ class Loader:
         captioned = "caption" in names and any(each.content.captioned for each in cache._snapshots)
         texts = any(column.varies in ("caption", "both") for column in read_columns)
         self._reports_dropped = bool(self._dropout or captioned or texts or "dropped" in (columns or ()))
+        transforms = [transforms] if callable(transforms) else list(transforms)
         self._transforms = options.bind_transforms(transforms, read_columns)
+        # A user's function may keep state, so it sees the batches in order and on one thread.
+        self._threads = 2 if all(isinstance(each, Transform) for each in transforms) else 1
         self._casts = options.casts(dtype, cache._content)
         if preload and len(cache):
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
@@ -109,7 +112,8 @@ class Loader:
             *(self._combiner, epoch, self._seed, self.batch_size, rank, world_size, self._dropout),
             *(self._reports_dropped, self._transforms, self._casts, self._device, mover),
         )
-        with closing(prefetched(steps.make, range(position.batch, len(epoch)), self._prefetch)) as batches:
+        remaining = range(position.batch, len(epoch))
+        with closing(prefetched(steps.make, remaining, self._prefetch, self._threads)) as batches:
             for batch, mark in batches:
                 if mark is not None:
                     mover.receive(batch, mark)

@@ -33,8 +33,7 @@ def check_dropout(columns: Sequence[Column], unconditional: str) -> None:
             )
 
 
-def bind_transforms(transforms: Any, columns: Sequence[Column]) -> list[BatchFunction]:
-    several = [transforms] if callable(transforms) else list(transforms)
+def bind_transforms(several: Sequence[Any], columns: Sequence[Column]) -> list[BatchFunction]:
     for each in several:
         if not callable(each) or isinstance(each, type):
             raise InputError(f"A transform must be a function or an instance, such as SamplePosterior(), not {each!r}.")

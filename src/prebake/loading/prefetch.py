@@ -1,10 +1,11 @@
-"""Making batches ahead on a thread, and moving them to the device."""
+"""Making batches ahead on threads, and moving them to the device."""
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from itertools import cycle, islice
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 
@@ -13,42 +14,54 @@ from prebake.transforms.base import Batch
 _Item = TypeVar("_Item")
 
 
-def prefetched(make: Callable[[int], _Item], steps: Iterable[int], depth: int) -> Generator[_Item, None, None]:
-    """`map`, at most `depth` results ahead. Closing it ends the thread."""
-    if not depth:
+class _Worker(Generic[_Item]):
+    def __init__(self, make: Callable[[int], _Item], steps: range, depth: int) -> None:
+        self._make, self._steps, self._stopped = make, steps, False
+        self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(depth):
+            self._room.put(None)
+        self._thread = threading.Thread(target=self._work, name="prebake-prefetch", daemon=True)
+        self._thread.start()
+
+    def _work(self) -> None:
+        try:
+            for step in self._steps:
+                self._room.get()
+                if self._stopped:
+                    return
+                self._ready.put((self._make(step), None))
+        except BaseException as error:
+            self._ready.put((None, error))
+
+    def take(self) -> _Item:
+        item, error = self._ready.get()
+        if error is not None:
+            raise error
+        self._room.put(None)
+        return cast(_Item, item)
+
+    def close(self) -> None:
+        self._stopped = True
+        self._room.put(None)
+        # The collector may close an abandoned loop on any thread, this one's own included.
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+def prefetched(make: Callable[[int], _Item], steps: range, depth: int, threads: int) -> Generator[_Item, None, None]:
+    """`map`, about `depth` results ahead, with the threads taking steps in turn. Closing it ends them."""
+    threads = min(threads, depth)
+    if not threads:
         yield from map(make, steps)
         return
-    ready: queue.SimpleQueue[tuple[Any, BaseException | None] | None] = queue.SimpleQueue()
-    room: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    stopped = threading.Event()
-
-    def work() -> None:
-        try:
-            for step in steps:
-                room.get()
-                if stopped.is_set():
-                    return
-                ready.put((make(step), None))
-            ready.put(None)
-        except BaseException as error:
-            ready.put((None, error))
-
-    for _ in range(depth):
-        room.put(True)
-    thread = threading.Thread(target=work, name="prebake-prefetch", daemon=True)
-    thread.start()
-    try:
-        while (result := ready.get()) is not None:
-            if result[1] is not None:
-                raise result[1]
-            room.put(True)
-            yield result[0]
-    finally:
-        stopped.set()
-        room.put(True)
-        # The collector may close an abandoned loop on any thread, this one's own included.
-        if thread is not threading.current_thread():
-            thread.join()
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(closing(_Worker(make, steps[turn::threads], -(-depth // threads))))
+            for turn in range(threads)
+        ]
+        for worker in islice(cycle(workers), len(steps)):
+            yield worker.take()
 
 
 class Mover:
