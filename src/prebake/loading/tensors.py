@@ -1,5 +1,6 @@
 """One column's tensors by slot: from the shards, or held on a device."""
 
+import math
 from typing import Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from prebake.store.entries import Entries
 from prebake.store.index import distinct_rows
 from prebake.store.schema import Column
-from prebake.store.tensor import Array
+from prebake.store.tensor import Array, Shape
 
 _CHUNK_BYTES = 64 << 20
 
@@ -50,7 +51,7 @@ class PreloadedColumn:
 
     def _stack(self, stored: StoredColumn, slots: Array, size: int) -> torch.Tensor:
         first = stored.read(slots[:1], None)
-        stack = torch.empty((len(slots), *first.shape[1:]), dtype=first.dtype, device=self._device)
+        stack = self._empty((len(slots), *first.shape[1:]), first.dtype)
         step = max(1, _CHUNK_BYTES // max(size, 1))
         for start in range(0, len(slots), step):
             stack[start : start + step] = stored.read(slots[start : start + step], None)
@@ -80,4 +81,12 @@ class PreloadedColumn:
 
     def _select(self, stack: torch.Tensor, places: Array) -> torch.Tensor:
         index = torch.from_numpy(places)
-        return stack.index_select(0, index if self._on_host else index.to(self._device, non_blocking=True))
+        if not self._on_host:
+            return stack.index_select(0, index.to(self._device, non_blocking=True))
+        return torch.index_select(stack, 0, index, out=self._empty((len(places), *stack.shape[1:]), stack.dtype))
+
+    def _empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        if not self._on_host or not math.prod(shape):
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        # numpy asks for huge pages, and on a thread its blocks are reused where torch's are faulted in anew.
+        return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)

@@ -12,6 +12,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_PADDING = re.compile(r"(?<!\0)\0++(?=[\r\n]|\Z)")  # as fixed-width exports leave
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,14 +31,13 @@ def _decode(content: bytes) -> tuple[str, str | None]:
     marked = next((encoding for mark, encoding in _MARKS if content.startswith(mark)), None)
     if marked:
         trials: list[tuple[str, str | None]] = [(marked, None)]
-    elif 0 in content:
-        order = "le" if content[1::2].count(0) >= content[::2].count(0) else "be"
-        trials = [(f"utf-16-{order}", "UTF-16")]
+    elif 0 in content and abs(lean := content[1::2].count(0) - content[::2].count(0)) * 4 >= len(content):
+        trials = [("utf-16-le" if lean > 0 else "utf-16-be", "UTF-16")]  # most of its characters are Latin
     else:
         trials = [("utf-8-sig", None), ("cp1252", "Windows-1252")]
     for encoding, guess in trials:
         try:
-            text = content.decode(encoding)
+            text = _PADDING.sub("", content.decode(encoding))
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
