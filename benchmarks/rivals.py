@@ -98,12 +98,15 @@ def litdata(tensors: Tensors, batch: int, folder: Path) -> Openers:
         parts = zip(tensors.items(), torch.from_numpy(np.stack(some)).split(widths, 1), strict=True)
         return {name: part.view(like.dtype).view(-1, *like.shape[1:]) for (name, like), part in parts}
 
-    def opener(workers: int) -> Reader:
-        opened = StreamingDataset(str(folder), shuffle=True)
+    def opener(workers: int, decode: int | str) -> Reader:
+        opened = StreamingDataset(str(folder), shuffle=True, batch_decode=decode)
         loader = StreamingDataLoader(opened, batch_size=batch, num_workers=workers, collate_fn=collate)
         return lambda: loader
 
-    return {"no workers": partial(opener, 0), "2 workers": partial(opener, 2)}
+    settings = [(0, "auto"), (0, 0), (2, 0)]
+    return {
+        f"{workers} workers, batch_decode={decode}": partial(opener, workers, decode) for workers, decode in settings
+    }
 
 
 def file_a_row(tensors: Tensors, batch: int, folder: Path) -> Openers:

@@ -108,7 +108,7 @@ def test_a_rebuild_with_nothing_changed_reads_loads_and_writes_nothing(src, cach
     before = tree(cache)
     caplog.clear()
     monkeypatch.setattr(jobs, "decode_picture", None)
-    monkeypatch.setattr(examine, "content_digest", None)
+    monkeypatch.setattr(examine, "_record", None)
     again = prebake.build(src, cache, encoders=wanted, size=32)
     assert "loading" not in caplog.text
     assert (again.snapshot, sum(again.encoded.values())) == (first.snapshot, 0)

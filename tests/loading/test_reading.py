@@ -78,7 +78,7 @@ def test_caption_dropout_of_0_and_1(rich, way):
     for batch in Loader(cache, 4, caption_dropout=1, **way):
         assert batch["dropped"].all()
         assert set(batch["caption"]) == {""}
-        assert batch["text"].shape[1:] == (1, 16)
+        assert batch["text"].shape[1:] == (1, 64)
         assert batch["text"].any()
         assert (batch["text"] == batch["text"][0]).all()
     for batch in Loader(cache, 4, caption_dropout=0.5, unconditional="zeros", **way):

@@ -53,7 +53,7 @@ def word_tokenizer(length=16, template="$A </s>", **options):
     return PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=length, **special, **options)
 
 
-def t5(seed=0, width=16, kind="T5"):
+def t5(seed=0, width=64, kind="T5"):
     import transformers
 
     sizes = {"vocab_size": 64, "d_model": width, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}

@@ -17,6 +17,7 @@ from prebake.builder.report import Report, log_problems
 from prebake.builder.run import encode_missing
 from prebake.builder.splits import assign_splits, split_warnings
 from prebake.encoders.base import Encoder, Setup
+from prebake.encoders.optional import IfPresent
 from prebake.encoders.pixels import Pixels
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
@@ -45,6 +46,7 @@ def build(
     dry_run: bool = False,
     rehash: bool = False,
     max_rejected: float = 0.25,
+    background: str | tuple[int, int, int] = "white",
     shard_bytes: int = SHARD_BYTES,
 ) -> Report:
     """Bring `cache` up to date with `source`, encoding only what it lacks.
@@ -64,9 +66,10 @@ def build(
         dry_run: Report the plan, and write nothing.
         rehash: Read every file again whatever its times say, and try rejected ones again.
         max_rejected: The share of items that may be rejected before the build fails.
+        background: What shows through a transparent picture.
         shard_bytes: The size at which a shard is sealed.
     """
-    recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes)
+    recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes, background)
     origin, storage, wanted = as_source(source), Storage(cache), flat_encoders(encoders)
     check_names(encoder.name for encoder in wanted)
     target = resolve_device(device)
@@ -80,7 +83,7 @@ def build(
             scan = Scan(Memo() if rehash else Memo.load(storage), storage.root)
             prepared = scan_source(origin, scan, recipe)
         setup = Setup(target, scan.memo, _precisions(storage, previous))
-        wanted = wanted or [Pixels()] * scan.pixels_by_default
+        wanted = _applicable(wanted, scan)
         prepared = [encoder._prepare(setup) for encoder in wanted] + prepared
         framing = recipe.framing(prepared)
         with collector_paused():
@@ -103,6 +106,15 @@ def build(
             snapshot = publish(plan, splits, recipe.describe(framing), report.warnings, storage, previous)
         encoded = {task.encoder.name: task.encoded for task in plan.tasks}
         return replace(report, encoded=encoded, snapshot=snapshot, committed=True)
+
+
+def _applicable(wanted: list[Encoder], scan: Scan) -> list[Encoder]:
+    kept = [
+        each
+        for each in wanted
+        if not isinstance(each, IfPresent) or any(each.input in item.inputs for item in scan.items)
+    ]
+    return kept or [Pixels()] * scan.pixels_by_default
 
 
 def _precisions(storage: Storage, previous: Snapshot | None) -> dict[str, str]:

@@ -1,33 +1,16 @@
-"""Each input's digest and size, from the memo where it can be trusted."""
+"""Each input's record, from the memo where it can be trusted."""
 
-import struct
 from collections.abc import Sequence
 from contextlib import closing
 
-import xxhash
-
 from prebake.builder.progress import Progress
 from prebake.builder.threads import ahead
-from prebake.media.images import Content, picture_size
 from prebake.media.limits import Unusable
-from prebake.media.sizing import Size
+from prebake.media.records import ABSENT, DIGEST, content_digest, make_record
 from prebake.sources.base import Held, Input, failure
 from prebake.store.memo import Memo
-from prebake.store.tensor import RawTensor
 
-# A record is a digest, a size, and then the reason why it is no picture, if it is none.
-# It stays packed because a rebuild handles one for every file, and mostly just slices it.
-DIGEST, SIZE, REASON = slice(16), slice(16, 24), slice(24, None)
-ABSENT = bytes(24)
 _CHUNK = 16
-
-
-def content_digest(content: Content) -> bytes:
-    return content.digest() if isinstance(content, RawTensor) else xxhash.xxh3_128_digest(content)
-
-
-def record_size(record: bytes) -> Size:
-    return struct.unpack("<2I", record[SIZE])
 
 
 def examine(name: str, inputs: Sequence[Input | None], memo: Memo) -> list[bytes]:
@@ -58,7 +41,4 @@ def _record(source: Input, memo: Memo) -> bytes:
     except (OSError, Unusable) as error:
         return ABSENT + failure(error).encode(errors="replace")
     digest = content_digest(content)
-    try:
-        return memo.get(digest) or digest + struct.pack("<2I", *picture_size(content))
-    except Unusable as error:
-        return digest + bytes(8) + str(error).encode(errors="replace")
+    return memo.get(digest) or make_record(content, digest)

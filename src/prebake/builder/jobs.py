@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prebake.builder.examine import content_digest
 from prebake.builder.keys import NO_CAPTION
 from prebake.builder.plan import Plan, Task
 from prebake.builder.survey import Survey
@@ -15,8 +14,9 @@ from prebake.encoders.base import Read
 from prebake.encoders.model import LARGE_MODEL
 from prebake.errors import EncoderError, printable
 from prebake.media.images import decode_picture
-from prebake.media.limits import Unusable
+from prebake.media.limits import Unavailable, Unusable
 from prebake.media.masks import decode_mask
+from prebake.media.records import content_digest
 from prebake.sources.base import failure
 from prebake.store.tensor import Array
 
@@ -73,8 +73,8 @@ def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:
             for key, row, caption, variant in zip(task.keys.take(window).to_pylist(), *places, strict=True):
                 wants[row].append(Want(task, key, (items[row].captions or NO_CAPTION)[caption], variant))
         if any(task.encoder.framed for task in missing):
-            for row in sorted(wants, key=lambda row: (plan.survey.frame(row).placements[0].target, row)):
-                yield Job(row, wants[row])
+            # In row order, which archives read best. The lanes sort them into buckets.
+            yield from (Job(row, wants[row]) for row in sorted(wants))
         else:
             singles = [Job(row, [want]) for row, several in wants.items() for want in several]
             yield from sorted(singles, key=lambda job: len(job.wants[0].caption))
@@ -114,12 +114,13 @@ def _load(survey: Survey, job: Job) -> Job:
             job.values[read] = {0: content}
         else:
             placements = [survey.frame(job.row).placements[variant] for variant in wanted]
+            turn = survey.turns.get((survey.items[job.row].id, read.input))
             try:
                 if content is None or read.form == "mask":
-                    decoded = decode_mask(content, placements, read.stride)
+                    decoded = decode_mask(content, placements, read.stride, turn)
                 else:
-                    decoded = decode_picture(content, placements)
+                    decoded = decode_picture(content, placements, survey.background, turn)
                 job.values[read] = dict(zip(wanted, decoded, strict=True))
             except Unusable as error:
-                job.faults[read] = f"{prefix}{error}", True
+                job.faults[read] = f"{prefix}{error}", not isinstance(error, Unavailable)
     return job

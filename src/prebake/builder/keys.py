@@ -16,6 +16,9 @@ def encoder_keys(encoder: Prepared, survey: Survey) -> Keys:
     for read in encoder.reads:
         if read.form != "caption":
             heads = list(map(bytes.__add__, heads, survey.digests[read.input]))
+            for row, item in enumerate(survey.items) if survey.turns else ():
+                if turn := survey.turns.get((item.id, read.input)):
+                    heads[row] += bytes([turn])
     codes = [frame.codes for frame in survey.frames]
     if encoder.varies == "row":
         keys = list(map(digest, heads))

@@ -17,6 +17,7 @@ from prebake.media.sizing import Size
 from prebake.store.writer import ShardWriter
 
 _log = logging.getLogger("prebake")
+_MOST_SHAPES = 32  # whose batches fill at once, which bounds the decoded pictures in memory
 
 
 class Pending(NamedTuple):
@@ -42,18 +43,17 @@ class Lane:
         self.rejected: set[str] = set()
         self._task, self._encode, self._writer, self._sink, self._advance = task, encode, writer, sink, advance
         self._uploader = Uploader(device if task.encoder.model_bytes else torch.device("cpu"))
-        self._pending: list[Pending] = []
-        self._shapes: object = None
+        self._waiting: dict[object, list[Pending]] = {}
         self._ceiling = 1 << 30
 
     def add(self, pending: Pending, batch_size: int) -> None:
-        shapes = [(each.shape, each.dtype) for each in pending.arguments if not isinstance(each, str)]
-        if shapes != self._shapes or pending.id is None:
-            self.flush()
-        self._shapes = shapes
-        self._pending.append(pending)
-        if len(self._pending) >= min(batch_size, self._ceiling):
-            self.flush()
+        shapes = tuple((each.shape, each.dtype) for each in pending.arguments if not isinstance(each, str))
+        waiting = self._waiting.setdefault(shapes, [])
+        waiting.append(pending)
+        if len(waiting) >= min(batch_size, self._ceiling):
+            self._encode_all(self._waiting.pop(shapes))
+        elif len(self._waiting) > _MOST_SHAPES:
+            self._encode_all(self._waiting.pop(next(iter(self._waiting))))
 
     def reject(self, id: str | None, key: bytes, reason: str, lasting: bool) -> None:
         if lasting:
@@ -65,10 +65,14 @@ class Lane:
         self._advance(1)
 
     def flush(self) -> None:
-        while self._pending:
-            batch = self._pending[: self._ceiling]
+        for shapes in list(self._waiting):
+            self._encode_all(self._waiting.pop(shapes))
+
+    def _encode_all(self, waiting: list[Pending]) -> None:
+        while waiting:
+            batch = waiting[: self._ceiling]
             if self._run(batch):
-                del self._pending[: len(batch)]
+                del waiting[: len(batch)]
             else:
                 # Out here, because until the except block ends its traceback holds the batch's memory.
                 release_memory()

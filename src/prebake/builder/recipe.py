@@ -8,6 +8,7 @@ from typing import Any
 
 from prebake.encoders.base import Encoder, Prepared
 from prebake.errors import InputError, fraction, whole_number
+from prebake.media.colour import WHITE, parse_colour
 from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
 from prebake.store.writer import SHARD_BYTES
 
@@ -25,10 +26,12 @@ class Recipe:
     rehash: bool = False
     max_rejected: float = 0.25
     shard_bytes: int = SHARD_BYTES
+    background: Any = WHITE
 
     def __post_init__(self) -> None:
         checked = {
             "size": parse_size(self.size),
+            "background": parse_colour(self.background),
             "flip": bool(self.flip),
             "crops": whole_number("crops", self.crops),
             "val": _val(self.val),
@@ -54,13 +57,14 @@ class Recipe:
             size = _settle_buckets(size, framed)
         if isinstance(size, tuple):
             check_size(size, framed)
-        return Framing(size, self.flip, self.crops, self.seed)
+        return Framing(size, self.flip, self.crops, self.seed, self.background)
 
     def describe(self, framing: Framing | None) -> dict[str, Any]:
         size = framing and framing.size
         return {
             "size": list(size) if isinstance(size, tuple) else None,
             "buckets": vars(size) if isinstance(size, Buckets) else None,
+            "background": list(self.background),
             **{name: getattr(self, name) for name in ("flip", "crops", "val", "seed")},
         }
 

@@ -11,6 +11,7 @@ from prebake.builder.keys import NO_CAPTION
 from prebake.builder.plan import Plan
 from prebake.builder.splits import TRAIN
 from prebake.builder.survey import Survey
+from prebake.media.text import storable
 from prebake.sources.base import Item
 from prebake.store.catalog import key_array
 from prebake.store.tensor import Array
@@ -21,7 +22,7 @@ def row_table(plan: Plan, splits: Array, taken: Collection[str]) -> Any:
     survey, items = plan.survey, plan.survey.items
     captions = pa.array([text for item in items for text in item.captions or NO_CAPTION], pa.large_string())
     columns = {
-        "id": pa.array([item.id for item in items], pa.large_string()),
+        "id": pa.array([storable(item.id) for item in items], pa.large_string()),
         "captions": pa.LargeListArray.from_arrays(plan.slots.starts("caption"), captions),
         "split": pa.array(splits),
         # Repeats weight the training draw, and would only distort a validation figure.
@@ -55,7 +56,7 @@ def _metadata(items: Sequence[Item], taken: Collection[str]) -> dict[str, Any]:
     names = dict.fromkeys(name for item in items if item.metadata for name in item.metadata)
     columns = {}
     for name in names:
-        free = name
+        free = storable(name)
         while free in taken or (free != name and free in names):
             free = f"meta_{free}"
         columns[f"meta:{free}"] = _metadata_column([(item.metadata or {}).get(name) for item in items])

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from prebake.builder.jobs import Job, load, ordered_jobs, passes
+from prebake.builder.jobs import WINDOW, Job, load, ordered_jobs, passes
 from prebake.builder.lane import Lane, Pending, default_batch
 from prebake.builder.plan import Plan, Task
 from prebake.builder.progress import Progress
@@ -54,7 +54,12 @@ def _run_pass(
         progress = stack.enter_context(Progress(label, sum(map(len, missing.values()))))
         sink = stack.enter_context(Sink(list(writers.values())))
         lanes = {task: Lane(task, encodes[task], device, writers[task], sink, progress.advance) for task in missing}
+        window = 0
         for job in stack.enter_context(closing(_loaded(plan, missing, recipe))):
+            if job.row is None or job.row // WINDOW != window:
+                window = (job.row or 0) // WINDOW
+                for lane in lanes.values():
+                    lane.flush()
             _feed(plan, job, lanes, recipe)
             if any(len(lane.rejected) > allowed for lane in lanes.values()):
                 break

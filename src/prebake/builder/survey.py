@@ -1,16 +1,18 @@
 """The items that can become rows, with all that their keys depend on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
-from prebake.builder.examine import ABSENT, DIGEST, REASON, SIZE, examine, record_size
+from prebake.builder.examine import examine
 from prebake.builder.recipe import check_size
 from prebake.encoders.base import Prepared, Read
 from prebake.errors import InputError, listed, printable
+from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
+from prebake.media.records import ABSENT, DIGEST, ORIENTATION, REASON, SIZE, record_size
 from prebake.media.sizing import Framing, Placement, Size
 from prebake.sources.base import Item, Scan
 
@@ -30,6 +32,8 @@ class Survey:
     identities: list[bytes]  # equal for duplicates, which must not straddle the split
     frames: list[Frame]
     frame_ids: list[int]  # by item; empty when no encoder reads a picture
+    background: Colour
+    turns: dict[tuple[str, str], int]  # by id and input: the orientation that a mask or control borrows
 
     def frame(self, row: int) -> Frame:
         return self.frames[self.frame_ids[row]]
@@ -46,17 +50,21 @@ def take_survey(scan: Scan, encoders: Sequence[Prepared], framing: Framing | Non
         _find_faults(read, records[name], name == next(iter(reads)), faults)
     frames: list[Frame] = []
     frame_ids: list[int] = []
+    turns = {}
     if framing is not None:
         frames, frame_ids = _place(records[framed[0]], framing, faults)
         for name in framed[1:]:
-            _check_shapes(name, records[name], records[framed[0]], faults)
+            for row, turn in _check_shapes(name, records[name], records[framed[0]], faults):
+                turns[items[row].id, name] = turn
+                scan.warnings.append((items[row].id, f"its {name} fits only when turned as the picture's EXIF says"))
     if faults:
         scan.rejected += [(items[row].id, reason) for row, reason in faults.items()]
         kept = [row for row in range(len(items)) if row not in faults]
         items, frame_ids = [items[row] for row in kept], frame_ids and [frame_ids[row] for row in kept]
         records = {name: [column[row] for row in kept] for name, column in records.items()}
     digests = {name: [record[DIGEST] for record in column] for name, column in records.items()}
-    survey = Survey(items, digests, _identities(items, digests, framed), frames, frame_ids)
+    background = framing.background if framing else WHITE
+    survey = Survey(items, digests, _identities(items, digests, framed), frames, frame_ids, background, turns)
     if framing is not None and framing.size is None and items:
         _check_one_size(survey)
         check_size(survey.frame(0).size, encoders)
@@ -66,15 +74,16 @@ def take_survey(scan: Scan, encoders: Sequence[Prepared], framing: Framing | Non
 
 def _reads(items: list[Item], encoders: Sequence[Prepared]) -> dict[str, Read]:
     """The inputs to examine. The first is the picture that all the others follow."""
-    reads = {"image": Read("image", "picture")} if "image" in items[0].inputs else {}
+    reads = {"image": Read("image", "picture")} if any("image" in item.inputs for item in items) else {}
     wanted = [(encoder, read) for encoder in encoders for read in encoder.reads if read.form != "caption"]
     if not any(read.framed for _, read in wanted) and any(read.input == "image" for _, read in wanted):
         reads = {}  # a tensor that merely has this name
     for encoder, read in sorted(wanted, key=lambda pair: ("picture", "mask", "tensor").index(pair[1].form)):
         if not any(read.input in item.inputs for item in items):
-            hint = " Give the source its masks (--masks)." if read.input == "mask" else ""
+            hint = {"mask": " Give the source its masks (--masks).", "control": " Give it a --control folder."}
+            have = listed(list(items[0].inputs)) or "text"
             raise InputError(
-                f"{encoder.name} reads {read.input!r}, but the items have only {listed(list(items[0].inputs))}.{hint}"
+                f"{encoder.name} reads {read.input!r}, but the items have only {have}.{hint.get(read.input, '')}"
             )
         reads.setdefault(read.input, read)
     return reads
@@ -103,18 +112,27 @@ def _place(records: list[bytes], framing: Framing, faults: dict[int, str]) -> tu
                 faults[row] = str(error)
             else:
                 found = known[record[deciding]] = len(frames)
-                frames.append(Frame(record_size(record), placements, tuple(each.code() for each in placements)))
+                frames.append(Frame(record_size(record), placements, tuple(map(framing.code, placements))))
         ids.append(found)
     return frames, ids
 
 
-def _check_shapes(name: str, records: list[bytes], pictures: list[bytes], faults: dict[int, str]) -> None:
-    """A mask or control picture may have another resolution, but stretching it would misplace it."""
+def _check_shapes(
+    name: str, records: list[bytes], pictures: list[bytes], faults: dict[int, str]
+) -> Iterator[tuple[int, int]]:
+    """A mask or control may have another resolution, but stretching it would misplace it.
+
+    Yields the rows where it was drawn on the picture as stored, and the orientation that it needs.
+    """
     for row, (record, picture) in enumerate(zip(records, pictures, strict=True)):
         if record is not ABSENT and record[SIZE] != picture[SIZE] and row not in faults:
             (width, height), (across, down) = record_size(record), record_size(picture)
-            rounding = 1 / min(width, height, across, down)
-            if abs(width * down / (height * across) - 1) > 0.02 + rounding:
+            slack = 0.02 + 1 / min(width, height, across, down)
+            if abs(width * down / (height * across) - 1) <= slack:
+                continue
+            if picture[ORIENTATION] >= 5 > record[ORIENTATION] and abs(height * down / (width * across) - 1) <= slack:
+                yield row, picture[ORIENTATION]
+            else:
                 faults[row] = f"its {name} is {width}x{height}, another shape than the picture's {across}x{down}"
 
 

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from prebake import encoders, sources
+from prebake import encoders
 from prebake.builder.recipe import Recipe
 from prebake.cli.settings import parse_size
+from prebake.encoders.optional import IfPresent
 from prebake.encoders.precision import check_precision
 from prebake.errors import InputError, gist, one_of, whole_number
 from prebake.media import sizing
+from prebake.sources.detect import detect_source
 
 _KINDS: dict[str, Any] = {
     "latents": encoders.Latents,
@@ -34,6 +37,7 @@ def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     elif settings.get("no_upscale"):
         raise InputError("--no-upscale goes with --buckets.")
     options = {"size": size, **_given(settings, "flip", "crops", "val", "seed", "batch_size", "rehash", "max_rejected")}
+    options |= _given(settings, "background")
     if settings.get("strict"):
         options["max_rejected"] = 0
     Recipe(**options)
@@ -43,8 +47,15 @@ def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_source(settings: Mapping[str, Any]) -> Any:
-    options = _given(settings, "captions", "masks", "default_caption", "lines")
-    return sources.Folder(settings["source"], **options) if options else settings["source"]
+    options = _given(settings, "layout", "instances", "categories", "default_caption", "lines", "line_order")
+    options |= _given(settings, "image_column", "caption_column", "caption_extension")
+    options |= _given(settings, "classes", "repeats", "allow_outside")
+    places = _given(settings, "captions", "masks", "control")
+    options |= {name: False if place == "none" else place for name, place in places.items()}
+    options |= {name: False for name in ("classes", "splits") if settings.get(f"no_{name}")}
+    if isinstance(options.get("categories"), str):
+        options["categories"] = [name.strip() for name in options["categories"].split(",")]
+    return detect_source(settings["source"], **options)
 
 
 def make_encoders(settings: Mapping[str, Any]) -> list[Any]:
@@ -63,8 +74,11 @@ def make_encoders(settings: Mapping[str, Any]) -> list[Any]:
     if settings.get("pixels"):
         found.append(encoders.Pixels())
     tables = settings.get("encoders", ())
-    if "masks" in settings and not any(table.get("type") == "mask" for table in tables):
-        found.append(encoders.Mask())
+    if not any(table.get("input") == "control" for table in tables):
+        twins = (each for each in list(found) if isinstance(each, encoders.Latents | encoders.Pixels))
+        found += [IfPresent(replace(each, name=f"control_{each.name}", input="control"), "control") for each in twins]
+    if (found or tables or "masks" in settings) and not any(table.get("type") == "mask" for table in tables):
+        found.append(IfPresent(encoders.Mask(), "mask"))
     return found + [_from_table(dict(table), numbers) for table in tables]
 
 

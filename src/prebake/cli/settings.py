@@ -12,6 +12,10 @@ from prebake.errors import InputError
 _TEXT, _FLAG, _WHOLE = (str,), (bool,), (int,)
 TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("source", "cache", "captions", "masks", "default_caption", "lines"), _TEXT),
+    **dict.fromkeys(("layout", "control", "instances", "caption_column", "line_order", "background"), _TEXT),
+    **dict.fromkeys(("image_column", "caption_extension"), _TEXT),
+    **dict.fromkeys(("classes", "no_classes", "repeats", "no_splits", "allow_outside"), _FLAG),
+    "categories": (str, list),
     **dict.fromkeys(("model", "vae", "text", "features", "precision", "dtype", "device"), _TEXT),
     **dict.fromkeys(("pixels", "buckets", "no_upscale", "flip", "no_text", "rehash", "strict"), _FLAG),
     **dict.fromkeys(("crops", "seed", "batch_size", "max_length"), _WHOLE),
@@ -20,7 +24,8 @@ TYPES: dict[str, tuple[type, ...]] = {
     "max_rejected": (int, float),
     "encoders": (list,),
 }
-_PATHS = ("source", "cache", "captions", "masks")
+_PATHS = ("source", "cache", "captions", "masks", "control", "instances")
+_KEYWORDS = ("none", "alpha")  # in place of a path
 _MODELS = ("model", "vae", "text", "features", "tokenizer", "pipeline")
 
 
@@ -52,7 +57,7 @@ def _beside(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Paths are relative to the file. A model's name is one only if it is found there."""
     resolved = dict(settings)
     for name, value in settings.items():
-        if isinstance(value, str) and value and "://" not in value and name in _PATHS + _MODELS:
+        if name in _PATHS + _MODELS and isinstance(value, str) and value not in ("", *_KEYWORDS) and "://" not in value:
             path = folder / Path(value).expanduser()
             if name in _PATHS or path.exists():
                 resolved[name] = str(path)

@@ -47,6 +47,7 @@ def default_names(content: Content) -> list[str]:
         "caption",
         *(column.name for column in content.columns),
         *["label"] * bool(content.classes),
+        *["is_reg"] * ("is_reg" in content.metadata),
         *pictures,
     ]
 

@@ -4,9 +4,11 @@ import queue
 import threading
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from functools import cache
 from itertools import cycle, islice
 from typing import Any, Generic, TypeVar, cast
 
+import numpy as np
 import torch
 
 from prebake.transforms.base import Batch
@@ -49,12 +51,19 @@ class _Worker(Generic[_Item]):
             self._thread.join()
 
 
+@cache
+def _keep_freed_blocks() -> None:
+    """glibc keeps free memory up to twice the largest block that it has freed, and faults the rest in anew."""
+    np.empty(31 << 20, np.uint8)
+
+
 def prefetched(make: Callable[[int], _Item], steps: range, depth: int, threads: int) -> Generator[_Item, None, None]:
     """`map`, about `depth` results ahead, with the threads taking steps in turn. Closing it ends them."""
     threads = min(threads, depth)
     if not threads:
         yield from map(make, steps)
         return
+    _keep_freed_blocks()
     with ExitStack() as stack:
         workers = [
             stack.enter_context(closing(_Worker(make, steps[turn::threads], -(-depth // threads))))

@@ -1,16 +1,27 @@
 """Any decoded picture to 8-bit sRGB."""
 
 import io
+import operator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageColor
 
+from prebake.errors import InputError
 from prebake.media.limits import Unusable
 
 Colour: TypeAlias = tuple[int, int, int]
 WHITE = (255, 255, 255)
+
+
+def parse_colour(colour: Any) -> Colour:
+    with suppress(ValueError, TypeError):
+        red, green, blue = map(operator.index, ImageColor.getrgb(colour) if isinstance(colour, str) else colour)
+        if 0 <= min(red, green, blue) <= max(red, green, blue) <= 255:
+            return red, green, blue
+    raise InputError(f"background must be a colour such as 'black', '#808080' or (0, 0, 0), not {colour!r}.")
 
 
 def to_srgb(image: Image.Image, background: Colour = WHITE) -> Image.Image:

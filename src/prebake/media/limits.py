@@ -1,10 +1,16 @@
-"""Bounds on what one input may cost, set well above real use."""
+"""Bounds on what one input may cost, set well above real use. docs/sources.md lists them."""
 
 PICTURE_PIXELS = 250_000_000
 PICTURE_BYTES = 1 << 30
 MEMBER_BYTES = 1 << 30  # of a file in an archive
 CAPTION_BYTES = 1 << 20
+JSON_DEPTH = 100
+OUTLINE_PIXELS = 1_000_000  # the length of one polygon's outline
 
 
 class Unusable(Exception):
     """An input is rejected for what it holds. The text is the reason, without the input's name."""
+
+
+class Unavailable(Unusable):
+    """The fault is this machine's, so the next build tries again."""

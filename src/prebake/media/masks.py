@@ -1,6 +1,7 @@
 """Masks, reduced to the share of each cell that they cover."""
 
 import numpy as np
+from PIL import Image
 
 from prebake.media.colour import split_alpha
 from prebake.media.images import Content, opened, upright
@@ -9,9 +10,13 @@ from prebake.media.sizing import Placement
 from prebake.store.tensor import Array, RawTensor
 
 
-def decode_mask(content: Content | None, placements: list[Placement], stride: int) -> list[Array]:
+def decode_mask(
+    content: Content | None, placements: list[Placement], stride: int, turn: int | None = None
+) -> list[Array]:
     """float32 (height / stride, width / stride) for each placement. A missing mask covers nothing."""
     values = np.zeros((1, 1), np.float32) if content is None else _values(content)
+    if turn:
+        values = np.asarray(upright(Image.fromarray(values), turn))
     return [_cells(values, placement, stride) for placement in placements]
 
 
@@ -32,11 +37,23 @@ def _tensor_levels(tensor: RawTensor) -> Array:
 
 def _file_levels(content: bytes) -> Array:
     with opened(content) as (image, orientation):
+        return mask_levels(upright(image, orientation))
+
+
+def decode_alpha(content: Content) -> Array:
+    """A picture's opacity as uint8. One that has none is opaque."""
+    assert isinstance(content, bytes)
+    with opened(content) as (image, orientation):
         image = upright(image, orientation)
-        if image.mode.startswith("I"):
-            return np.asarray(image)
-        colour, alpha = split_alpha(image)
-        levels = np.asarray(colour if colour.mode == "L" else colour.convert("RGB"))
+        alpha = split_alpha(image)[1]
+    return np.full(image.size[::-1], 255, np.uint8) if alpha is None else np.asarray(alpha)
+
+
+def mask_levels(image: Image.Image) -> Array:
+    if image.mode.startswith("I"):
+        return np.asarray(image)
+    colour, alpha = split_alpha(image)
+    levels = np.asarray(colour if colour.mode == "L" else colour.convert("RGB"))
     if levels.ndim == 3:
         levels = levels.max(axis=2)  # a shape painted pure red is covered as fully as a white one
     if alpha is None or np.asarray(alpha).min() == 255:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import xxhash
 
 from prebake.errors import InputError, whole_number
+from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
 
 Size: TypeAlias = tuple[int, int]
@@ -104,6 +105,10 @@ class Framing:
     flip: bool
     crops: int
     seed: int
+    background: Colour = WHITE
+
+    def code(self, placement: Placement) -> bytes:
+        return placement.code() + (b"" if self.background == WHITE else bytes(self.background))
 
     @property
     def flips(self) -> list[bool]:

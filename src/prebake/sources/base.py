@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import xxhash
+
 from prebake.media import limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
@@ -70,6 +72,30 @@ class Scan:
     classes: list[str] = field(default_factory=list)
     pixels_by_default: bool = False  # with no encoder named, store the pictures themselves
     stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class UniqueIds:
+    """Names as ids. One that is taken is put under its container's name, and then numbered."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def claim(self, name: str, container: str) -> str:
+        id = name if name not in self._counts else f"{container}/{name}"
+        while id in self._counts:
+            self._counts[id] += 1
+            id = f"{id} ({self._counts[id]})"
+        self._counts[id] = 1
+        return id
+
+
+def derived_stamp(stamp: bytes | None, *parts: object) -> bytes | None:
+    """The stamp of something that is made from, or lies in, a stamped file."""
+    return stamp and xxhash.xxh3_128_digest(stamp + repr(parts).encode())
 
 
 class Source(ABC):

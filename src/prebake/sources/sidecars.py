@@ -1,11 +1,12 @@
 """Captions in text files that share a picture's stem."""
 
+import os
+
 from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources.base import File, Scan, failure
 
-EXTENSIONS = ("txt", "caption")  # in order of preference
 LINES = {
     "alternatives": "each line is an alternative caption",
     "first": "only the first line is used",
@@ -14,11 +15,15 @@ LINES = {
 
 
 class Sidecars:
-    def __init__(self, scan: Scan, lines: str) -> None:
+    def __init__(self, scan: Scan, lines: str, extension: str | None = None) -> None:
+        self.extensions = (extension.lstrip(".").lower(),) if extension else ("txt", "caption")
         self._scan, self._lines = scan, lines
         self._files: dict[str, tuple[str, File]] = {}
         self._readers: dict[str, str] = {}
         self._multiline = 0
+
+    def __len__(self) -> int:
+        return len(self._files)
 
     def add(self, stem: str, relative: str, file: File) -> None:
         if stem in self._files:
@@ -33,7 +38,7 @@ class Sidecars:
         found = self._files.get(stem)
         if found is None:
             # Some captioning tools keep the picture's extension: a.jpg.txt.
-            stem += id[id.rindex(".") :]
+            stem += os.path.splitext(id)[1]
             found = self._files.get(stem)
             if found is None:
                 return ()

@@ -7,8 +7,8 @@ import numpy as np
 
 from prebake.errors import InputError
 from prebake.media.limits import Unusable
-from prebake.media.text import clean_caption
 from prebake.sources.base import Held, Item, Scan, Source
+from prebake.sources.fields import caption_tuple
 from prebake.store.schema import role_by_name
 from prebake.store.tensor import DTYPES, RawTensor
 
@@ -32,14 +32,6 @@ def raw_tensor(name: str, value: Any) -> RawTensor:
         if (dtype := array.dtype.name) in DTYPES:
             return RawTensor.of(array)
     raise InputError(f"{name}: the dtype {dtype} cannot be stored. Use one of {', '.join(DTYPES)}.")
-
-
-def caption_tuple(value: Any) -> tuple[str, ...]:
-    """None, one caption or several, as a row's captions. Raises Unusable."""
-    several = () if value is None else [value] if isinstance(value, str) else value
-    if not isinstance(several, list | tuple) or not all(isinstance(text, str) for text in several):
-        raise Unusable(f"its caption must be text or a list of texts, not {value!r:.60}")
-    return tuple(filter(None, map(clean_caption, several)))
 
 
 class Tensors(Source):

@@ -3,14 +3,14 @@
 import os
 import time
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from prebake.errors import InputError, NotFoundError
 from prebake.media.text import storable
 from prebake.sources.base import File, Scan
 from prebake.store.destination import BUILD_RECORD, MANIFEST
-from prebake.store.memo import file_stamp
+from prebake.store.memo import file_stamp, stamp_now
 from prebake.store.storage import PathLike, local_path
 
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
@@ -26,9 +26,24 @@ def existing_folder(what: str, path: PathLike) -> Path:
     return folder
 
 
+def file_at(path: Path) -> File:
+    try:
+        return File(str(path), stamp_now(str(path)) if path.is_file() else None)
+    except OSError:  # reading it will say why
+        return File(str(path), None)
+
+
 def match_key(name: str) -> str:
     """macOS spells an accent in a file's name as two characters, and most other tools as one."""
     return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def shared_folder(names: Collection[str]) -> str:
+    """The folder that holds all of these, with its closing slash, or ""."""
+    folder, last = min(names, default=""), max(names, default="")
+    while not last.startswith(folder := folder[: folder.rfind("/", 0, -1) + 1]):
+        pass
+    return folder
 
 
 class Tree:

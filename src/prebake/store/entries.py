@@ -88,9 +88,9 @@ class Entries:
         shape = field.shapes[kind]
         if kinds is not None and length is not None:
             shape = (length, *shape[1:])
-            out = np.zeros((len(slots), math.prod(shape) * DTYPES[field.index.dtype].size), np.uint8)
-            self._require(field.sizes[kinds].max() <= out.shape[1])
-            located.reader.fill(out, shards, offsets, field.sizes[kinds])
+            unit, counts = math.prod(shape[1:]) * DTYPES[field.index.dtype].size, field.index.shapes[kinds, 0]
+            self._require(counts.max() <= length and (counts * unit == field.sizes[kinds]).all())
+            out = located.reader.padded(shards, offsets, counts, unit, length)
         else:
             self._require(kinds is None or (kinds == kind).all())
             out = located.reader.gather(shards, offsets, int(field.sizes[kind]))

@@ -34,6 +34,13 @@ def stamp_now(path: str) -> bytes | None:
     return file_stamp(path, os.stat(path), now)
 
 
+def settled_stamp(path: str) -> bytes | None:
+    """For a large file, a moment's wait is cheaper than reading it all again next time."""
+    if (stamp := stamp_now(path)) is None:
+        time.sleep(0.06)
+    return stamp or stamp_now(path)
+
+
 class Memo:
     """Bytes by key. What a build does not ask for is forgotten when it saves."""
 
@@ -60,8 +67,8 @@ class Memo:
 
     def put(self, key: bytes | None, value: bytes) -> None:
         if key is not None:
+            self._changed |= self._known.get(key) != value
             self._known[key] = self._used[key] = value
-            self._changed = True
 
     def recall(self, key: bytes | None, compute: Callable[[], bytes]) -> bytes:
         value = self.get(key)

@@ -1,5 +1,6 @@
 """Two ways to copy byte ranges out of many shards, both with a bounded number of open files."""
 
+import mmap
 import os
 import threading
 import weakref
@@ -10,11 +11,13 @@ from types import SimpleNamespace
 from typing import Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from prebake.store.storage import Storage
 from prebake.store.tensor import Array
 
 _OPEN_FILES = 64
+_LARGEST_UNIT = 1 << 16
 
 
 class Reader(Protocol):
@@ -25,8 +28,8 @@ class Reader(Protocol):
     def gather(self, shards: Array, offsets: Array, size: int) -> Array:
         """A new (ranges, size) uint8 array."""
 
-    def fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> None:
-        """Copy each range to the start of its row of `out`."""
+    def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
+        """A new (ranges, length x unit) array: `counts` units from each offset, and then zeros."""
 
 
 class MappedReader:
@@ -34,7 +37,8 @@ class MappedReader:
         self._storage, self._paths = storage, paths
         self._views: dict[int, memoryview] = {}
         self._addresses = np.zeros(len(paths), np.int64)
-        self._span = (0, 0)
+        self._zeros = pa.py_buffer(mmap.mmap(-1, _LARGEST_UNIT))  # a map, so that it lies near the others
+        self._span = self._zeros.address, self._zeros.address + _LARGEST_UNIT
         self._windows: dict[int, tuple[int, Array]] = {}
         self._lock = threading.Lock()
 
@@ -44,7 +48,7 @@ class MappedReader:
                 buffer = self._storage.map(self._paths[shard])
                 if buffer.size:
                     low, high = self._span
-                    self._span = min(low or buffer.address, buffer.address), max(high, buffer.address + buffer.size)
+                    self._span = min(low, buffer.address), max(high, buffer.address + buffer.size)
                     self._addresses[shard] = buffer.address
                     self._windows = {}
                 self._views[shard] = memoryview(buffer).cast("B") if buffer.size else memoryview(b"")
@@ -54,12 +58,20 @@ class MappedReader:
         found = self._windows.get(size) or self._window(size)
         if found is None:
             out = np.empty((len(shards), size), np.uint8)
-            self.fill(out, shards, offsets, np.full(len(shards), size))
-            return out
+            return self._fill(out, shards, offsets, np.full(len(shards), size))
         places = self._addresses.take(shards)
         places += offsets
         places -= found[0]
         rows: Array = found[1][places]
+        return rows
+
+    def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
+        found = (self._windows.get(unit) or self._window(unit)) if 128 <= unit <= _LARGEST_UNIT else None
+        if found is None:
+            return self._fill(np.zeros((len(shards), length * unit), np.uint8), shards, offsets, counts * unit)
+        steps, starts = np.arange(length), self._addresses.take(shards) + offsets
+        places = np.where(steps < counts[:, None], starts[:, None] + steps * unit, self._zeros.address)
+        rows: Array = found[1][places - found[0]].reshape(len(shards), length * unit)
         return rows
 
     def _window(self, size: int) -> tuple[int, Array] | None:
@@ -77,12 +89,13 @@ class MappedReader:
             self._windows[size] = low, np.asarray(interface)
             return self._windows[size]
 
-    def fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> None:
+    def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array:
         target, width, views = out.reshape(-1).data, out.shape[1], self._views
         for row, (shard, offset, size) in enumerate(
             zip(shards.tolist(), offsets.tolist(), sizes.tolist(), strict=True)
         ):
             target[row * width : row * width + size] = views[shard][offset : offset + size]
+        return out
 
 
 class PositionedReader:
@@ -100,10 +113,12 @@ class PositionedReader:
 
     def gather(self, shards: Array, offsets: Array, size: int) -> Array:
         out = np.empty((len(shards), size), np.uint8)
-        self.fill(out, shards, offsets, np.full(len(shards), size))
-        return out
+        return self._fill(out, shards, offsets, np.full(len(shards), size))
 
-    def fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> None:
+    def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
+        return self._fill(np.zeros((len(shards), length * unit), np.uint8), shards, offsets, counts * unit)
+
+    def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array:
         target, width = out.reshape(-1).data, out.shape[1]
         order = np.argsort(shards, kind="stable")
         ranges = list(
@@ -123,6 +138,7 @@ class PositionedReader:
                 for row, shard, offset, size in late:
                     _read(files[shard], target[row * width : row * width + size], offset)
             start = stop
+        return out
 
 
 def _read_cached(file: FileIO, target: memoryview, width: int, row: int, _: int, offset: int, size: int) -> bool:

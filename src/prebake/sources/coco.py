@@ -1,0 +1,121 @@
+"""COCO's captions and instances."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import xxhash
+
+from prebake.errors import InputError, listed
+from prebake.media.limits import Unusable
+from prebake.media.segments import draw_segments
+from prebake.sources import arrangement
+from prebake.sources.base import Scan, Source
+from prebake.sources.caption_files import Entry, coco_captions, is_coco, read_text
+from prebake.sources.json_text import parse_json
+from prebake.sources.listing import Listing
+from prebake.sources.walk import existing_folder
+from prebake.store.storage import PathLike, local_path
+from prebake.store.tensor import RawTensor
+
+Files: TypeAlias = PathLike | Sequence[PathLike] | None
+
+
+@dataclass(slots=True)
+class _Segments:
+    described: str  # as JSON text, which takes a tenth of the memory of its numbers
+
+    @property
+    def stamp(self) -> bytes:
+        return xxhash.xxh3_128_digest(f"segments {self.described}".encode())
+
+    def load(self) -> RawTensor:
+        return RawTensor.of(draw_segments(*json.loads(self.described)))
+
+
+@dataclass(frozen=True)
+class Coco(Source):
+    """The pictures under `images`, with COCO's captions and a mask that is the union of their instances.
+
+    `captions` and `instances` are each a JSON file or a list of them. `categories` keeps only the instances
+    of these names or ids, and `crowds=False` leaves out those marked `iscrowd`.
+    """
+
+    images: PathLike
+    captions: Files = None
+    instances: Files = None
+    categories: Sequence[str | int] | None = field(default=None, kw_only=True)
+    crowds: bool = field(default=True, kw_only=True)
+    splits: bool = field(default=True, kw_only=True)
+    allow_outside: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.categories is not None and not self.instances:
+            raise InputError("categories choose among instances. Give the instances file too (--instances).")
+
+    def __str__(self) -> str:
+        return str(self.images)
+
+    def _scan(self, scan: Scan) -> None:
+        root = existing_folder("The source", self.images)
+        captions, instances = _paths(self.captions), _paths(self.instances)
+        listing = Listing(root, scan, self.allow_outside)
+        listing.walk([root / "annotations"], None, captions + instances)
+        for kind, paths, read in (("captions", captions, coco_captions), ("instances", instances, self._masks)):
+            if paths:
+                scan.note(f"COCO {kind} from {listed([path.name for path in paths])}")
+                listing.describe((path.name, root, _entries(path, scan, read)) for path in paths)
+        scan.items += listing.finish()
+        if scan.items:
+            arrangement.assign_splits(scan.items, scan, self.splits)
+
+    def _masks(self, parsed: dict[str, Any]) -> list[Entry]:
+        try:
+            wanted = self._category_ids(parsed)
+            found: dict[str, list[Any]] = {str(image["id"]): [] for image in parsed["images"]}
+            for note in parsed["annotations"]:
+                if (wanted is None or note["category_id"] in wanted) and (self.crowds or not note.get("iscrowd")):
+                    found.setdefault(str(note["image_id"]), []).append(note.get("segmentation") or _box(note["bbox"]))
+            entries = [
+                Entry(image["file_name"], companions={"mask": _Segments(json.dumps(drawing))})
+                for image in parsed["images"]
+                for drawing in [[found.pop(str(image["id"]), []), int(image["height"]), int(image["width"])]]
+            ]
+        except (KeyError, TypeError, ValueError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise Unusable(f"it is not a COCO instances file ({type(error).__name__}: {error})") from error
+        return entries + [Entry(f"image_id {id}") for id in found]
+
+    def _category_ids(self, parsed: dict[str, Any]) -> set[Any] | None:
+        if self.categories is None:
+            return None
+        known = {str(each[key]): each["id"] for each in parsed["categories"] for key in ("id", "name")}
+        asked = [str(each) for each in ([self.categories] if isinstance(self.categories, str) else self.categories)]
+        if unknown := [name for name in asked if name not in known]:
+            names = [each["name"] for each in parsed["categories"]]
+            raise InputError(f"There is no category {listed(unknown)}. There are {listed(names, 100)}.")
+        return {known[name] for name in asked}
+
+
+def _box(box: list[float]) -> list[list[float]]:
+    """An instance that has only a box covers that box."""
+    left, top, width, height = box
+    return [[left, top, left + width, top, left + width, top + height, left, top + height]]
+
+
+def _paths(files: Files) -> list[Path]:
+    several = files if isinstance(files, list | tuple) else [] if files is None else [files]
+    return [local_path("A COCO file", each) for each in several]  # type: ignore[arg-type]
+
+
+def _entries(path: Path, scan: Scan, read: Any) -> list[Entry]:
+    try:
+        parsed = parse_json(read_text(path, scan))
+        if not is_coco(parsed):
+            raise Unusable("it is not a COCO file, which lists images and annotations")
+        return list(read(parsed))
+    except Unusable as error:
+        raise InputError(f"{path}: {error}.") from error

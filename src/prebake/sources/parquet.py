@@ -1,0 +1,190 @@
+"""Parquet files with their pictures inside."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from prebake.errors import InputError, PrebakeError, counted, gist, listed
+from prebake.media.limits import Unusable
+from prebake.sources import arrangement, fields
+from prebake.sources.base import Input, Item, Scan, Source, UniqueIds, derived_stamp
+from prebake.sources.names import OUTSIDE, inside, tidy
+from prebake.sources.patterns import Paths, find_files, label_of
+from prebake.sources.walk import file_at
+from prebake.store.memo import settled_stamp
+
+_lock = threading.Lock()
+
+
+def _opened(path: str) -> Any:
+    from pyarrow import parquet
+
+    return parquet.ParquetFile(path)
+
+
+@lru_cache(maxsize=4)
+def _group(path: str, leaf: str, number: int, *_: int) -> Any:
+    """Pictures are read in row order, so a few row groups at a time are enough."""
+    with _opened(path) as file:
+        return file.read_row_group(number, columns=[leaf]).flatten().column(0)
+
+
+def _cells(path: str, leaf: str, number: int) -> Any:
+    state = os.stat(path)
+    with _lock:
+        return _group(path, leaf, number, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+
+
+@dataclass(slots=True)
+class _Cell:
+    path: str
+    leaf: str
+    group: int
+    row: int
+    stamp: bytes | None
+
+    def load(self) -> bytes:
+        try:
+            return bytes(_cells(self.path, self.leaf, self.group)[self.row].as_py() or b"")
+        except (pa.ArrowException, IndexError) as error:
+            raise Unusable(f"its Parquet file is damaged ({gist(error)})") from error
+
+
+@dataclass(frozen=True)
+class Parquet(Source):
+    """Parquet files whose pictures are bytes, or Hugging Face's {bytes, path}. `paths` may be a folder or a pattern.
+
+    The picture, caption, mask and control columns are found by their usual names. The rest is metadata.
+    """
+
+    paths: Paths
+    image_column: str | None = field(default=None, kw_only=True)
+    caption_column: str | None = field(default=None, kw_only=True)
+    mask_column: str | None = field(default=None, kw_only=True)
+    control_column: str | None = field(default=None, kw_only=True)
+    default_caption: str = field(default="", kw_only=True)
+    splits: bool = field(default=True, kw_only=True)
+    allow_outside: bool = field(default=False, kw_only=True)
+
+    def __str__(self) -> str:
+        return label_of(self.paths)
+
+    def _scan(self, scan: Scan) -> None:
+        files, ids = find_files(self.paths, (".parquet",), scan), UniqueIds()
+        classes: list[str] = []
+        splits = arrangement.file_splits(files, scan) if self.splits else {}
+        scan.note(f"Parquet, in {counted(len(files), 'file')}")
+        for name, path in files.items():
+            try:
+                stamp = settled_stamp(str(path))
+                with _opened(str(path)) as file:
+                    classes = _class_names(file.schema_arrow) or classes
+                    found = list(self._items(file, name, path, stamp, scan))
+            except PrebakeError:
+                raise
+            except (pa.ArrowException, OSError) as error:
+                scan.rejected.append((name, f"it cannot be read as Parquet ({gist(error)}). Replace it"))
+                continue
+            for item, fault in found:
+                item.id, item.split = ids.claim(item.id, name), splits.get(name, "train")
+                if fault:
+                    scan.rejected.append((item.id, fault))
+                else:
+                    scan.items.append(item)
+        arrangement.labels_from_metadata(scan.items, scan, classes)
+
+    def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], str | None, list[str]]:
+        """The picture columns by role, the caption column, and the rest."""
+        binary = [each.name for each in schema if _leaf(each)]
+        asked = {"image": self.image_column, "mask": self.mask_column, "control": self.control_column}
+        roles = fields.picture_columns(binary, asked)
+        if "image" not in roles:
+            raise InputError(
+                f"{name} has no column of pictures, only {listed(schema.names, 20)}. "
+                "If it describes loose files, give their folder as the source and this file as --captions."
+            )
+        rest = [each.name for each in schema if "binary" not in str(each.type)]
+        caption = fields.find_column(rest, fields.CAPTION_COLUMNS, self.caption_column)
+        unused = [column for column in schema.names if column not in (*rest, *roles.values())]
+        scan.warnings += [(column, "ignored: a column of bytes that has no role") for column in unused]
+        scan.note(
+            ", ".join(f"{role} from {column}" for role, column in (roles | {"caption": caption}).items() if column)
+        )
+        return roles, caption, rest
+
+    def _items(
+        self, file: Any, name: str, path: Path, stamp: bytes | None, scan: Scan
+    ) -> Iterator[tuple[Item, str | None]]:
+        roles, caption, rest = self._roles(file.schema_arrow, name, scan)
+        leaves = {role: _leaf(file.schema_arrow.field(column)) for role, column in roles.items()}
+        first = 0
+        for group in range(file.num_row_groups):
+            count = file.metadata.row_group(group).num_rows
+            records = file.read_row_group(group, columns=rest).to_pylist() if rest else [{} for _ in range(count)]
+            paths = {role: _paths(file, group, column) or [None] * count for role, column in roles.items()}
+            empty = {role: _nulls(file, path, stamp, group, leaf, scan) for role, leaf in leaves.items()}
+            for row, record in enumerate(records):
+                item = Item(tidy(paths["image"][row] or f"{name}/{first + row}"), {}, metadata=record)
+                try:
+                    item.captions = fields.caption_tuple(record.pop(caption, None) or self.default_caption)
+                    for role, leaf in leaves.items():
+                        if row not in empty[role]:
+                            item.inputs[role] = _Cell(
+                                str(path), leaf, group, row, derived_stamp(stamp, leaf, group, row)
+                            )
+                        elif linked := paths[role][row]:
+                            item.inputs[role] = self._linked(path.parent, linked)
+                    yield item, None
+                except Unusable as error:
+                    yield item, str(error)
+            first += count
+
+    def _linked(self, folder: Path, name: str) -> Input:
+        path = os.path.join(folder, tidy(name))
+        if not self.allow_outside and inside(folder, path) is None:
+            raise Unusable(OUTSIDE)
+        return file_at(Path(os.path.abspath(path)))
+
+
+def _leaf(column: Any) -> str:
+    """The path of a column's bytes, or "" if it is not one of pictures."""
+    kind, leaf = column.type, column.name
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind, leaf = kind.field("bytes").type, f"{leaf}.bytes"
+    return str(leaf) if str(kind) in ("binary", "large_binary", "binary_view") else ""
+
+
+def _paths(file: Any, group: int, column: str) -> list[str | None] | None:
+    kind = file.schema_arrow.field(column).type
+    if not pa.types.is_struct(kind) or kind.get_field_index("path") < 0:
+        return None
+    return list(file.read_row_group(group, columns=[f"{column}.path"]).flatten().column(0).to_pylist())
+
+
+def _nulls(file: Any, path: Path, stamp: bytes | None, group: int, leaf: str, scan: Scan) -> set[int]:
+    """The rows without bytes. The statistics usually say that there are none."""
+    described = file.metadata.row_group(group)
+    for chunk in map(described.column, range(described.num_columns)):
+        known = chunk.path_in_schema == leaf and chunk.is_stats_set and chunk.statistics.has_null_count
+        if known and not chunk.statistics.null_count:
+            return set()
+
+    def find() -> bytes:
+        flags = _cells(str(path), leaf, group).is_null().to_pylist()
+        return json.dumps([row for row, null in enumerate(flags) if null]).encode()
+
+    return set(json.loads(scan.memo.recall(derived_stamp(stamp, leaf, group, "nulls"), find)))
+
+
+def _class_names(schema: Any) -> list[str]:
+    with suppress(TypeError, LookupError, ValueError, RecursionError):
+        return [str(name) for name in json.loads(schema.metadata[b"huggingface"])["info"]["features"]["label"]["names"]]
+    return []

@@ -1,0 +1,82 @@
+"""One sample of a torch or Hugging Face data set, sorted into pictures, tensors and plain values."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from prebake.media.colour import to_srgb
+from prebake.media.images import Content
+from prebake.media.masks import mask_levels
+from prebake.sources import fields
+from prebake.sources.base import File
+from prebake.sources.tensors import raw_tensor
+from prebake.store.tensor import RawTensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: dict[str, Content]
+    tensors: list[str]  # the inputs that are stored as they are
+    values: dict[str, Any]
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, Image.Image | bytes) or (isinstance(value, dict) and value.keys() == {"bytes", "path"})
+
+
+def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
+    if isinstance(sample, Mapping):
+        return {str(name): value for name, value in sample.items()}
+    parts = sample if isinstance(sample, tuple | list) else (sample,)
+    if names := names or getattr(sample, "_fields", None):
+        return dict(zip(names, parts, strict=True))
+    named: dict[str, Any] = {}
+    for at, part in enumerate(parts):
+        if _is_picture(part) or (not at and getattr(part, "ndim", 0) == 3):
+            name = "mask" if "image" in named else "image"
+        elif isinstance(part, str) or (isinstance(part, list) and all(isinstance(each, str) for each in part)):
+            name = "caption"
+        elif at and (isinstance(part, int) or (getattr(part, "ndim", 1) == 0 and isinstance(part.item(), int))):
+            name, part = "label", int(part)
+        else:
+            name = "y" if at else "x"
+        named[name if name not in named else f"{name}{at}"] = part
+    return named
+
+
+def sort_sample(sample: Any, names: Sequence[str] | None, columns: Mapping[str, str | None]) -> Sample:
+    """`columns` has the names that the user gave for the roles image, mask and control."""
+    named = _named(sample, names)
+    roles = fields.picture_columns([name for name, value in named.items() if _is_picture(value)], columns)
+    inputs = {role: _picture(named.pop(name), role == "mask") for role, name in roles.items()}
+    tensors, values = [], {}
+    for name, value in named.items():
+        if _is_picture(value):
+            inputs[name] = _picture(value, False)
+        elif isinstance(value, np.generic):
+            values[name] = value.item()
+        elif hasattr(value, "shape"):
+            inputs[name] = raw_tensor(name, value)
+            tensors.append(name)
+        else:
+            values[name] = value
+    return Sample(inputs, tensors, values)
+
+
+def _picture(value: Any, mask: bool) -> Content:
+    if isinstance(value, dict):
+        return bytes(value["bytes"] or File(value["path"], None).load())
+    if isinstance(value, bytes):
+        return value
+    image = ImageOps.exif_transpose(value)
+    if mask:
+        return RawTensor.of(mask_levels(image))
+    if not image.has_transparency_data:
+        return RawTensor.of(np.asarray(to_srgb(image)).transpose(2, 0, 1))
+    file = io.BytesIO()  # the background is chosen later
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()

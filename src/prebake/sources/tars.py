@@ -1,0 +1,138 @@
+"""The members of a tar file, read where they lie."""
+
+import gzip
+import json
+import tarfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from prebake.errors import InputError, gist
+from prebake.media import limits
+from prebake.media.limits import Unusable
+from prebake.media.text import storable
+from prebake.sources.base import Scan, derived_stamp
+from prebake.sources.gzipped import GzipRanges
+from prebake.store.memo import settled_stamp
+
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError, RecursionError)
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    size: int
+    content: str | None  # of a small text member, in Latin-1
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class Tar:
+    path: str
+    stamp: bytes | None
+    packed: bool
+    members: list[Member]
+    fault: str | None  # why the listing stopped early
+
+
+@dataclass(slots=True)
+class Packed:
+    """A member as an input."""
+
+    path: str
+    gzipped: bool
+    offset: int
+    size: int
+    stamp: bytes | None
+
+    @classmethod
+    def of(cls, tar: Tar, member: Member) -> "Packed":
+        return cls(tar.path, tar.packed, member.offset, member.size, derived_stamp(tar.stamp, member.offset))
+
+    def load(self) -> bytes:
+        if not self.gzipped:
+            with open(self.path, "rb") as file:
+                file.seek(self.offset)
+                return file.read(self.size)
+        try:
+            state = Path(self.path).stat()
+            return _ranges(self.path, state.st_size, state.st_mtime_ns, state.st_ctime_ns).read(self.offset, self.size)
+        except zlib.error as error:
+            raise Unusable(f"its archive is damaged ({error})") from error
+
+
+@lru_cache(maxsize=2)
+def _ranges(path: str, *_: int) -> GzipRanges:
+    return GzipRanges(path)
+
+
+class _Guarded:
+    """tarfile reads an extended header whole, however large it claims to be."""
+
+    def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= 4 * limits.CAPTION_BYTES:
+            raise tarfile.HeaderError(f"a header claims {size:,} bytes")
+        return self._file.read(size)
+
+
+def read_tar(path: Path, scan: Scan, is_text: Callable[[str], bool]) -> Tar:
+    try:
+        stamp = settled_stamp(str(path))
+        listing = scan.memo.recall(derived_stamp(stamp, "members"), lambda: json.dumps(_list(path, is_text)).encode())
+    except OSError as error:
+        return Tar(str(path), None, False, [], f"it cannot be read ({error.strerror}). The next build tries again")
+    packed, members, fault = json.loads(listing)
+    return Tar(str(path), stamp, packed, [Member(*each) for each in members], fault)
+
+
+def _list(path: Path, is_text: Callable[[str], bool]) -> tuple[bool, list[Member], str | None]:
+    members: list[Member] = []
+    with open(path, "rb") as raw:
+        magic = raw.read(6)
+        raw.seek(0)
+        if magic.startswith((b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
+            raise InputError(f"{path}: only plain and gzipped tars can be read in place. Decompress it to a .tar.")
+        packed = magic.startswith(b"\x1f\x8b")
+        file: Any = _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw)
+        try:
+            _read_members(file, is_text, members)
+        except (*_DAMAGE, Unusable) as error:
+            place = f"after {members[-1].name}" if members else "at its start"
+            return packed, members, f"the archive cannot be read {place} ({gist(error)}). Replace it"
+    return packed, members, None
+
+
+def _read_members(file: Any, is_text: Callable[[str], bool], members: list[Member]) -> None:
+    by_name: dict[str, Member] = {}
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        for info in archive:
+            name = storable(info.name).replace("\\", "/").removeprefix("./")
+            member = Member(name, info.offset_data, info.size, None, None)
+            if info.islnk() and info.linkname in by_name:
+                member = by_name[info.linkname]._replace(name=name)
+            elif info.isdir():
+                continue
+            elif not info.isfile() or info.issparse():
+                member = member._replace(fault="it is a link or a special file, which is never followed")
+            elif info.size > (limit := limits.CAPTION_BYTES if is_text(name) else limits.MEMBER_BYTES):
+                member = member._replace(fault=f"it is larger than the limit of {limit >> 20:,} MiB")
+            elif is_text(name):
+                file.seek(info.offset_data)
+                member = member._replace(content=file.read(info.size).decode("latin-1"))
+            by_name[info.name] = member
+            members.append(member)
+        # tarfile takes a cut or damaged header for the end.
+        file.seek(archive.offset)
+        ended = False
+        while chunk := file.read(1 << 20):
+            if chunk.strip(b"\0"):
+                raise ValueError("it is damaged, or another archive is joined to it")
+            ended = True
+        if not ended:
+            raise EOFError("it ends early")

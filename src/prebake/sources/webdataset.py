@@ -1,0 +1,128 @@
+"""WebDataset tars."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prebake.errors import counted, one_of
+from prebake.media import images, limits
+from prebake.media.limits import Unusable
+from prebake.media.text import decode_text, split_captions
+from prebake.sources import arrangement, fields
+from prebake.sources.base import Item, Scan, Source, UniqueIds
+from prebake.sources.json_text import parse_json
+from prebake.sources.patterns import Paths, find_files, label_of
+from prebake.sources.sidecars import LINES
+from prebake.sources.tars import Member, Packed, Tar, read_tar
+
+ENDINGS = (".tar", ".tgz", ".tar.gz")
+_CAPTIONS = ("txt", "caption", "text")
+_TEXTS = (*_CAPTIONS, "json", "cls")
+_ROLES = {name: role for role, names in fields.COMPANION_COLUMNS.items() for name in names}
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    """The key ends at the first dot of the base name."""
+    folder, slash, base = name.rpartition("/")
+    stem, _, suffix = base.partition(".")
+    return folder + slash + stem, suffix.lower()
+
+
+@dataclass(frozen=True)
+class WebDataset(Source):
+    """Tars, plain or gzipped, read in place. `paths` may be a folder, a glob, or `shard-{000..099}.tar`.
+
+    A sample is the members that share a key: a picture, and any of `.txt`, `.cls`, `.json`, `.mask.png` and
+    `.control.png`. `caption_column` takes the caption from that key of the `.json` instead.
+    """
+
+    paths: Paths
+    caption_column: str | None = field(default=None, kw_only=True)
+    default_caption: str = field(default="", kw_only=True)
+    lines: str = field(default="alternatives", kw_only=True)
+    splits: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        one_of("lines", self.lines, LINES)
+
+    def __str__(self) -> str:
+        return label_of(self.paths)
+
+    def _scan(self, scan: Scan) -> None:
+        files, ids = find_files(self.paths, ENDINGS, scan), UniqueIds()
+        splits = arrangement.file_splits(files, scan) if self.splits else {}
+        scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
+        for name, path in files.items():
+            tar = read_tar(path, scan, lambda member: _split_name(member)[1].removesuffix(".gz") in _TEXTS)
+            if tar.fault:
+                scan.rejected.append((name, tar.fault))
+            for key, members in _samples(tar):
+                item = Item(ids.claim(key, name), {}, split=splits.get(name, "train"))
+                try:
+                    if tar.fault and tar.members[-1] in members.values():
+                        raise Unusable(f"{name} breaks off in or just after it")
+                    self._fill(item, tar, members, scan)
+                    scan.items.append(item)
+                except Unusable as error:
+                    scan.rejected.append((item.id, str(error)))
+        arrangement.labels_from_metadata(scan.items, scan)
+
+    def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> None:
+        texts = {}
+        for suffix, member in sorted(members.items(), key=lambda pair: pair[0].count(".")):
+            middle, _, extension = suffix.rpartition(".")
+            role = _ROLES.get(middle, "image") if extension in images.EXTENSIONS else None
+            if role is None and suffix.removesuffix(".gz") not in _TEXTS:
+                scan.warnings.append((f"*.{suffix}", "ignored: not a picture, a caption, a label or JSON"))
+            elif role in item.inputs:
+                scan.warnings.append((member.name, f"ignored: the sample {item.id} has another {role}"))
+            elif member.fault:
+                raise Unusable(f"its .{suffix}: {member.fault}")
+            elif role:
+                item.inputs[role] = Packed.of(tar, member)
+            else:
+                texts[suffix.removesuffix(".gz")] = _text(member, suffix, item.id, scan)
+        described = parse_json(texts["json"]) if "json" in texts else {}
+        item.metadata = described if isinstance(described, dict) else {"json": described}
+        own = next((texts[suffix] for suffix in _CAPTIONS if suffix in texts), None)
+        if own is not None and self.caption_column is None:
+            item.captions = split_captions(own, self.lines)
+        else:
+            known = [fields.column_key(self.caption_column)] if self.caption_column else fields.CAPTION_COLUMNS
+            item.captions = fields.caption_tuple(
+                item.metadata.pop(fields.find_column(item.metadata, known) or "", None)
+            )
+        item.captions = item.captions or fields.caption_tuple(self.default_caption)
+        if label := texts.get("cls", "").strip():
+            item.metadata["label"] = int(label) if label.removeprefix("-").isdecimal() and len(label) < 19 else label
+
+
+def _samples(tar: Tar) -> Iterator[tuple[str, dict[str, Member]]]:
+    """Members need not be adjacent, as in a tar of an unsorted folder. A repeated suffix starts a new sample."""
+    found: list[tuple[str, dict[str, Member]]] = []
+    latest: dict[str, dict[str, Member]] = {}
+    for member in tar.members:
+        key, suffix = _split_name(member.name)
+        if member.name.rpartition("/")[2].startswith(".") or key.startswith("__MACOSX/"):
+            continue
+        if key not in latest or suffix in latest[key]:
+            latest[key] = {}
+            found.append((key, latest[key]))
+        latest[key][suffix] = member
+    return iter(found)
+
+
+def _text(member: Member, suffix: str, id: str, scan: Scan) -> str:
+    content = (member.content or "").encode("latin-1")
+    if suffix.endswith(".gz"):
+        inflater = zlib.decompressobj(16 + zlib.MAX_WBITS)
+        try:
+            content = inflater.decompress(content, limits.CAPTION_BYTES)
+        except zlib.error as error:
+            raise Unusable(f"its .{suffix} is damaged ({error})") from error
+        if not inflater.eof:
+            raise Unusable(f"its .{suffix} is cut off, or unpacks to more than {limits.CAPTION_BYTES:,} bytes")
+    text, warning = decode_text(content)
+    if warning:
+        scan.warnings.append((id, f"its .{suffix}: {warning}"))
+    return text
