@@ -92,6 +92,14 @@ def test_split_folders_have_their_own_tables_and_other_columns_are_kept(src, cac
     assert opened.classes[batch["label"]] == "va"
 
 
+def test_gaps_among_numbers_and_spellings_of_a_label(root):
+    lines = ["file_name,text,score,label", "a.png,x,#DIV/0!,café", "sub/b.png,x,2,cafe\u0301", "sub/c.png,x,n/a,Café."]
+    (root / "metadata.csv").write_text("\n".join(lines), encoding="utf-8")
+    scan = scanned(root)
+    assert [(item.metadata["score"], item.label) for item in scan.items] == [(None, 1), (2, 1), (None, 0)]
+    assert "two classes" in reasons(scan.warnings, "label")
+
+
 def test_rows_without_files_and_files_without_rows_are_both_reported(root):
     (root / "metadata.csv").write_text("file_name,text\na.png,one\na.png,two\ngone.png,x\nsub/b.png,")
     scan = scanned(root)

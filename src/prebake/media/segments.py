@@ -63,7 +63,9 @@ def _crossings(polygon: list[float], height: int, width: int) -> Array:
     points = np.array(polygon, np.float64).reshape(-1, 2)
     if len(points) < 3:
         return np.zeros(0, np.int64)
-    if not np.abs(np.diff(points, axis=0, append=points[:1], prepend=0)).sum() <= limits.OUTLINE_PIXELS:
+    if not np.isfinite(points).all():
+        raise ValueError("a coordinate is not a number")
+    if np.abs(np.diff(points, axis=0, append=points[:1], prepend=0)).sum() > limits.OUTLINE_PIXELS:
         raise ValueError(f"an outline is longer than {limits.OUTLINE_PIXELS:,} pixels")
     x, y = _outline(np.trunc(points * _FINE + 0.5)).T
     column, offset = np.divmod(np.where(x[1:] < x[:-1], x[1:], x[1:] - 1), _FINE)

@@ -48,7 +48,8 @@ def _decode(content: bytes) -> tuple[str, str | None]:
 def clean_caption(caption: str) -> str:
     if len(caption) > limits.CAPTION_BYTES:
         raise Unusable(f"its caption is longer than {limits.CAPTION_BYTES:,} characters. Shorten it")
-    return caption.strip() if caption.isascii() else _SURROGATE.sub("\ufffd", caption.strip())
+    caption = caption.rstrip("\0").strip()
+    return caption if caption.isascii() else _SURROGATE.sub("\ufffd", caption)
 
 
 def split_captions(text: str, lines: str) -> tuple[str, ...]:
@@ -62,4 +63,9 @@ def split_captions(text: str, lines: str) -> tuple[str, ...]:
 
 def storable(name: str) -> str:
     """A file's name with any bytes that are not UTF-8 spelled as escapes."""
-    return name if name.isascii() else name.encode("utf-8", "backslashreplace").decode()
+    if name.isascii():
+        return name
+    try:
+        return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    except UnicodeEncodeError:  # half a surrogate pair, as Windows and JSON allow
+        return name.encode("utf-8", "backslashreplace").decode()

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from prebake.errors import counted, listed
+from prebake.media.text import storable
 from prebake.sources.base import Item, Scan
+from prebake.sources.fields import column_key
 from prebake.sources.walk import match_key, shared_folder
 
 _SPLIT = re.compile(r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|(?P<test>test|testing))\d*")
@@ -87,9 +89,15 @@ def labels_from_metadata(items: Sequence[Item], scan: Scan, names: Sequence[str]
     values = [(item.metadata or {}).get(key) for item in items] if key else []
     filled = [value for value in values if value is not None]
     if filled and all(isinstance(value, str) for value in filled):
-        scan.classes = sorted(set(filled))
+        scan.classes = sorted({match_key(storable(value)) for value in filled})
         numbers = {name: number for number, name in enumerate(scan.classes)}
-        values = [numbers.get(value) for value in values]  # type: ignore[arg-type]
+        values = [None if value is None else numbers[match_key(storable(value))] for value in values]
+        spellings: dict[str, str] = {}
+        for name in scan.classes:
+            if (twin := spellings.setdefault(column_key(name) or name, name)) != name:
+                scan.warnings.append(
+                    ("label", f"{twin!r} and {name!r} are two classes. If they are one, spell it one way")
+                )
     elif filled and all(type(value) is int and -1 <= value < _MOST_NUMBERED for value in filled) and max(filled) >= 0:
         scan.classes = [*names, *map(str, range(len(names), max(filled) + 1))]
     else:

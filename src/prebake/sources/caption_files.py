@@ -105,6 +105,8 @@ def _records(parsed: Any) -> list[dict[str, Any]]:
 
 
 def _from_records(records: list[dict[str, Any]], path: Path, scan: Scan, caption_column: str | None) -> list[Entry]:
+    if not records:
+        raise Unusable("it has no rows")
     spellings = {name: fields.column_key(name) for name in dict.fromkeys(name for each in records for name in each)}
     first = {key: name for name, key in reversed(spellings.items()) if name != fields.FAULT}
     if len(first) < len(spellings.keys() - {fields.FAULT}):  # rows that spell a column in different ways
@@ -120,7 +122,7 @@ def _from_records(records: list[dict[str, Any]], path: Path, scan: Scan, caption
     paths = [name for name in paths if name in columns]
     file = fields.find_column(paths or columns, fields.FILE_COLUMNS) or next(iter(paths), None)
     if file is None:
-        raise Unusable(f"no column names the pictures. Call one file_name; it has {listed(list(columns)) or 'no rows'}")
+        raise Unusable(f"no column names the pictures. Call one file_name; it has {listed(list(columns))}")
     names = columns.pop(file)
     caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
     free = [name for name in texts if name in columns and name not in paths and fields.column_key(name) != "label"]

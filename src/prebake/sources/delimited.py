@@ -14,6 +14,7 @@ from prebake.sources.fields import FAULT, FILE_COLUMNS, column_key, names_a_pict
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 30
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)  # so that 007 stays text
+_NO_NUMBER = re.compile(r"nan|n/?a|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)  # among numbers, a gap
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,3})?", re.ASCII)
 
 
@@ -104,6 +105,8 @@ def typed(values: list[Any]) -> list[Any]:
     if not filled or not all(isinstance(value, Cell) for value in filled):
         return values
     texts = [value.replace(",", ".") if value and value.decimal_comma else value for value in values]
+    if any(_DECIMAL.fullmatch(text) for text in texts if text):
+        texts = [None if not text or _NO_NUMBER.fullmatch(text) else text for text in texts]
     if all(_WHOLE.fullmatch(text) for text in texts if text):
         return [int(text) if text else None for text in texts]
     if all(_DECIMAL.fullmatch(text) for text in texts if text):
