@@ -84,7 +84,8 @@ def plain(work: Path, name: str, options: argparse.Namespace) -> None:
         settings = write(tensors, batch, work / peer)
         trials = interleave({setting: partial(drain, opener()) for setting, opener in settings.items()}, 2)
         best = min(trials, key=lambda setting: trials[setting])
-        entrants[f"{peer}, {best}"] = work / peer, settings[best]
+        for setting in {best, "Arrow format"} & settings.keys():  # fast_gather is not datasets' public way
+            entrants[f"{peer}, {setting}"] = work / peer, settings[setting]
     print(f"\n{name}")
     race(len(tensors["latents"]), entrants, options.rounds)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from prebake.loading.cache import Cache, open
     from prebake.loading.loader import Loader
     from prebake.loading.mixture import mix
+    from prebake.media.clips import Clips
     from prebake.media.sizing import Buckets
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Buckets",
     "Cache",
+    "Clips",
     "CorruptCacheError",
     "IncompleteCacheError",
     "InputError",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Buckets": "media.sizing",
     "Cache": "loading.cache",
+    "Clips": "media.clips",
     "Loader": "loading.loader",
     "Report": "builder.report",
     "build": "builder.build",

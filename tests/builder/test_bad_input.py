@@ -8,7 +8,7 @@ from support.functions import colour
 
 import prebake
 from prebake import InputError, encoders, sources
-from prebake.builder import jobs
+from prebake.builder import inputs
 from prebake.errors import EncoderError
 from prebake.sources.base import File
 
@@ -24,7 +24,7 @@ def test_half_a_jpeg_is_rejected_by_name_and_remembered(src, cache, monkeypatch)
     assert [id for id, _ in report.rejected] == ["009.jpg"]
     assert "ends early" in report.rejected[0][1]
     assert "009.jpg" not in rows(cache)
-    monkeypatch.setattr(jobs, "decode_picture", None)
+    monkeypatch.setattr(inputs, "decode_picture", None)
     assert prebake.build(src, cache, encoders=encoders.Pixels()).rejected == report.rejected
 
 

@@ -13,7 +13,7 @@ from support.functions import colour, letters
 
 import prebake
 from prebake import encoders, sources
-from prebake.builder import examine, jobs
+from prebake.builder import examine, inputs, jobs
 
 
 def settle():
@@ -107,7 +107,7 @@ def test_a_rebuild_with_nothing_changed_reads_loads_and_writes_nothing(src, cach
     assert "loading" in caplog.text
     before = tree(cache)
     caplog.clear()
-    monkeypatch.setattr(jobs, "decode_picture", None)
+    monkeypatch.setattr(inputs, "decode_picture", None)
     monkeypatch.setattr(examine, "_record", None)
     again = prebake.build(src, cache, encoders=wanted, size=32)
     assert "loading" not in caplog.text
@@ -159,7 +159,7 @@ def test_a_loaded_model_shares_entries_with_its_folder(src, cache, saved):
     ("changed", "reason"),
     [
         (lambda: encoders.Latents(models.vae(seed=1)), "weights"),
-        (lambda: encoders.Latents(models.vae(scaling_factor=0.5)), "config"),
+        (lambda: encoders.Latents(models.vae(scaling_factor=0.5)), "config and normalisation"),
         (lambda: encoders.Latents(models.vae(), precision="bf16"), "precision"),
         (lambda: encoders.Latents(models.vae(), dtype=torch.float32), "dtype"),
         (lambda: encoders.Latents(models.vae(), posterior="mean"), "posterior"),

@@ -7,7 +7,7 @@ from support.files import fill, put
 
 import prebake
 from prebake import encoders
-from prebake.builder import jobs
+from prebake.builder import inputs
 from prebake.encoders.base import Encoder, Output, Prepared, Read, Traits
 
 
@@ -35,8 +35,8 @@ def test_only_one_large_model_is_open_at_a_time(src, cache):
 
 def test_picture_encoders_and_flips_share_one_decode(src, cache, monkeypatch):
     fill(src, 3)
-    decode, calls = jobs.decode_picture, []
-    monkeypatch.setattr(jobs, "decode_picture", lambda *given: calls.append(1) or decode(*given))
+    decode, calls = inputs.decode_picture, []
+    monkeypatch.setattr(inputs, "decode_picture", lambda *given: calls.append(1) or decode(*given))
     prebake.build(src, cache, encoders=[encoders.Pixels(), Spy("a", [], 2)], flip=True)
     assert len(calls) == 3
 

@@ -19,6 +19,7 @@ from prebake.builder.splits import assign_splits, split_warnings
 from prebake.encoders.base import Encoder, Setup
 from prebake.encoders.optional import IfPresent
 from prebake.encoders.pixels import Pixels
+from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
 from prebake.sources.detect import as_source
@@ -37,6 +38,7 @@ def build(
     *,
     encoders: Encoder | Sequence[Encoder | Sequence[Encoder]] = (),
     size: int | tuple[int, int] | Buckets | Literal["auto"] | None = None,
+    clips: Clips | None = None,
     flip: bool = False,
     crops: int = 1,
     val: float = 0,
@@ -57,6 +59,7 @@ def build(
         encoders: What to store, from `prebake.encoders`.
         size: A side or (width, height) to scale and crop to, `Buckets`, "auto" for the model's own size,
             or None to keep the pictures' one size.
+        clips: How videos become rows. A video model has its own default; otherwise videos are left out.
         flip: Also encode each picture's mirror image, as a variant.
         crops: Above 1, that many seeded random crops as variants, in place of the centre.
         val: The fraction, or the number, of training rows that become the validation split.
@@ -69,7 +72,7 @@ def build(
         background: What shows through a transparent picture.
         shard_bytes: The size at which a shard is sealed.
     """
-    recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes, background)
+    recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes, background, clips)
     origin, storage, wanted = as_source(source), Storage(cache), flat_encoders(encoders)
     check_names(encoder.name for encoder in wanted)
     target = resolve_device(device)

@@ -25,7 +25,7 @@ class Indexed:
 
 
 def describe_columns(encoders: Sequence[Indexed], sizes: Array | None) -> list[Column]:
-    """`sizes` is each row's (height, width), if there are pictures."""
+    """`sizes` is each row's (height, width, frames), if there are pictures."""
     return [_column(each, name, field, sizes) for each in encoders for name, field in each.index.fields.items()]
 
 
@@ -70,7 +70,7 @@ def _padding(indexed: Indexed, name: str, traits: Traits, sizes: Array | None) -
 
 
 def assign_buckets(
-    encoders: Sequence[Indexed], columns: Sequence[Column], sizes: Array | None
+    encoders: Sequence[Indexed], columns: Sequence[Column], sizes: Array | None, clips: bool
 ) -> tuple[list[Bucket], Array]:
     """Rows share a bucket when all their tensors stack. Returns the buckets, and each row's."""
     by_name = {each.encoder.name: each for each in encoders}
@@ -89,7 +89,8 @@ def assign_buckets(
     firsts, numbers = distinct_rows(matrix)
     buckets = [
         Bucket(
-            size=None if sizes is None else sizes[first].tolist(),
+            size=None if sizes is None else sizes[first, :2].tolist(),
+            frames=int(sizes[first, 2]) if clips and sizes is not None else None,
             shapes={name: fields[name].shapes[ids[first]].tolist() for name, ids in shape_ids.items()},
             rows=count,
         )

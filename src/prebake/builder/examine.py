@@ -38,7 +38,7 @@ def examine(name: str, inputs: Sequence[Input | None], memo: Memo) -> list[bytes
 def _record(source: Input, memo: Memo) -> bytes:
     try:
         content = source.load()
+        digest = content_digest(content)
+        return memo.get(digest) or make_record(content, digest)
     except (OSError, Unusable) as error:
         return ABSENT + failure(error).encode(errors="replace")
-    digest = content_digest(content)
-    return memo.get(digest) or make_record(content, digest)

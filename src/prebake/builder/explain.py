@@ -38,7 +38,7 @@ def _differ(now: object, before: object) -> bool:
 
 def _row_reasons(plan: Plan, task: Task, slots: Array, previous: Snapshot) -> list[str]:
     old, items = previous.rows.table(), plan.survey.items
-    reasons = np.full(len(slots), "size, crop or flip changed", object)
+    reasons = np.full(len(slots), "size, crop, flip or clip changed", object)
     rows = np.minimum(task.owners(slots), len(items) - 1)
     ids = pa.array([items[row].id for row in rows.tolist()], pa.large_string())
     olds = positions(ids, old["id"].combine_chunks())
@@ -67,6 +67,7 @@ def estimate_bytes(plan: Plan, task: Task, slots: Array) -> int:
     sizes = [
         estimate(
             plan.survey.frame(row).placements[0].target if task.encoder.framed else (0, 0),
+            plan.survey.frame(row).length if task.encoder.framed else 1,
             (plan.survey.items[row].captions or NO_CAPTION)[caption],
         )
         for row, caption in zip(rows.tolist(), captions.tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""The order in which missing entries are made, and the loading of their inputs."""
+"""The order in which missing entries are made."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,15 +9,8 @@ import numpy as np
 
 from prebake.builder.keys import NO_CAPTION
 from prebake.builder.plan import Plan, Task
-from prebake.builder.survey import Survey
 from prebake.encoders.base import Read
 from prebake.encoders.model import LARGE_MODEL
-from prebake.errors import EncoderError, printable
-from prebake.media.images import decode_picture
-from prebake.media.limits import Unavailable, Unusable
-from prebake.media.masks import decode_mask
-from prebake.media.records import content_digest
-from prebake.sources.base import failure
 from prebake.store.tensor import Array
 
 # Rows are reordered only within windows that all encoders share, so a run of rows touches few shards.
@@ -81,46 +74,3 @@ def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:
     for task, slots in missing.items():
         if slots[-1] == task.starts[-1]:
             yield Job(None, [Want(task, task.keys[-1].as_py(), "", 0)])
-
-
-def load(survey: Survey, job: Job) -> Job:
-    """Fill in the job's values or faults. Runs on the decoding threads."""
-    try:
-        return _load(survey, job)
-    except MemoryError as error:
-        id = printable(survey.items[job.row or 0].id)
-        raise EncoderError(f"{id}: memory ran out while decoding it. Scale it down, or free memory.") from error
-
-
-def _load(survey: Survey, job: Job) -> Job:
-    variants: dict[Read, set[int]] = defaultdict(set)
-    for want in job.wants:
-        for read in want.task.encoder.reads:
-            if read.form != "caption":
-                variants[read].add(want.variant)
-    for read, wanted in variants.items():
-        assert job.row is not None
-        prefix = "" if read.input == "image" else f"its {read.input}: "
-        source = survey.items[job.row].inputs.get(read.input)
-        try:
-            content = None if source is None else source.load()
-        except (OSError, Unusable) as error:
-            job.faults[read] = prefix + failure(error), False
-            continue
-        # Without this, a file saved during the build would be stored under its old content's key.
-        if content is not None and content_digest(content) != survey.digests[read.input][job.row]:
-            job.faults[read] = f"{prefix}it changed during the build. The next build picks it up", False
-        elif not read.framed:
-            job.values[read] = {0: content}
-        else:
-            placements = [survey.frame(job.row).placements[variant] for variant in wanted]
-            turn = survey.turns.get((survey.items[job.row].id, read.input))
-            try:
-                if content is None or read.form == "mask":
-                    decoded = decode_mask(content, placements, read.stride, turn)
-                else:
-                    decoded = decode_picture(content, placements, survey.background, turn)
-                job.values[read] = dict(zip(wanted, decoded, strict=True))
-            except Unusable as error:
-                job.faults[read] = f"{prefix}{error}", not isinstance(error, Unavailable)
-    return job

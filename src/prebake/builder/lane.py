@@ -13,7 +13,6 @@ from prebake.builder.sink import Sink
 from prebake.builder.transfers import Uploader, is_out_of_memory, release_memory
 from prebake.encoders.base import Encode, Prepared
 from prebake.errors import EncoderError, PrebakeError, gist, listed
-from prebake.media.sizing import Size
 from prebake.store.writer import ShardWriter
 
 _log = logging.getLogger("prebake")
@@ -26,8 +25,8 @@ class Pending(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def default_batch(encoder: Prepared, size: Size | None) -> int:
-    return max(1, min(encoder.batch, encoder.batch_pixels // (size[0] * size[1]))) if size else encoder.batch
+def default_batch(encoder: Prepared, pixels: int) -> int:
+    return max(1, min(encoder.batch, encoder.batch_pixels // pixels)) if encoder.framed else encoder.batch
 
 
 class Lane:

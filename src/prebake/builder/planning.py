@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from rich.filesize import decimal
 
 from prebake.builder.explain import estimate_bytes, why_missing
+from prebake.builder.frames import IS_VIDEO
 from prebake.builder.plan import Plan
 from prebake.builder.recipe import Recipe, check_names
 from prebake.builder.rejections import check_rejections
@@ -19,7 +20,7 @@ from prebake.encoders.base import Prepared
 from prebake.encoders.supplied import supplied
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, NotFoundError, counted, printable
 from prebake.media.sizing import Framing
-from prebake.sources.base import Held, Scan, Source
+from prebake.sources.base import Held, Scan, Source, VideoFile
 from prebake.store.catalog import read_catalogs
 from prebake.store.snapshot import Snapshot, open_snapshot
 from prebake.store.storage import Storage
@@ -78,6 +79,8 @@ def make_plan(
         raise InputError("Nothing to encode. Name an encoder: --model, --vae, --text, --features or --pixels.")
     names = [each.column(field) for each in encoders for field in each.traits]
     check_names(names + ["label"] * bool(scan.classes))
+    if framing and not framing.clips:
+        _leave_out_videos(scan)
     survey = take_survey(scan, encoders, framing)
     check_rejections(scan, recipe.max_rejected, len(survey.items))
     catalogs, unreadable = read_catalogs(storage, {encoder.fingerprint for encoder in encoders})
@@ -91,6 +94,16 @@ def make_plan(
             reason = "its source changed but its version did not, so stored entries are reused. To redo them, change it"
             scan.warnings.append((task.encoder.name, reason))
     return plan
+
+
+def _leave_out_videos(scan: Scan) -> None:
+    """Phones keep a short video beside many a photo, which should not count as half the items rejected."""
+    videos = [item.id for item in scan.items if type(item.inputs.get("image")) is VideoFile]
+    if len(videos) == len(scan.items):
+        raise InputError(f"{printable(videos[0])}: {IS_VIDEO}.")
+    if videos:
+        scan.warnings += [(id, f"ignored: {IS_VIDEO}") for id in videos]
+        scan.items = [item for item in scan.items if type(item.inputs.get("image")) is not VideoFile]
 
 
 def announce(plan: Plan, storage: Storage, previous: Snapshot | None) -> Report:

@@ -30,7 +30,7 @@ def publish(
     """Write the indexes, the rows and the description, and then commit. Unchanged files are left alone."""
     survey, sizes, flips = plan.survey, None, [False]
     if survey.frames:
-        targets = np.array([frame.placements[0].target[::-1] for frame in survey.frames])
+        targets = np.array([(*frame.placements[0].target[::-1], frame.length) for frame in survey.frames])
         sizes = targets[np.array(survey.frame_ids)[plan.alive]]
         flips = [placement.flip for placement in survey.frames[0].placements]
     indexed, records = zip(*(_index(plan, task) for task in plan.tasks), strict=True)
@@ -38,7 +38,7 @@ def publish(
     names = [column.name for column in columns] + ["label"] * bool(plan.scan.classes)
     names += [column.padding.mask for column in columns if column.padding and column.padding.mask]
     check_names([*RESERVED, *names])
-    buckets, bucket_ids = assign_buckets(indexed, columns, sizes)
+    buckets, bucket_ids = assign_buckets(indexed, columns, sizes, bool(recipe["clips"]))
     rows = row_table(plan, splits, {*RESERVED, *names}).append_column("bucket", pa.array(bucket_ids))
     for each, record in zip(indexed, records, strict=True):
         write_index(storage, record.keys, each.index)

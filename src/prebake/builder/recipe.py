@@ -1,5 +1,6 @@
 """A build's options, checked, and settled against its encoders."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Sequence
@@ -8,11 +9,13 @@ from typing import Any
 
 from prebake.encoders.base import Encoder, Prepared
 from prebake.errors import InputError, fraction, whole_number
+from prebake.media.clips import Clips, frame_counts
 from prebake.media.colour import WHITE, parse_colour
 from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
 from prebake.store.writer import SHARD_BYTES
 
 _log = logging.getLogger("prebake")
+_USUAL_FRAMES = 81  # for a video VAE that comes without its pipeline
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Recipe:
     max_rejected: float = 0.25
     shard_bytes: int = SHARD_BYTES
     background: Any = WHITE
+    clips: Clips | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -40,6 +44,8 @@ class Recipe:
             "max_rejected": fraction("max_rejected", self.max_rejected),
             "shard_bytes": whole_number("shard_bytes", self.shard_bytes),
         }
+        if not isinstance(self.clips, Clips | None):
+            raise InputError(f"clips must be a prebake.Clips, such as Clips(33, fps=16), not {self.clips!r}.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -47,8 +53,10 @@ class Recipe:
         """None when no encoder reads a picture."""
         framed = [encoder for encoder in encoders if encoder.framed]
         if not framed:
-            if self.flip or self.crops > 1:
-                raise InputError("flip and crops need an encoder that reads pictures, such as Pixels or Latents.")
+            if self.flip or self.crops > 1 or self.clips:
+                raise InputError(
+                    "flip, crops and clips need an encoder that reads pictures, such as Pixels or Latents."
+                )
             return None
         size = self.size
         if size == "auto":
@@ -57,13 +65,17 @@ class Recipe:
             size = _settle_buckets(size, framed)
         if isinstance(size, tuple):
             check_size(size, framed)
-        return Framing(size, self.flip, self.crops, self.seed, self.background)
+        stills = all(encoder.frames.takes(1) for encoder in framed if encoder.frames)
+        return Framing(
+            size, self.flip, self.crops, self.seed, self.background, _settle_clips(self.clips, framed), stills
+        )
 
     def describe(self, framing: Framing | None) -> dict[str, Any]:
         size = framing and framing.size
         return {
             "size": list(size) if isinstance(size, tuple) else None,
             "buckets": vars(size) if isinstance(size, Buckets) else None,
+            "clips": vars(framing.clips) if framing and framing.clips else None,
             "background": list(self.background),
             **{name: getattr(self, name) for name in ("flip", "crops", "val", "seed")},
         }
@@ -100,6 +112,28 @@ def _settle_buckets(buckets: Buckets, encoders: Sequence[Prepared]) -> Buckets:
     if side < step:
         raise InputError(f"The side of Buckets, {side}, must be at least its step, {step}.")
     return replace(buckets, side=int(side), step=int(step))
+
+
+def _settle_clips(clips: Clips | None, encoders: Sequence[Prepared]) -> Clips | None:
+    rules = {encoder.name: encoder.frames for encoder in encoders if encoder.frames}
+    if clips is None and not rules:
+        return None
+    clips = clips or Clips("auto")
+    if clips.frames == "auto":
+        if not rules:
+            raise InputError("No model here has a number of frames of its own. Give one (--frames).")
+        longest = min(rule.usual or _USUAL_FRAMES for rule in rules.values())
+        counts = [count for count in range(2, longest + 1) if all(rule.takes(count) for rule in rules.values())]
+        _log.info("frames: as many as each video has, up to the model's own %d (see --frames)", counts[-1])
+        return replace(clips, frames=counts)
+    for name, rule in rules.items():
+        for count in itertools.filterfalse(rule.takes, frame_counts(clips)):
+            below = max(count - (count - rule.first) % rule.step, rule.first)
+            raise InputError(
+                f"{name} cannot take {count} frames: it needs {rule.step}n+{rule.first}. "
+                f"Try {below} or {below + rule.step}."
+            )
+    return replace(clips, frames=frame_counts(clips), fps=clips.fps and float(clips.fps))
 
 
 def check_size(size: Size, encoders: Iterable[Prepared]) -> None:

@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-from prebake.builder.jobs import WINDOW, Job, load, ordered_jobs, passes
+from prebake.builder.inputs import load
+from prebake.builder.jobs import WINDOW, Job, ordered_jobs, passes
 from prebake.builder.lane import Lane, Pending, default_batch
 from prebake.builder.plan import Plan, Task
 from prebake.builder.progress import Progress
@@ -26,6 +27,7 @@ from prebake.store.writer import ShardWriter
 
 # A build that is sure to fail goes on this far, so that one run names most of the bad files.
 _PATIENCE = 100
+_DECODED_BYTES = 2 << 30  # ahead of the models; one long clip can take hundreds of megabytes
 
 
 def encode_missing(plan: Plan, storage: Storage, recipe: Recipe, device: torch.device) -> None:
@@ -85,8 +87,9 @@ def _loaded(plan: Plan, missing: Mapping[Task, Array], recipe: Recipe) -> Genera
     scaled = any(frame.size != frame.placements[0].resized for frame in plan.survey.frames)
     if all(not (read.framed and scaled) and isinstance(inputs.get(read.input), Held) for read in reads):
         return (work(job) for job in jobs)  # nothing to decode, so threads would only slow it
-    size = plan.survey.frame(0).placements[0].target if plan.survey.frames else None
-    return ahead(work, jobs, 2 * max(recipe.batch_size or default_batch(encoder, size) for encoder in encoders))
+    pixels = max((frame.pixels for frame in plan.survey.frames), default=1)
+    depth = 2 * max(recipe.batch_size or default_batch(encoder, pixels) for encoder in encoders)
+    return ahead(work, jobs, depth, most=max(2, _DECODED_BYTES // (3 * pixels * plan.slots.variants)))
 
 
 def _feed(plan: Plan, job: Job, lanes: Mapping[Task, Lane], recipe: Recipe) -> None:
@@ -96,9 +99,9 @@ def _feed(plan: Plan, job: Job, lanes: Mapping[Task, Lane], recipe: Recipe) -> N
         if job.faults and (fault := next(filter(None, map(job.faults.get, encoder.reads)), None)):
             lanes[want.task].reject(id, want.key, *fault)
             continue
-        size = plan.survey.frame(job.row).placements[0].target if encoder.framed and job.row is not None else None
+        pixels = plan.survey.frame(job.row).pixels if encoder.framed and job.row is not None else 1
         lanes[want.task].add(
-            Pending(id, want.key, job.arguments(want)), recipe.batch_size or default_batch(encoder, size)
+            Pending(id, want.key, job.arguments(want)), recipe.batch_size or default_batch(encoder, pixels)
         )
 
 

@@ -1,28 +1,20 @@
 """The items that can become rows, with all that their keys depend on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import xxhash
 
 from prebake.builder.examine import examine
+from prebake.builder.frames import Frame, borrowed_turn, clip_item, clip_warnings, place
 from prebake.builder.recipe import check_size
 from prebake.encoders.base import Prepared, Read
 from prebake.errors import InputError, listed, printable
 from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
-from prebake.media.records import ABSENT, DIGEST, ORIENTATION, REASON, SIZE, record_size
-from prebake.media.sizing import Framing, Placement, Size
+from prebake.media.records import ABSENT, DIGEST, REASON, SIZE, record_timing
+from prebake.media.sizing import Framing
 from prebake.sources.base import Item, Scan
-
-
-class Frame(NamedTuple):
-    """One picture's variants. Pictures of one size share a Frame, unless their crops are random."""
-
-    size: Size
-    placements: tuple[Placement, ...]
-    codes: tuple[bytes, ...]
 
 
 @dataclass(frozen=True)
@@ -49,19 +41,18 @@ def take_survey(scan: Scan, encoders: Sequence[Prepared], framing: Framing | Non
     for name, read in reads.items():
         _find_faults(read, records[name], name == next(iter(reads)), faults)
     frames: list[Frame] = []
-    frame_ids: list[int] = []
-    turns = {}
+    spans, turns = [range(1)] * len(items), {}
     if framing is not None:
-        frames, frame_ids = _place(records[framed[0]], framing, faults)
-        for name in framed[1:]:
-            for row, turn in _check_shapes(name, records[name], records[framed[0]], faults):
-                turns[items[row].id, name] = turn
-                scan.warnings.append((items[row].id, f"its {name} fits only when turned as the picture's EXIF says"))
-    if faults:
+        frames, spans = place(records[framed[0]], framing, faults)
+        turns = _fit_companions(items, records, framed, faults, scan)
+    frame_ids = [number for row, span in enumerate(spans) if row not in faults for number in span] if frames else []
+    if faults or (framing and framing.clips):
         scan.rejected += [(items[row].id, reason) for row, reason in faults.items()]
-        kept = [row for row in range(len(items)) if row not in faults]
-        items, frame_ids = [items[row] for row in kept], frame_ids and [frame_ids[row] for row in kept]
+        kept = [row for row, span in enumerate(spans) if row not in faults for _ in span]
+        items = [items[row] for row in kept]
         records = {name: [column[row] for row in kept] for name, column in records.items()}
+    if framing and framing.clips:
+        items = _as_clips(items, records[framed[0]], frames, frame_ids, framing.clips.take == "chunks", scan)
     digests = {name: [record[DIGEST] for record in column] for name, column in records.items()}
     background = framing.background if framing else WHITE
     survey = Survey(items, digests, _identities(items, digests, framed), frames, frame_ids, background, turns)
@@ -98,42 +89,35 @@ def _find_faults(read: Read, records: list[bytes], first: bool, faults: dict[int
             faults.setdefault(row, f"it has no {read.input}")
 
 
-def _place(records: list[bytes], framing: Framing, faults: dict[int, str]) -> tuple[list[Frame], list[int]]:
-    frames: list[Frame] = []
-    known: dict[bytes, int] = {}
-    ids = []
-    deciding = SIZE if framing.crops == 1 else slice(None)
-    for row, record in enumerate(records):
-        found = known.get(record[deciding], -1)
-        if found < 0 and row not in faults:
-            try:
-                placements = framing.place(record_size(record), record[DIGEST])
-            except Unusable as error:
-                faults[row] = str(error)
-            else:
-                found = known[record[deciding]] = len(frames)
-                frames.append(Frame(record_size(record), placements, tuple(map(framing.code, placements))))
-        ids.append(found)
-    return frames, ids
+def _fit_companions(
+    items: list[Item], records: dict[str, list[bytes]], framed: list[str], faults: dict[int, str], scan: Scan
+) -> dict[tuple[str, str], int]:
+    turns = {}
+    for name in framed[1:]:
+        for row, (record, picture) in enumerate(zip(records[name], records[framed[0]], strict=True)):
+            if record is not ABSENT and record[SIZE] != picture[SIZE] and row not in faults:
+                try:
+                    if turn := borrowed_turn(name, record, picture):
+                        turns[items[row].id, name] = turn
+                        scan.warnings.append((items[row].id, f"its {name} fits only when turned as the picture is"))
+                except Unusable as error:
+                    faults[row] = str(error)
+    return turns
 
 
-def _check_shapes(
-    name: str, records: list[bytes], pictures: list[bytes], faults: dict[int, str]
-) -> Iterator[tuple[int, int]]:
-    """A mask or control may have another resolution, but stretching it would misplace it.
-
-    Yields the rows where it was drawn on the picture as stored, and the orientation that it needs.
-    """
-    for row, (record, picture) in enumerate(zip(records, pictures, strict=True)):
-        if record is not ABSENT and record[SIZE] != picture[SIZE] and row not in faults:
-            (width, height), (across, down) = record_size(record), record_size(picture)
-            slack = 0.02 + 1 / min(width, height, across, down)
-            if abs(width * down / (height * across) - 1) <= slack:
-                continue
-            if picture[ORIENTATION] >= 5 > record[ORIENTATION] and abs(height * down / (width * across) - 1) <= slack:
-                yield row, picture[ORIENTATION]
-            else:
-                faults[row] = f"its {name} is {width}x{height}, another shape than the picture's {across}x{down}"
+def _as_clips(
+    items: list[Item], pictures: list[bytes], frames: list[Frame], frame_ids: list[int], chunks: bool, scan: Scan
+) -> list[Item]:
+    """`items` has a video once for each of its clips."""
+    found, number = [], 0
+    for row, (item, picture) in enumerate(zip(items, pictures, strict=True)):
+        number = number + 1 if row and item is items[row - 1] else 0
+        frame, timing = frames[frame_ids[row]], record_timing(picture)
+        found.append(clip_item(item, frame, number if chunks else None, timing))
+        scan.warnings += [(found[-1].id, reason) for reason in clip_warnings(frame, timing)]
+    if chunks and len({item.id for item in found}) < len(found):
+        raise InputError("A clip's id, such as a.mp4#0, is also another item's. Rename that item.")
+    return found
 
 
 def _identities(items: list[Item], digests: dict[str, list[bytes]], framed: list[str]) -> list[bytes]:

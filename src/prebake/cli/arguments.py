@@ -7,11 +7,12 @@ from typing import Any
 
 from prebake import encoders
 from prebake.builder.recipe import Recipe
-from prebake.cli.settings import parse_size
+from prebake.cli.settings import parse_frames, parse_size
 from prebake.encoders.optional import IfPresent
 from prebake.encoders.precision import check_precision
 from prebake.errors import InputError, gist, one_of, whole_number
 from prebake.media import sizing
+from prebake.media.clips import Clips
 from prebake.sources.detect import detect_source
 
 _KINDS: dict[str, Any] = {
@@ -38,6 +39,8 @@ def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("--no-upscale goes with --buckets.")
     options = {"size": size, **_given(settings, "flip", "crops", "val", "seed", "batch_size", "rehash", "max_rejected")}
     options |= _given(settings, "background")
+    if _given(settings, "frames", "fps", "take"):
+        options["clips"] = Clips(parse_frames(settings.get("frames", "auto")), **_given(settings, "fps", "take"))
     if settings.get("strict"):
         options["max_rejected"] = 0
     Recipe(**options)
@@ -61,12 +64,13 @@ def make_source(settings: Mapping[str, Any]) -> Any:
 def make_encoders(settings: Mapping[str, Any]) -> list[Any]:
     numbers = _given(settings, "precision", "dtype")
     textual = numbers | _given(settings, "max_length")
+    cutting = _given(settings, "tiling", "slicing")
     found: list[Any] = []
     if "model" in settings:
         own_text = not settings.get("no_text") and "text" not in settings
-        found += encoders.from_pipeline(settings["model"], settings.get("vae"), own_text, **textual)
+        found += encoders.from_pipeline(settings["model"], settings.get("vae"), own_text, **textual, **cutting)
     elif "vae" in settings:
-        found.append(encoders.Latents(settings["vae"], **numbers))
+        found.append(encoders.Latents(settings["vae"], **numbers, **cutting))
     if "text" in settings:
         found.append(encoders.Text(settings["text"], **textual))
     if "features" in settings:
@@ -75,7 +79,7 @@ def make_encoders(settings: Mapping[str, Any]) -> list[Any]:
         found.append(encoders.Pixels())
     tables = settings.get("encoders", ())
     if not any(table.get("input") == "control" for table in tables):
-        twins = (each for each in list(found) if isinstance(each, encoders.Latents | encoders.Pixels))
+        twins = (each for each in list(found) if each.name in ("latents", "pixels"))
         found += [IfPresent(replace(each, name=f"control_{each.name}", input="control"), "control") for each in twins]
     if (found or tables or "masks" in settings) and not any(table.get("type") == "mask" for table in tables):
         found.append(IfPresent(encoders.Mask(), "mask"))

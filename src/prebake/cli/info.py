@@ -7,6 +7,7 @@ from typer import Argument
 
 from prebake.cli.output import JsonFlag, reporting, say, say_json, say_table
 from prebake.errors import counted, listed
+from prebake.inspection.names import bucket_name
 
 _MOST_ROWS = 20
 
@@ -41,9 +42,7 @@ def _show(cache: str, described: dict[str, Any]) -> None:
     ]
     say_table([("encoder", "model", "precision", "disk"), *encoders])
     buckets = sorted((each for each in described["buckets"] if each["size"]), key=lambda each: -each["rows"])
-    _table(
-        ("bucket (WxH)", "rows"), [(f"{each['size'][1]}x{each['size'][0]}", f"{each['rows']:,}") for each in buckets]
-    )
+    _table(("bucket (WxH)", "rows"), [(bucket_name(each), f"{each['rows']:,}") for each in buckets])
     _table(
         ("snapshot", "committed (UTC)", "rows", ""),
         [_snapshot(each, described["snapshot"]) for each in described["snapshots"]],
@@ -61,10 +60,12 @@ def _column(column: dict[str, Any]) -> tuple[str, ...]:
     remarks = []
     if normalisation := column["normalisation"]:
         shift, scale = (_numbers(normalisation[key]) for key in ("shift", "scale"))
-        remarks.append(f"(z - {shift}) * {scale}")
+        folded = f"z folded {normalisation['fold']}x{normalisation['fold']}" if normalisation["fold"] > 1 else "z"
+        remarks.append(f"({folded} - {shift}) * {scale}")
     if padding := column["padding"]:
         remarks.append(f"{'padded to' if padding['exact'] else 'up to'} {padding['length']} long")
         remarks += [f"with {padding['mask']}"] * bool(padding["mask"])
+    remarks += ["dropout gives zeros"] * (column["unconditional"] == "zeros")
     shape = " x ".join("*" if side is None else str(side) for side in column["shape"])
     return column["name"], column["dtype"], shape or "scalar", ", ".join(remarks)
 

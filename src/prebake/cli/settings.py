@@ -19,6 +19,10 @@ TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("model", "vae", "text", "features", "precision", "dtype", "device"), _TEXT),
     **dict.fromkeys(("pixels", "buckets", "no_upscale", "flip", "no_text", "rehash", "strict"), _FLAG),
     **dict.fromkeys(("crops", "seed", "batch_size", "max_length"), _WHOLE),
+    **dict.fromkeys(("tiling", "slicing"), _FLAG),
+    "frames": (int, str, list),
+    "fps": (int, float),
+    "take": _TEXT,
     "size": (int, str, list),
     "val": (int, float),
     "max_rejected": (int, float),
@@ -71,6 +75,14 @@ def parse_size(size: Any) -> Any:
     if not found:
         raise InputError(f"The size must be a number or WIDTHxHEIGHT, such as 512 or 768x512, not {size!r}.")
     return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def parse_frames(frames: Any) -> Any:
+    if not isinstance(frames, str) or frames == "auto":
+        return frames
+    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", frames):
+        raise InputError(f"--frames takes a count or several, such as 33 or 17,33,49, not {frames!r}.")
+    return [int(count) for count in frames.split(",")]
 
 
 def parse_val(text: str) -> float:

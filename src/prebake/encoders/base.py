@@ -23,7 +23,8 @@ from prebake.store.slots import Varies
 class Read(NamedTuple):
     """An input, and the form of its batch.
 
-    picture: uint8 (B, 3, H, W). mask: float32 (B, H / stride, W / stride). caption: a list. tensor: stacked.
+    picture: uint8 (B, 3, H, W), or (B, 3, F, H, W) in a build of clips. mask: float32 (B, H / stride, W / stride).
+    caption: a list. tensor: stacked.
     """
 
     input: str
@@ -63,6 +64,17 @@ class Setup:
     precisions: Mapping[str, str] = field(default_factory=dict)  # what the cache was built with
 
 
+class FrameRule(NamedTuple):
+    """A video model takes `first`, `first + step` and so on frames."""
+
+    step: int
+    first: int = 1
+    usual: int | None = None
+
+    def takes(self, frames: int) -> bool:
+        return frames >= self.first and (frames - self.first) % self.step == 0
+
+
 Encode: TypeAlias = Callable[..., Output]
 
 
@@ -76,11 +88,12 @@ class Prepared:
     reads: tuple[Read, ...]
     open: Callable[[], AbstractContextManager[Encode]]
     traits: Mapping[str, Traits]  # by field; one that is not listed takes the main field's
-    entry_bytes: Callable[[Size, str], int] | None = None  # an estimate, from a size and a caption
+    entry_bytes: Callable[[Size, int, str], int] | None = None  # an estimate, from a size, frames and a caption
     storage: torch.dtype | None = None  # what floating-point results are cast to
     batch: int = 64
     batch_pixels: int = 1 << 24  # fewer pictures make a batch when they are large
     multiple: int = 1  # of a picture's sides
+    frames: FrameRule | None = None
     native_size: Size | None = None
     model_bytes: int = 0  # an encoder with a model gets its batches on the device
     origin: str = ""

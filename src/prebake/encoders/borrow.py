@@ -1,6 +1,6 @@
 """Running someone's model our way, and handing it back as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -41,6 +41,14 @@ def borrowed(
             module._buffers[name] = buffer
         for module, training in modes:
             module.training = training
+
+
+def framewise(
+    encode: Callable[[torch.Tensor], Mapping[str, torch.Tensor]], clips: torch.Tensor, axis: int
+) -> dict[str, torch.Tensor]:
+    """A picture model on each frame of (B, C, F, H, W), with the frames along `axis` of its results."""
+    results = [encode(frame) for frame in clips.unbind(2)]
+    return {name: torch.stack([each[name] for each in results], axis) for name in results[0]}
 
 
 def _moved(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

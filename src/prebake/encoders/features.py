@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from prebake.encoders.base import Encode, Encoder, Output, Prepared, Read, Setup, Traits
-from prebake.encoders.borrow import borrowed
+from prebake.encoders.borrow import borrowed, framewise
 from prebake.encoders.hub import Location, read_json
 from prebake.encoders.identity import config_digest, weights_digest
 from prebake.encoders.model import Model, load_pretrained, model_bytes, quiet
@@ -81,7 +81,7 @@ class Features(Encoder):
             network = _tower_of(model.take())
             centre, spread = (torch.tensor(each).view(3, 1, 1).to(setup.device) * 255 for each in (mean, std))
 
-            def encode(pictures: torch.Tensor) -> Output:
+            def encode(pictures: torch.Tensor) -> dict[str, torch.Tensor]:
                 size, pixels = (pictures.shape[3], pictures.shape[2]), pictures.float()
                 if fit(size) != size:
                     pixels = functional.interpolate(pixels, fit(size)[::-1], mode="bicubic", antialias=True)
@@ -92,10 +92,12 @@ class Features(Encoder):
                 pooled = result.last_hidden_state[:, 0]
                 if facts["type"] != "vit":
                     pooled = result.get("image_embeds", result.get("pooler_output"))
-                return Output({MAIN: states[:, -tokens(size) :], "pooled": pooled})
+                return {MAIN: states[:, -tokens(size) :], "pooled": pooled}
 
             with borrowed(network, setup.device, PRECISIONS[precision]):
-                yield encode
+                yield lambda pictures: Output(
+                    encode(pictures) if pictures.ndim == 4 else framewise(encode, pictures, 1)
+                )
 
         own = processor.get("crop_size") or facts["size"]
         settings = {"precision": precision, "size": fixed, "layer": self.layer, "mean": mean, "std": std}
@@ -106,7 +108,7 @@ class Features(Encoder):
             (Read(self.input, "picture"),),
             open,
             {MAIN: Traits("features"), "pooled": Traits("features_pooled")},
-            entry_bytes=lambda size, _: (tokens(size) + 1) * facts["width"] * storage.itemsize,
+            entry_bytes=lambda size, frames, _: frames * (tokens(size) + 1) * facts["width"] * storage.itemsize,
             storage=storage,
             batch=8 if setup.device.type == "cpu" else 128,
             native_size=(own["width"], own["height"]) if isinstance(own, dict) else (own, own),

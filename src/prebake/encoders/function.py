@@ -28,8 +28,8 @@ _READS = {
 class Function(Encoder):
     """`fn` gets one batch for each of `inputs`, on the CPU, and returns a batch or a dict of batches.
 
-    A picture is uint8 (B, 3, H, W), a mask float32 (B, H, W) and a caption a list. The key `k` of a dict
-    becomes the column `name_k`. A list of tensors in place of a batch may differ in length by row.
+    A picture is uint8 (B, 3, H, W), a clip (B, 3, F, H, W), a mask float32 (B, H, W) and a caption a list.
+    A dict's key `k` becomes the column `name_k`. A list of tensors in place of a batch may differ in length by row.
     Entries are keyed on `name` and `version`, so change `version` when `fn` changes.
     """
 

@@ -13,7 +13,7 @@ from typing import Any
 from prebake.errors import InputError, NotFoundError, gist, import_extra
 
 SETTINGS = (
-    *("config.json", "preprocessor_config.json", "model_index.json"),
+    *("config.json", "preprocessor_config.json", "processor_config.json", "model_index.json", "tekken.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
     *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),

@@ -65,12 +65,12 @@ def _changed(values: dict[str, Any], defaults: Any) -> dict[str, Any]:
     }
 
 
-def tokenizer_digest(tokenizer: Any) -> str:
+def tokenizer_digest(tokenizer: Any, chat_template: Any) -> str:
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         rules = json.loads(backend.to_str())
         for incidental in ("version", "truncation", "padding", "decoder"):  # calls change the middle two
             rules.pop(incidental, None)
     else:
         rules = {"vocabulary": tokenizer.get_vocab(), "probe": tokenizer("A  b\u00e9, Cats!")["input_ids"]}
-    options = ("pad_token_id", "truncation_side", "padding_side", "split_special_tokens", "chat_template")
-    return digest_of([rules, [getattr(tokenizer, option, None) for option in options]])
+    options = ("pad_token_id", "truncation_side", "padding_side", "split_special_tokens")
+    return digest_of([rules, chat_template, [getattr(tokenizer, option, None) for option in options]])

@@ -1,28 +1,34 @@
 """VAE latents."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
 
 import torch
+from torch.nn import functional
 
-from prebake.encoders.base import Encode, Encoder, Output, Prepared, Read, Setup, Traits
-from prebake.encoders.borrow import borrowed
-from prebake.encoders.hub import Location, read_json
-from prebake.encoders.identity import config_digest, weights_digest
-from prebake.encoders.model import Model, as_location, load_pretrained, model_bytes, quiet
+from prebake.encoders.base import Encode, Encoder, FrameRule, Output, Prepared, Read, Setup, Traits
+from prebake.encoders.borrow import borrowed, framewise
+from prebake.encoders.hub import Location
+from prebake.encoders.model import Model, as_location
 from prebake.encoders.precision import PRECISIONS, check_precision, settle_precision, storage_dtype
-from prebake.errors import InputError, one_of
-from prebake.media.sizing import Size
+from prebake.encoders.vaes import Rule, inspect_vae, load_vae
+from prebake.errors import EncoderError, one_of
+from prebake.store.documents import digest_of
 from prebake.store.schema import Normalisation
 from prebake.store.shard import MAIN
+
+Fields: TypeAlias = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Latents(Encoder):
-    """A VAE's posterior mean, normalised as its denoiser expects, and its std unless `posterior="mean"`."""
+    """A VAE's posterior mean, normalised as its denoiser expects, and its std unless `posterior="mean"`.
+
+    `tiling` encodes a large picture in the VAE's overlapping tiles, which changes the values; None leaves it
+    as the VAE has it. `slicing` encodes one row at a time, which does not.
+    """
 
     vae: Any
     posterior: str = "moments"
@@ -31,54 +37,72 @@ class Latents(Encoder):
     input: str = "image"
     dtype: torch.dtype | str | None = None
     precision: str = "auto"
-    _native_size: Size | None = field(default=None, repr=False)
+    tiling: bool | None = None
+    slicing: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("posterior", self.posterior, ("moments", "mean"))
         check_precision(self.precision, self.dtype)
 
+    def _rule(self, facts: dict[str, Any]) -> Rule:
+        return Rule(**facts["rule"])
+
+    def _apply(self, encode: Callable[[torch.Tensor], Fields], pixels: torch.Tensor, rule: Rule) -> Fields:
+        """`pixels` run from -1 to 1."""
+        if rule.time or pixels.ndim == 4:
+            return encode(pixels)
+        return framewise(encode, pixels, axis=2)
+
+    def _adapt(self, prepared: Prepared, rule: Rule) -> Prepared:
+        return prepared
+
     def _prepare(self, setup: Setup) -> Prepared:
-        model = Model(_vae_of(self.vae), _load)
-        facts = model.facts(setup.memo, "latents 1", _inspect)
+        model = Model(_vae_of(self.vae), load_vae)
+        facts = model.facts(setup.memo, "latents 1", inspect_vae)
+        rule = self._rule(facts)
         precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup, not facts["upcast"])
-        storage = storage_dtype(self.dtype) or torch.float16
-        dtype, moments, factor = PRECISIONS[precision], self.posterior == "moments", facts["factor"]
-        normalisation = Normalisation(facts["shift"], facts["scale"])
+        storage, posterior = storage_dtype(self.dtype) or torch.float16, self.posterior if rule.gaussian else "none"
+        tiled = facts["tiled"] if self.tiling is None else bool(self.tiling)
 
         @contextmanager
         def open() -> Iterator[Encode]:
-            vae = model.take()
-            shift, scale = (torch.tensor(facts[key]).view(-1, 1, 1).to(setup.device) for key in ("shift", "scale"))
+            vae, dtype = model.take(), PRECISIONS[precision]
+            encode = _normalising(vae, rule, posterior == "moments", setup.device)
+            was_tiled, vae.use_tiling = vae.use_tiling, tiled
+            try:
+                with borrowed(vae, setup.device, dtype, unused=("decoder.",)):
+                    yield lambda pictures: Output(self._apply(encode, (pictures.float() / 127.5 - 1).to(dtype), rule))
+            finally:
+                vae.use_tiling = was_tiled
 
-            def encode(pictures: torch.Tensor) -> Output:
-                posterior = vae.encode((pictures.float() / 127.5 - 1).to(dtype)).latent_dist
-                fields = {MAIN: (posterior.mean.float() - shift) * scale}
-                if moments:
-                    fields["std"] = (posterior.logvar.float() / 2).exp() * scale.abs()
-                return Output(fields)
-
-            with borrowed(vae, setup.device, dtype, unused=("decoder.",)):
-                yield encode
-
-        cell_bytes = facts["channels"] * storage.itemsize * (1 + moments)
+        # Video models may cut a clip up in time even when tiling is off.
+        cutting = {name: each for name, each in facts["cutting"].items() if tiled or "frame" in name}
+        normalisation = Normalisation(rule.shift, rule.scale, rule.fold)
+        settings = {"precision": precision, "posterior": posterior, "normalisation": digest_of(vars(normalisation))}
+        cell_bytes = rule.channels * storage.itemsize * (1 + (posterior == "moments"))
         overflows = precision == "fp16" and facts["upcast"]
-        return Prepared(
+        prepared = Prepared(
             self.name,
             "latents",
-            {**facts["identity"], "precision": precision, "posterior": self.posterior},
+            facts["identity"] | settings | {"tiling": {"tiled": tiled, **cutting}},
             (Read(self.input, "picture"),),
             open,
             {MAIN: Traits("latents", normalisation), "std": Traits("latents_std")},
-            entry_bytes=lambda size, _: size[0] * size[1] // factor**2 * cell_bytes,
+            entry_bytes=lambda size, frames, _: (
+                size[0] * size[1] // rule.factor**2 * cell_bytes * ((frames - 1) // (rule.time or 1) + 1)
+            ),
             storage=storage,
+            batch=1 if self.slicing else 64,
             batch_pixels=1 << 16 if setup.device.type == "cpu" else 1 << 22,
-            multiple=factor,
-            native_size=self._native_size or (facts["size"], facts["size"]),
+            multiple=rule.factor * rule.fold,
+            frames=FrameRule(rule.time) if rule.time else None,
+            native_size=rule.size and (rule.size[0], rule.size[1]),
             model_bytes=facts["bytes"],
             origin=model.label,
             warnings=("this VAE asks not to be run in fp16, where it may overflow",) if overflows else (),
         )
+        return self._adapt(prepared, rule)
 
 
 def _vae_of(given: Any) -> Any:
@@ -88,37 +112,21 @@ def _vae_of(given: Any) -> Any:
     return given
 
 
-def _unsupported(kind: object) -> InputError:
-    return InputError(f"Latents takes diffusers' AutoencoderKL, not {kind}. For another, use encoders.Function.")
+def _normalising(vae: Any, rule: Rule, with_std: bool, device: torch.device) -> Callable[[torch.Tensor], Fields]:
+    shape = (-1, 1, 1, 1) if rule.time else (-1, 1, 1)
+    shift, scale = (torch.tensor(values).view(shape).to(device) for values in (rule.shift, rule.scale))
 
+    def shaped(raw: torch.Tensor) -> torch.Tensor:
+        raw = raw[:, :, 0].float() if rule.frame_axis else raw.float()
+        return functional.pixel_unshuffle(raw, rule.fold) if rule.fold > 1 else raw
 
-def _load(folder: Path, variant: str | None) -> Any:
-    kind = read_json(folder / "config.json").get("_class_name")
-    if kind != "AutoencoderKL":
-        raise _unsupported(kind or f"what {folder} holds")
-    with quiet("diffusers") as diffusers:
-        return load_pretrained(diffusers.AutoencoderKL, folder, variant)
+    def encode(pixels: torch.Tensor) -> Fields:
+        result = vae.encode(pixels[:, :, None] if rule.frame_axis else pixels)
+        fields = {MAIN: (shaped(result.latent_dist.mean if rule.gaussian else result.latent) - shift) * scale}
+        if rule.time and fields[MAIN].shape[2] != (pixels.shape[2] - 1) // rule.time + 1:
+            raise EncoderError(f"This VAE loses frames of a clip of {pixels.shape[2]}. Choose another count.")
+        if with_std:
+            fields["std"] = (shaped(result.latent_dist.logvar) / 2).exp() * scale.abs()
+        return fields
 
-
-def _inspect(vae: Any) -> dict[str, Any]:
-    if "AutoencoderKL" not in [kind.__name__ for kind in type(vae).__mro__]:
-        raise _unsupported(type(vae).__name__)
-    config = vae.config
-    shift, scale = [config.shift_factor or 0.0], [config.scaling_factor]
-    if config.latents_mean is not None and config.latents_std is not None:
-        shift, scale = list(config.latents_mean), [config.scaling_factor / std for std in config.latents_std]
-    tiling = [vae.tile_sample_min_size, vae.tile_latent_min_size, vae.tile_overlap_factor]
-    return {
-        "identity": {
-            "weights": weights_digest(vae),
-            "config": config_digest(vae),
-            "tiling": tiling if vae.use_tiling else None,
-        },
-        "shift": shift,
-        "scale": scale,
-        "channels": config.latent_channels,
-        "factor": 2 ** (len(config.block_out_channels) - 1),
-        "size": config.sample_size if isinstance(config.sample_size, int) else config.sample_size[0],
-        "upcast": bool(config.force_upcast),
-        "bytes": model_bytes(vae),
-    }
+    return encode

@@ -31,7 +31,7 @@ class Mask(Encoder):
             (Read(self.input, "mask", self.stride),),
             lambda: nullcontext(_encode),
             {MAIN: Traits("mask")},
-            entry_bytes=lambda size, _: 4 * size[0] * size[1] // self.stride**2,
+            entry_bytes=lambda size, *_: 4 * size[0] * size[1] // self.stride**2,
             multiple=self.stride,
         )
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import Encoder
-from prebake.encoders.hub import Location, read_json
-from prebake.encoders.latents import Latents
-from prebake.encoders.model import as_location
+from prebake.encoders.families import find_family
+from prebake.encoders.parts import Parts
+from prebake.encoders.pipeline_latents import PipelineLatents
+from prebake.encoders.pipeline_text import PipelineText
 from prebake.encoders.text import Text
-from prebake.errors import InputError
+from prebake.errors import InputError, listed, whole_number
 
 
 def from_pipeline(
@@ -21,26 +22,39 @@ def from_pipeline(
     max_length: int | None = None,
     dtype: torch.dtype | str | None = None,
     precision: str = "auto",
+    tiling: bool | None = None,
+    slicing: bool = False,
+    **prompting: Any,
 ) -> list[Encoder]:
-    """The latents and text that this pipeline's denoiser takes. Its weights are never fetched."""
-    location = as_location(pipeline)
-    kind: str | None = type(pipeline).__name__
-    if location:
-        kind = read_json(location.settings() / "model_index.json").get("_class_name")
-        if kind is None:
-            raise InputError(f"{location} is not a diffusers pipeline: it has no model_index.json.")
-    if kind != "StableDiffusionPipeline":
-        raise InputError(f"{kind} is not a known family. The known one is StableDiffusionPipeline.")
+    """The latents and text that this pipeline's denoiser takes. Its weights are never fetched.
 
-    def part(name: str) -> Any:
-        return Location(location.name, name) if location else getattr(pipeline, name)
-
-    def config(name: str) -> Any:
-        return read_json(part(name).settings() / "config.json") if location else getattr(part(name), "config", {})
-
-    side = config("unet").get("sample_size", 64) * 2 ** (len(config("vae").get("block_out_channels", "8888")) - 1)
-    chosen = part("vae") if vae is None else vae
-    found: list[Encoder] = [Latents(chosen, posterior, dtype=dtype, precision=precision, _native_size=(side, side))]
-    if text:
-        found.append(Text(part("text_encoder"), part("tokenizer"), max_length, dtype=dtype, precision=precision))
-    return found
+    `pipeline` is a hub name, a folder or a loaded pipeline, and `vae` replaces its VAE. Text is encoded as the
+    pipeline's generation does by default; `prompting` overrides such arguments as `clip_skip` and `clean_caption`.
+    """
+    parts = Parts(pipeline)
+    kind, family = find_family(parts.kinds)
+    latents = PipelineLatents(
+        parts.given("vae") if vae is None else vae,
+        posterior,
+        dtype=dtype,
+        precision=precision,
+        tiling=tiling,
+        slicing=slicing,
+        denoiser=parts.denoiser,
+        own_vae=parts.config("vae"),
+        patch=family.patch,
+        size=family.size,
+        frames=family.frames,
+        offset=family.offset,
+    )
+    found: list[Encoder] = [latents]
+    if text and family.text:
+        if max_length is not None:
+            prompting["max_sequence_length"] = whole_number("max_length", max_length, 2)
+        found.append(PipelineText(family.text.pipeline or kind, family.text, parts, prompting, dtype, precision))
+    elif prompting:
+        raise InputError(f"from_pipeline takes no {listed(list(prompting))} for {kind if text else 'text=False'}.")
+    elif text:
+        encoder, tokenizer = parts.given("text_encoder"), parts.given("tokenizer")
+        found.append(Text(encoder, tokenizer, max_length, dtype=dtype, precision=precision))
+    return found + (family.conditions(kind, parts, latents) if family.conditions else [])

@@ -22,6 +22,6 @@ class Pixels(Encoder):
             (Read(self.input, "picture"),),
             lambda: nullcontext(lambda pictures: Output({MAIN: pictures})),
             {MAIN: Traits("pixels")},
-            entry_bytes=lambda size, _: 3 * size[0] * size[1],
+            entry_bytes=lambda size, frames, _: 3 * frames * size[0] * size[1],
             batch_pixels=1 << 20,
         )

@@ -88,7 +88,7 @@ class Text(Encoder):
                 MAIN: Traits("text", unconditional="empty", trimmed=trimmed),
                 "pooled": Traits("text_pooled", unconditional="empty"),
             },
-            entry_bytes=lambda _, text: (min(length, len(text) // 4 + 2) if trimmed else length) * token_bytes,
+            entry_bytes=lambda _, __, text: (min(length, len(text) // 4 + 2) if trimmed else length) * token_bytes,
             storage=storage,
             batch=32 if setup.device.type == "cpu" else 128,
             model_bytes=facts["bytes"],
@@ -120,19 +120,24 @@ def truncation_note(tokenizer: Any, caption: str, length: int) -> str:
     return f"its caption was truncated from {count} tokens to {length}" if count > length else ""
 
 
-def load_tokenizer(folder: Path, _: str | None) -> Any:
-    vocabularies = ("tokenizer.json", "vocab.*", "*.model")
-    # Without this check, transformers makes up a tokenizer to which every word is unknown.
-    if not any(any(folder.glob(pattern)) for pattern in vocabularies):
+def check_vocabulary(folder: Path) -> None:
+    """Without one, transformers makes up a tokenizer to which every word is unknown."""
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "tekken.json", "vocab.*", "*.model")):
         raise InputError(f"{folder} holds no tokenizer. Save one there, or pass tokenizer=.")
+
+
+def load_tokenizer(folder: Path, _: str | None) -> Any:
+    check_vocabulary(folder)
     with quiet("transformers") as transformers:
         return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
 
 
-def inspect_tokenizer(tokenizer: Any) -> dict[str, Any]:
+def inspect_tokenizer(given: Any) -> dict[str, Any]:
+    tokenizer = given if hasattr(given, "model_max_length") else getattr(given, "tokenizer", given)  # a processor's
     if not hasattr(tokenizer, "model_max_length"):
         raise InputError(f"tokenizer must be a name, a folder or a transformers tokenizer, not {tokenizer!r:.60}.")
-    return {"digest": tokenizer_digest(tokenizer), "limit": min(int(tokenizer.model_max_length), _UNLIMITED)}
+    digest = tokenizer_digest(tokenizer, getattr(given, "chat_template", None))
+    return {"digest": digest, "limit": min(int(tokenizer.model_max_length), _UNLIMITED)}
 
 
 def _load(folder: Path, variant: str | None) -> Any:

@@ -104,7 +104,8 @@ class Readable(Dataset[Batch]):
             torch.tensor(values, device=latents.device).view(-1, *[1] * (rank - 1))
             for values in (chosen.normalisation.shift, chosen.normalisation.scale)
         )
-        return (latents / scale + shift).to(latents.dtype)
+        raw, fold = (latents / scale + shift).to(latents.dtype), chosen.normalisation.fold
+        return raw if fold == 1 else torch.pixel_shuffle(raw.movedim(-rank, -3), fold).movedim(-3, -rank)
 
     def _read(self, rows: Array) -> Batch:
         return self._combiner.batch(Draws(rows.astype(np.int64)), self._combiner.longest)

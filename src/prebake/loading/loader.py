@@ -85,7 +85,7 @@ class Loader:
         texts = any(column.varies in ("caption", "both") for column in read_columns)
         self._reports_dropped = bool(self._dropout or captioned or texts or "dropped" in (columns or ()))
         transforms = [transforms] if callable(transforms) else list(transforms)
-        self._transforms = options.bind_transforms(transforms, read_columns)
+        self._transforms = options.bind_transforms(transforms, read_columns, cache._content)
         # A user's function may keep state, so it sees the batches in order and on one thread.
         self._threads = 2 if all(isinstance(each, Transform) for each in transforms) else 1
         self._casts = options.casts(dtype, cache._content)

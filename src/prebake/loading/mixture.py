@@ -137,7 +137,9 @@ class Mix(Readable):
         known: dict[str, int] = {}
         pieces = []
         for cache in self._caches:
-            names = [repr((bucket.size, sorted(bucket.shapes.items()))) for bucket in cache._content.buckets]
+            names = [
+                repr((bucket.size, bucket.frames, sorted(bucket.shapes.items()))) for bucket in cache._content.buckets
+            ]
             shared = np.array([known.setdefault(name, len(known)) for name in names], np.int32)
             pieces.append(shared[cache._row_buckets])
         return np.concatenate(pieces)

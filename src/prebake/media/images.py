@@ -13,6 +13,7 @@ from prebake.errors import MissingExtraError, PrebakeError, gist, import_extra
 from prebake.media import limits
 from prebake.media.colour import WHITE, Colour, to_srgb
 from prebake.media.limits import Unavailable, Unusable
+from prebake.media.orientation import TRANSPOSES, turned, upright
 from prebake.media.pillow import strict_pillow
 from prebake.media.sizing import Placement, Size
 from prebake.store.tensor import Array, RawTensor
@@ -27,15 +28,6 @@ EXTENSIONS |= {"heic", "heif"}
 # Named, because some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 _ORIENTATION = 0x0112
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @contextmanager
@@ -82,15 +74,7 @@ def _orientation(image: Image.Image) -> int:
         value = Image.Image.getexif(image).get(_ORIENTATION)
     except Exception:  # viewers show a picture whose EXIF is broken
         return 1
-    return int(value) if value in _UPRIGHT else 1
-
-
-def upright(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
-
-
-def _turned(size: Size, orientation: int) -> Size:
-    return (size[1], size[0]) if orientation >= 5 else size
+    return int(value) if value in TRANSPOSES else 1
 
 
 def picture_header(content: Content) -> tuple[Size, int]:
@@ -100,7 +84,7 @@ def picture_header(content: Content) -> tuple[Size, int]:
             raise Unusable(f"a tensor of shape {content.shape} is not a picture")
         return (content.shape[-1], content.shape[-2]), 1
     with opened(content) as (image, orientation):
-        return _turned(image.size, orientation), orientation
+        return turned(image.size, orientation), orientation
 
 
 def decode_picture(
@@ -111,13 +95,13 @@ def decode_picture(
     if isinstance(content, RawTensor):
         pixels = _from_tensor(content)
         if resized == pixels.shape[1::-1] and not turn:
-            return [_crop(pixels, placement) for placement in placements]
+            return [placement.cut(pixels) for placement in placements]
         image, box = upright(Image.fromarray(pixels), turn or 1), None
     else:
         with opened(content) as (image, orientation):
             orientation = turn or orientation
             # JPEG can decode at 1/2, 1/4 or 1/8. Leaving the last halving to Lanczos keeps the detail.
-            drafted = image.draft(None, _turned((resized[0] * 2, resized[1] * 2), orientation))
+            drafted = image.draft(None, turned((resized[0] * 2, resized[1] * 2), orientation))
             image.load()
             box = drafted and _upright_box(drafted[1], image.size, orientation)
             image = upright(to_srgb(image, background), orientation)
@@ -138,7 +122,7 @@ def _from_tensor(tensor: RawTensor) -> Array:
 def _upright_box(box: Any, size: Size, orientation: int) -> Box:
     """A reduced JPEG ends in part of a pixel. This finds the true picture's box once it is turned."""
     width, height = (box[3], box[2]) if orientation >= 5 else (box[2], box[3])
-    whole = _turned(size, orientation)
+    whole = turned(size, orientation)
     left = whole[0] - width if orientation in (2, 3, 6, 7) else 0
     top = whole[1] - height if orientation in (3, 4, 7, 8) else 0
     return left, top, min(left + width, whole[0]), min(top + height, whole[1])
@@ -149,18 +133,12 @@ def _cut(image: Image.Image, box: Box, placements: list[Placement]) -> list[Arra
     # Scaling all of a very long picture could take gigabytes, so then only the crop is scaled.
     if resized[0] * resized[1] <= 16 * width * height:
         whole = np.asarray(image.resize(resized, Image.Resampling.LANCZOS, box))
-        return [_crop(whole, placement) for placement in placements]
+        return [placement.cut(whole) for placement in placements]
     across, down = (box[2] - box[0]) / resized[0], (box[3] - box[1]) / resized[1]
     crops = []
-    for _, _, left, top, flip in placements:
+    for _, _, left, top, flip, _ in placements:
         x, y = box[0] + left * across, box[1] + top * down
         part = x, y, min(x + width * across, box[2]), min(y + height * down, box[3])
         crop = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS, part))
         crops.append(np.ascontiguousarray(crop[:, ::-1] if flip else crop))
     return crops
-
-
-def _crop(whole: Array, placement: Placement) -> Array:
-    _, (width, height), left, top, flip = placement
-    crop = whole[top : top + height, left : left + width]
-    return np.ascontiguousarray(crop[:, ::-1] if flip else crop)

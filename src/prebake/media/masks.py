@@ -4,8 +4,9 @@ import numpy as np
 from PIL import Image
 
 from prebake.media.colour import split_alpha
-from prebake.media.images import Content, opened, upright
+from prebake.media.images import Content, opened
 from prebake.media.limits import Unusable
+from prebake.media.orientation import upright
 from prebake.media.sizing import Placement
 from prebake.store.tensor import Array, RawTensor
 
@@ -40,9 +41,10 @@ def _file_levels(content: bytes) -> Array:
         return mask_levels(upright(image, orientation))
 
 
-def decode_alpha(content: Content) -> Array:
+def decode_alpha(content: object) -> Array:
     """A picture's opacity as uint8. One that has none is opaque."""
-    assert isinstance(content, bytes)
+    if not isinstance(content, bytes):
+        raise Unusable("only a picture's file has an alpha channel")
     with opened(content) as (image, orientation):
         image = upright(image, orientation)
         alpha = split_alpha(image)[1]
@@ -65,7 +67,7 @@ def mask_levels(image: Image.Image) -> Array:
 
 
 def _cells(values: Array, placement: Placement, stride: int) -> Array:
-    resized, (width, height), left, top, flip = placement
+    resized, (width, height), left, top, flip, _ = placement
     down = _shares(values.shape[0], resized[1], top, height // stride, stride)
     across = _shares(values.shape[1], resized[0], left, width // stride, stride)
     cells = np.clip(np.round(down @ values @ across.T, 6), 0, 1)

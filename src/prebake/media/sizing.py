@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import xxhash
 
 from prebake.errors import InputError, whole_number
+from prebake.media.clips import Clip, Clips
 from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
+from prebake.store.tensor import Array
 
 Size: TypeAlias = tuple[int, int]
 
@@ -87,10 +90,16 @@ class Placement(NamedTuple):
     left: int
     top: int
     flip: bool
+    clip: Clip | None = None
 
     def code(self) -> bytes:
         """Its part of a key."""
-        return struct.pack("<7I", *self.resized, *self.target, self.left, self.top, self.flip)
+        packed = struct.pack("<7I", *self.resized, *self.target, self.left, self.top, self.flip)
+        return packed + self.clip.code() if self.clip else packed
+
+    def cut(self, resized: Array) -> Array:
+        crop = resized[self.top : self.top + self.target[1], self.left : self.left + self.target[0]]
+        return np.ascontiguousarray(crop[:, ::-1] if self.flip else crop)
 
     def crop_top_left(self) -> tuple[int, int]:
         """(y, x) within the resized picture as the model sees it, which is mirrored when it is flipped."""
@@ -106,6 +115,8 @@ class Framing:
     crops: int
     seed: int
     background: Colour = WHITE
+    clips: Clips | None = None  # with its frames settled
+    stills: bool = True  # whether a clip may be one frame
 
     def code(self, placement: Placement) -> bytes:
         return placement.code() + (b"" if self.background == WHITE else bytes(self.background))
@@ -114,7 +125,7 @@ class Framing:
     def flips(self) -> list[bool]:
         return ([False, True] if self.flip else [False]) * self.crops
 
-    def place(self, size: Size, digest: bytes) -> tuple[Placement, ...]:
+    def place(self, size: Size, digest: bytes, clip: Clip | None = None) -> tuple[Placement, ...]:
         resized, target = self._sizes(size)
         slack = resized[0] - target[0], resized[1] - target[1]
         corners = [(slack[0] // 2, slack[1] // 2)]
@@ -122,7 +133,7 @@ class Framing:
             draws = (xxhash.xxh3_128_intdigest(b"%d %d " % (self.seed, k) + digest) for k in range(self.crops))
             corners = [((draw >> 64) % (slack[0] + 1), draw % (slack[1] + 1)) for draw in draws]
         flips = (False, True) if self.flip else (False,)
-        return tuple(Placement(resized, target, *corner, flip) for corner in corners for flip in flips)
+        return tuple(Placement(resized, target, *corner, flip, clip) for corner in corners for flip in flips)
 
     def _sizes(self, size: Size) -> tuple[Size, Size]:
         if not isinstance(self.size, Buckets):

@@ -11,6 +11,7 @@ import xxhash
 from prebake.media import limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
+from prebake.media.video import Video
 from prebake.store.memo import Memo
 
 
@@ -21,7 +22,7 @@ class Input(Protocol):
     def stamp(self) -> bytes | None:
         """Equal stamps promise equal content, so that it need not be loaded again. None promises nothing."""
 
-    def load(self) -> Content:
+    def load(self) -> Content | Video:
         """May raise OSError or Unusable. Called from several threads."""
 
 
@@ -35,6 +36,15 @@ class File:
             if os.fstat(file.fileno()).st_size > limits.PICTURE_BYTES:
                 raise Unusable(f"the file is larger than {limits.PICTURE_BYTES >> 20:,} MiB. Scale it down")
             return file.read()
+
+
+@dataclass(slots=True)
+class VideoFile:
+    path: str
+    stamp: bytes | None
+
+    def load(self) -> Video:
+        return Video(self.path)
 
 
 @dataclass(slots=True)

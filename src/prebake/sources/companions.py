@@ -6,11 +6,11 @@ from operator import itemgetter
 from pathlib import Path
 
 from prebake.errors import InputError, counted
-from prebake.media import images
 from prebake.media.masks import decode_alpha
 from prebake.sources.base import Input, derived_stamp
+from prebake.sources.fields import MEDIA
 from prebake.sources.listing import Listing
-from prebake.sources.walk import Tree, shared_folder
+from prebake.sources.walk import Tree, as_input, shared_folder
 from prebake.store.tensor import RawTensor
 
 _SUFFIXES = {"mask": "-masklabel", "control": "-condlabel"}
@@ -42,14 +42,14 @@ def attach_folder(listing: Listing, role: str, root: Path) -> None:
     taken: set[str] = set()
     for stem, extension, relative, file in sorted(Tree(root, listing.scan), key=itemgetter(2)):
         stem = stem if stem in owners else stem.removesuffix(_SUFFIXES[role])
-        if extension not in images.EXTENSIONS or stem not in owners:
+        if extension not in MEDIA or stem not in owners:
             listing.scan.warnings.append((relative, f"ignored: in the {role} folder, but no picture has its stem"))
         elif stem in taken:
             listing.scan.warnings.append((relative, f"ignored: another {role} has the same stem"))
         else:
             taken.add(stem)
             for item in owners[stem]:
-                item.inputs[role] = file
+                item.inputs[role] = as_input(file, extension)
     if owners and not taken:
         raise InputError(f"{root}: no {role} matches a picture. The {role} of a/b.jpg would be {root}/a/b.png.")
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from prebake.errors import InputError, listed, one_of
-from prebake.media import images
 from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
 from prebake.sources.cifar import Cifar, is_cifar
 from prebake.sources.coco import Coco
 from prebake.sources.dataset_toml import DatasetToml
+from prebake.sources.fields import MEDIA
 from prebake.sources.folder import Folder
 from prebake.sources.parquet import Parquet
 from prebake.sources.walk import Tree
@@ -65,7 +65,7 @@ def _layout(path: Path) -> str:
     if path.is_dir():
         names = []
         for _, extension, relative, _ in Tree(path, Scan()):
-            if extension in images.EXTENSIONS:
+            if extension in MEDIA:
                 return "folder"
             names.append(relative.lower())
     for layout, endings in (("webdataset", (*webdataset.ENDINGS, ".tar.xz", ".tar.bz2")), ("parquet", (".parquet",))):

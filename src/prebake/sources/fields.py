@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from prebake.errors import InputError, listed
-from prebake.media import images
+from prebake.media import images, video
 from prebake.media.limits import Unusable
 from prebake.media.text import clean_caption
 
+MEDIA = images.EXTENSIONS | video.EXTENSIONS
 FAULT = "\0fault"  # in a record: why it cannot be trusted
 # Each in order of preference.
-IMAGE_COLUMNS = ("image", "img", "target", "edited_image", "jpg", "png", "picture", "photo")
+IMAGE_COLUMNS = ("image", "img", "target", "edited_image", "jpg", "png", "picture", "photo", "video")
 FILE_COLUMNS = (
     *("file_name", "filename", "image_path", "image_file_name", "image_file", "image_name", "file_path"),
     *("filepath", "file", "path", "video_path", "image", "img", "video"),
@@ -33,7 +34,7 @@ def column_key(name: object) -> str:
 
 
 def names_a_picture(value: Any) -> bool:
-    return isinstance(value, str) and "." in value and value.strip().rpartition(".")[2].lower() in images.EXTENSIONS
+    return isinstance(value, str) and "." in value and value.strip().rpartition(".")[2].lower() in MEDIA
 
 
 def find_column(names: Iterable[str], known: Iterable[str], asked: str | None = None) -> str | None:

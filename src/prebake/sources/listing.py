@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from prebake.errors import InputError, counted, listed
-from prebake.media import images
+from prebake.media import images, video
 from prebake.media.limits import Unusable
 from prebake.sources import fields
 from prebake.sources.base import File, Input, Item, Scan
 from prebake.sources.caption_files import DETECTED, Entry
 from prebake.sources.names import OUTSIDE, Names, natural_key, tidy
 from prebake.sources.sidecars import Sidecars
-from prebake.sources.walk import Tree, file_at, match_key
+from prebake.sources.walk import Tree, as_input, file_at, match_key
 
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(avif|heic)|II\*\0|MM\0\*", re.DOTALL)
 _HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
@@ -36,6 +36,8 @@ class Listing:
         for stem, extension, relative, file in Tree(self.root, self.scan, skip):
             if extension in images.EXTENSIONS or (not extension and _is_picture(file)):
                 items[relative], stems[relative] = Item(relative, {"image": file}), stem
+            elif extension in video.EXTENSIONS:
+                items[relative], stems[relative] = Item(relative, {"image": as_input(file, extension)}), stem
             elif known and file.path in known:
                 continue
             elif sidecars is not None and extension in sidecars.extensions:

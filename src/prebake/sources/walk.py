@@ -4,13 +4,15 @@ import os
 import time
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from prebake.errors import InputError, NotFoundError
+from prebake.media import video
 from prebake.media.text import storable
-from prebake.sources.base import File, Scan
+from prebake.sources.base import File, Input, Scan, VideoFile
 from prebake.store.destination import BUILD_RECORD, MANIFEST
-from prebake.store.memo import file_stamp, stamp_now
+from prebake.store.memo import file_stamp, settled_stamp, stamp_now
 from prebake.store.storage import PathLike, local_path
 
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
@@ -26,11 +28,19 @@ def existing_folder(what: str, path: PathLike) -> Path:
     return folder
 
 
-def file_at(path: Path) -> File:
-    try:
-        return File(str(path), stamp_now(str(path)) if path.is_file() else None)
-    except OSError:  # reading it will say why
-        return File(str(path), None)
+def as_input(file: File, extension: str) -> Input:
+    if extension not in video.EXTENSIONS:
+        return file
+    with suppress(OSError):  # reading it will say why
+        file.stamp = file.stamp or settled_stamp(file.path)
+    return VideoFile(file.path, file.stamp)
+
+
+def file_at(path: Path) -> Input:
+    file = File(str(path), None)
+    with suppress(OSError):
+        file.stamp = stamp_now(file.path)
+    return as_input(file, path.suffix[1:].lower())
 
 
 def match_key(name: str) -> str:

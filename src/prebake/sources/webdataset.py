@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prebake.errors import counted, one_of
-from prebake.media import images, limits
+from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources import arrangement, fields
@@ -71,7 +71,7 @@ class WebDataset(Source):
         texts = {}
         for suffix, member in sorted(members.items(), key=lambda pair: pair[0].count(".")):
             middle, _, extension = suffix.rpartition(".")
-            role = _ROLES.get(middle, "image") if extension in images.EXTENSIONS else None
+            role = _ROLES.get(middle, "image") if extension in fields.MEDIA else None
             if role is None and suffix.removesuffix(".gz") not in _TEXTS:
                 scan.warnings.append((f"*.{suffix}", "ignored: not a picture, a caption, a label or JSON"))
             elif role in item.inputs:

@@ -33,10 +33,14 @@ class Padding:
 
 @dataclass(frozen=True)
 class Normalisation:
-    """stored = (raw - shift) * scale, with one value for all channels or one for each."""
+    """stored = (raw - shift) * scale, with one value for all channels or one for each.
+
+    Before that, each `fold` x `fold` block of raw was moved into the channels, as `pixel_unshuffle` does.
+    """
 
     shift: list[float]
     scale: list[float]
+    fold: int = 1
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class EncoderRecord:
 @dataclass(frozen=True)
 class Bucket:
     size: list[int] | None  # (height, width) of the pictures
+    frames: int | None  # in a cache of clips
     shapes: dict[str, list[int]]  # of every column that is not ragged
     rows: int
 

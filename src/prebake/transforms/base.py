@@ -13,6 +13,8 @@ BatchFunction: TypeAlias = Callable[[Batch, Random], Batch]
 Roles: TypeAlias = Mapping[str, str]
 Names: TypeAlias = str | Sequence[str] | None
 
+NO_POSTERIOR = "none"  # the role of the std that a deterministic autoencoder does not have
+
 
 class Transform(ABC):
     """A loader binds one to its columns' roles, so that a misfit fails before the first batch."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from prebake.errors import InputError
-from prebake.transforms.base import Batch, BatchFunction, Names, Roles, Transform
+from prebake.transforms.base import NO_POSTERIOR, Batch, BatchFunction, Names, Roles, Transform
 from prebake.transforms.random import Random
 
 
@@ -25,6 +25,7 @@ class SamplePosterior(Transform):
                     f"SamplePosterior needs {name}_std. Add it to columns or, if the cache has only the mean, "
                     "leave this transform out."
                 )
+        names = [name for name in names if roles.get(f"{name}_std") != NO_POSTERIOR]
 
         def sample(batch: Batch, random: Random) -> Batch:
             batch = dict(batch)
