@@ -68,7 +68,8 @@ def flux2():
     )
     # The published model has PixtralProcessor, which needs torchvision. Both inherit their handling of text.
     tokenizer = word_tokenizer(4096, "<s> $A", bos_token="<s>")
-    processor = transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(), tokenizer, chat_template=TEMPLATE)
+    pictures = transformers.CLIPImageProcessorPil()
+    processor = transformers.LlavaProcessor(pictures, tokenizer, chat_template=TEMPLATE, image_token="29")
     return diffusers.Flux2Pipeline(flow(), flux2_vae(), model, processor, None)
 
 

@@ -30,7 +30,9 @@ class _Watched:
 
     def __init__(self, tokenizer: Any, unpadded: bool) -> None:
         # A copy, since Sana's pipeline changes its tokenizer.
-        vars(self).update(inner=copy.deepcopy(tokenizer), unpadded=unpadded, cuts=[])
+        inner = copy.deepcopy(tokenizer if hasattr(tokenizer, "model_max_length") else tokenizer.tokenizer)
+        inner.chat_template = tokenizer.chat_template  # a processor's own
+        vars(self).update(inner=inner, unpadded=unpadded, cuts=[])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
