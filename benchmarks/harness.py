@@ -1,5 +1,6 @@
 """Timing rivals in turn, so that a machine's drift falls on all of them alike."""
 
+import gc
 import os
 import platform
 import statistics
@@ -49,6 +50,15 @@ def scratch() -> Iterator[Path]:
     )
     with tempfile.TemporaryDirectory(prefix="prebake-bench-") as folder:
         yield Path(folder)
+
+
+def evict(folder: Path) -> None:
+    gc.collect()  # pages stay while they are mapped
+    os.sync()
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def memory(field: str) -> int:

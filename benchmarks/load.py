@@ -7,8 +7,6 @@ A first epoch includes opening. Cold is a first epoch after the files are droppe
 """
 
 import argparse
-import gc
-import os
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -19,7 +17,7 @@ from typing import Any
 import numpy as np
 import rivals
 import torch
-from harness import interleave, rate, ratio, scratch, timed
+from harness import evict, interleave, rate, ratio, scratch, timed
 from PIL import Image
 
 import prebake
@@ -30,15 +28,6 @@ LIMIT = "in RAM, 1 thread"
 
 def drain(reader: rivals.Reader) -> None:
     deque(reader(), 0)
-
-
-def evict(folder: Path) -> None:
-    gc.collect()  # pages stay while they are mapped
-    os.sync()
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with open(path, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def ours(folder: Path, batch: int, **options: Any) -> rivals.Reader:

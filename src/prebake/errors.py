@@ -37,7 +37,10 @@ class NotFoundError(InputError, FileNotFoundError):
 
 
 class CorruptCacheError(PrebakeError, OSError):
-    """A file of the cache is damaged or missing."""
+    """A file of the cache is damaged or missing. `file` is its name within the cache, where it is known."""
+
+    file: str | None = None
+    cause = "the cache is damaged"
 
 
 class IncompleteCacheError(PrebakeError, FileNotFoundError):

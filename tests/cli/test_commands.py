@@ -6,7 +6,7 @@ import pytest
 from support.files import cli, fill, put, python, rows
 
 import prebake
-from prebake.builder import progress
+from prebake import _progress as progress
 
 
 def test_the_main_job(src, cache, saved, tmp_path):

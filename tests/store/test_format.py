@@ -86,7 +86,7 @@ def test_a_deleted_shard_is_named_and_a_build_encodes_only_that(cache):
     source = sources.Tensors({"x": torch.arange(9)})
     prebake.build(source, cache, shard_bytes=200)
     shards(cache)[0].unlink()
-    with pytest.raises(prebake.CorruptCacheError, match="Run the build again"):
+    with pytest.raises(prebake.CorruptCacheError, match="and then the build"):
         prebake.open(cache).to_dict()
     assert prebake.build(source, cache).reasons == {"x": {"lost or damaged": 3}}
     assert prebake.open(cache).to_dict()["x"].tolist() == list(range(9))

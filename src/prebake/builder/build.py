@@ -24,6 +24,7 @@ from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
 from prebake.sources.detect import as_source
 from prebake.store.destination import check_destination, claim, is_cache, recorded_precisions
+from prebake.store.hints import relative_hints
 from prebake.store.memo import Memo
 from prebake.store.schema import SPLITS
 from prebake.store.snapshot import Snapshot
@@ -98,7 +99,9 @@ def build(
                     plan.refresh(storage)
             report = announce(plan, storage, previous)
         if not dry_run:
-            claim(storage, {each.name: each.settings["precision"] for each in prepared if "precision" in each.settings})
+            precisions = {each.name: each.settings["precision"] for each in prepared if "precision" in each.settings}
+            places = {"": scan.root} | {each.name: each.folder for each in prepared}
+            claim(storage, precisions, relative_hints(storage, places))
             scan.memo.save(storage)
             encode_missing(plan, storage, recipe, target)
         with collector_paused():

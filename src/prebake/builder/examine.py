@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from prebake.builder.progress import Progress
+from prebake._progress import Progress
 from prebake.builder.threads import ahead
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, DIGEST, content_digest, make_record

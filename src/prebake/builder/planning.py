@@ -84,13 +84,16 @@ def make_plan(
     survey = take_survey(scan, encoders, framing)
     check_rejections(scan, recipe.max_rejected, len(survey.items))
     catalogs, unreadable = read_catalogs(storage, {encoder.fingerprint for encoder in encoders})
-    scan.warnings += [(path, "this shard is damaged, so its entries are not used") for path in unreadable]
+    scan.warnings += [
+        (path, "this shard is damaged and not used. `prebake verify --repair` saves its good entries")
+        for path in unreadable
+    ]
     plan = Plan(scan, survey, encoders, catalogs, retry=recipe.rehash)
     check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
     assign_splits(plan, recipe.val, recipe.seed)  # fails now, and not after hours, if it leaves no training rows
     for task in plan.tasks:
         scan.warnings += [(task.encoder.name, warning) for warning in task.encoder.warnings]
-        if any(shard.about != task.encoder.about for shard in task.catalog.shards):
+        if any(shard.about and shard.about != task.encoder.about for shard in task.catalog.shards):
             reason = "its source changed but its version did not, so stored entries are reused. To redo them, change it"
             scan.warnings.append((task.encoder.name, reason))
     return plan

@@ -15,8 +15,8 @@ from prebake.builder.rows import row_table
 from prebake.media.text import storable
 from prebake.store.catalog import key_bytes
 from prebake.store.index import make_index, write_index
-from prebake.store.parts import write_part, write_rows
-from prebake.store.schema import RESERVED, Content, EncoderRecord
+from prebake.store.parts import write_problems, write_rows
+from prebake.store.schema import RESERVED, Content, EncoderRecord, Notes
 from prebake.store.snapshot import Snapshot, commit
 from prebake.store.storage import Storage
 from prebake.store.tensor import Array
@@ -56,12 +56,9 @@ def publish(
         repeated=bool((rows["repeats"].to_numpy() != 1).any()),
         parts=write_rows(storage, rows),
     )
-    notes = {
-        "origins": {task.encoder.name: task.encoder.origin for task in plan.tasks if task.encoder.origin},
-        "rejected": len(plan.scan.rejected),
-        "warnings": len(warnings),
-        "problems": write_part(storage, _problems(sorted(plan.scan.rejected), warnings)),
-    }
+    problems = ([(storable(id), storable(why)) for id, why in some] for some in (sorted(plan.scan.rejected), warnings))
+    origins = {task.encoder.name: task.encoder.origin for task in plan.tasks if task.encoder.origin}
+    notes = Notes(origins, len(plan.scan.rejected), len(warnings), write_problems(storage, *problems))
     return commit(storage, content, notes, previous)
 
 
@@ -86,9 +83,3 @@ def _index(plan: Plan, task: Task) -> tuple[Indexed, EncoderRecord]:
         empty_key=task.keys[-1].as_py().hex() if indexed.has_empty else None,
     )
     return indexed, record
-
-
-def _problems(rejected: Problems, warnings: Problems) -> Any:
-    both = [*rejected, *warnings]
-    ids, reasons = (pa.array([storable(pair[side]) for pair in both], pa.large_string()) for side in (0, 1))
-    return pa.record_batch({"id": ids, "reason": reasons, "rejected": pa.array(np.arange(len(both)) < len(rejected))})

@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
+from prebake._progress import Progress
 from prebake.builder.inputs import load
 from prebake.builder.jobs import WINDOW, Job, ordered_jobs, passes
 from prebake.builder.lane import Lane, Pending, default_batch
 from prebake.builder.plan import Plan, Task
-from prebake.builder.progress import Progress
 from prebake.builder.recipe import Recipe
 from prebake.builder.rejections import check_rejections
 from prebake.builder.sink import Sink

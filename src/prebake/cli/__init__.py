@@ -7,6 +7,7 @@ import typer
 import prebake
 from prebake.cli.build import build
 from prebake.cli.info import info
+from prebake.cli.maintain import gc, report, verify
 
 app = typer.Typer(
     help="Encode a data set once, keep it safely, and train from it at memory speed.",
@@ -16,8 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(build)
-app.command()(info)
+for command in (build, info, verify, gc, report):
+    app.command()(command)
 
 
 def _version(asked: bool) -> None:

@@ -1,18 +1,17 @@
 """`prebake info`."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from rich.filesize import decimal
-from typer import Argument
 
-from prebake.cli.output import JsonFlag, reporting, say, say_json, say_table
+from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json, say_table
 from prebake.errors import counted, listed
 from prebake.inspection.names import bucket_name
 
 _MOST_ROWS = 20
 
 
-def info(cache: Annotated[str, Argument(show_default=False)], json: JsonFlag = False) -> None:
+def info(cache: CacheArgument, json: JsonFlag = False) -> None:
     """Show a cache's rows, columns, buckets and snapshots."""
     from prebake.inspection.info import describe
 

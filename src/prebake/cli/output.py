@@ -11,6 +11,7 @@ import typer
 
 from prebake.errors import InputError, PrebakeError, printable
 
+CacheArgument = Annotated[str, typer.Argument(show_default=False)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

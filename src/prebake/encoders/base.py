@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -97,6 +98,7 @@ class Prepared:
     native_size: Size | None = None
     model_bytes: int = 0  # an encoder with a model gets its batches on the device
     origin: str = ""
+    folder: Path | None = None  # of a VAE that a report could decode with
     about: Mapping[str, Any] = field(default_factory=dict)  # kept in its shards
     warnings: tuple[str, ...] = ()
 

@@ -1,5 +1,6 @@
 """VAE latents."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -58,7 +59,7 @@ class Latents(Encoder):
         return prepared
 
     def _prepare(self, setup: Setup) -> Prepared:
-        model = Model(_vae_of(self.vae), load_vae)
+        model = Model(vae_of(self.vae), load_vae)
         facts = model.facts(setup.memo, "latents 1", inspect_vae)
         rule = self._rule(facts)
         precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup, not facts["upcast"])
@@ -100,12 +101,13 @@ class Latents(Encoder):
             native_size=rule.size and (rule.size[0], rule.size[1]),
             model_bytes=facts["bytes"],
             origin=model.label,
+            folder=model.folder if model.location and os.path.isdir(model.location.name) else None,
             warnings=("this VAE asks not to be run in fp16, where it may overflow",) if overflows else (),
         )
         return self._adapt(prepared, rule)
 
 
-def _vae_of(given: Any) -> Any:
+def vae_of(given: Any) -> Any:
     location = as_location(given)
     if location and not location.subfolder and (location.settings() / "model_index.json").exists():
         return Location(location.name, "vae")

@@ -65,7 +65,9 @@ class Model:
         """What `inspect` says of the model, remembered under `topic` and the content of its files."""
         if not self.location:
             return inspect(self._object)
-        digests = [memo.recall(stamp_now(str(file)), partial(_file_digest, file)).hex() for file in self._files]
+        digests = [
+            memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file)).hex() for file in self._files
+        ]
         key = digest_of([topic, [file.name for file in self._files], digests])
 
         def compute() -> bytes:

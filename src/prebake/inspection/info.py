@@ -22,7 +22,7 @@ def describe(cache: PathLike) -> dict[str, Any]:
     encoders = []
     for record in content.encoders:
         shards = [size for _, size in snapshot.index(record).shards]
-        described = {"name": record.name, "model": notes["origins"].get(record.name), "fingerprint": record.fingerprint}
+        described = {"name": record.name, "model": notes.origins.get(record.name), "fingerprint": record.fingerprint}
         encoders.append(described | {"settings": record.identity, "shards": len(shards), "bytes": sum(shards)})
     return {
         "format": FORMAT,
@@ -36,8 +36,8 @@ def describe(cache: PathLike) -> dict[str, Any]:
         "buckets": [asdict(bucket) for bucket in content.buckets],
         "classes": content.classes,
         "metadata": content.metadata,
-        "rejected": notes["rejected"],
-        "warnings": notes["warnings"],
+        "rejected": notes.rejected,
+        "warnings": notes.warnings,
         "shards": len(sizes),
         "bytes": sum(sizes.values()),
         "snapshots": _history(storage),

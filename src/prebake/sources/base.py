@@ -80,6 +80,7 @@ class Scan:
     warnings: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how the layout was understood
     classes: list[str] = field(default_factory=list)
+    root: Path | None = None  # the folder that ids are relative to, if they are
     pixels_by_default: bool = False  # with no encoder named, store the pictures themselves
     stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
 

@@ -25,6 +25,7 @@ _HINTS |= dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions
 class Listing:
     def __init__(self, root: Path, scan: Scan, allow_outside: bool) -> None:
         self.root, self.scan, self._allow_outside = root, scan, allow_outside
+        scan.root = root
         self.items: dict[str, Item] = {}
         self.stems: dict[str, str] = {}  # by id
         self.tables: list[Path] = []

@@ -1,7 +1,7 @@
 """Telling a cache from someone else's folder, and claiming an empty one."""
 
-from prebake.errors import CorruptCacheError, InputError, listed
-from prebake.store.documents import read_document, write_document
+from prebake.errors import CorruptCacheError, InputError, NotFoundError, listed
+from prebake.store.documents import parsing, read_document, write_document
 from prebake.store.shard import shard_paths
 from prebake.store.storage import LOCK, TEMPORARY, Storage
 
@@ -14,7 +14,13 @@ _HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", 
 def is_cache(storage: Storage) -> bool:
     if storage.exists(BUILD_RECORD) or next(shard_paths(storage), None):
         return True
-    return storage.exists(MANIFEST) and b'"format"' in storage.read(MANIFEST, 0, 4096)
+    return storage.is_file(MANIFEST) and b'"format"' in storage.read(MANIFEST, 0, 4096)
+
+
+def require_cache(storage: Storage) -> None:
+    if not is_cache(storage):
+        cause = "is not a prebake cache" if storage.exists("") else "does not exist"
+        raise NotFoundError(f"{storage.label} {cause}. Check the path, or make it with `prebake build`.")
 
 
 def check_destination(storage: Storage) -> None:
@@ -35,10 +41,11 @@ def check_destination(storage: Storage) -> None:
 def recorded_precisions(storage: Storage) -> dict[str, str]:
     """Each encoder's precision in the last build that began."""
     try:
-        return dict(read_document(storage, BUILD_RECORD)["precisions"])
+        with parsing(storage, BUILD_RECORD):
+            return {name: str(each) for name, each in read_document(storage, BUILD_RECORD)["precisions"].items()}
     except CorruptCacheError:
         return {}
 
 
-def claim(storage: Storage, precisions: dict[str, str]) -> None:
-    write_document(storage, BUILD_RECORD, {"precisions": precisions})
+def claim(storage: Storage, precisions: dict[str, str], hints: dict[str, str]) -> None:
+    write_document(storage, BUILD_RECORD, {"precisions": precisions, "hints": hints})

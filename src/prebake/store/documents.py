@@ -11,6 +11,7 @@ import xxhash
 from prebake.errors import CorruptCacheError, InputError, PrebakeError, gist
 from prebake.store.storage import Storage
 
+REMEDY = "Run `prebake verify --repair` and then the build, which encodes only what is lost."
 FORMAT = 1
 DIGEST = "[0-9a-f]{32}"
 
@@ -27,10 +28,9 @@ def checked_digest(value: str) -> str:
 
 
 def damaged(storage: Storage, name: str, cause: str) -> CorruptCacheError:
-    return CorruptCacheError(
-        f"{storage.describe(name)}: {cause}. Restore it from a copy, or delete it and run the build "
-        "again, which encodes only what is lost."
-    )
+    error = CorruptCacheError(f"{storage.describe(name)}: {cause}. {REMEDY}")
+    error.file, error.cause = name, cause
+    return error
 
 
 @contextmanager
@@ -54,7 +54,7 @@ def write_document(storage: Storage, name: str, body: dict[str, Any]) -> None:
 def read_document(storage: Storage, name: str) -> dict[str, Any]:
     with parsing(storage, name):
         body: dict[str, Any] = json.loads(storage.read(name))
-        if body["format"] > FORMAT:
+        if type(body["format"]) is int and body["format"] > FORMAT:
             raise InputError(
                 f"{storage.describe(name)}: the cache has format {body['format']}, and this prebake reads "
                 f"up to format {FORMAT}. Upgrade prebake."

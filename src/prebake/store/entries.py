@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from prebake.errors import CorruptCacheError, printable
-from prebake.store.documents import damaged
+from prebake.store.documents import REMEDY, damaged
 from prebake.store.index import FieldIndex, Index, index_path
 from prebake.store.readers import MappedReader, PositionedReader, Reader
 from prebake.store.schema import EncoderRecord
@@ -70,7 +70,8 @@ class Entries:
         except FileNotFoundError:
             pass
         # gc or a repair may have moved the entries. Failing that, the shards themselves have the last word.
-        for locate in (self._snapshot.index, self._snapshot.reindex):
+        self._snapshot.require()
+        for locate in (self._snapshot.index, self._snapshot.index, self._snapshot.reindex, self._snapshot.index):
             self._located = _Located(self._snapshot, locate(self._record), self._mapped)
             with suppress(FileNotFoundError):
                 return self._read(self._located, name, slots, length)
@@ -109,7 +110,7 @@ class Entries:
         if shards.min() < 0:
             raise CorruptCacheError(
                 f"{self._snapshot.storage.label}: {self._name(slots[shards.argmin()])} is in no shard "
-                "(was one deleted or damaged?). Run the build again, which encodes only what is lost."
+                f"(was one deleted or damaged?). {REMEDY}"
             )
         numbers, places = np.unique(shards, return_inverse=True)
         limits = np.array([located.reader.open(number) for number in numbers.tolist()])[places]

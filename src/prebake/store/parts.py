@@ -1,5 +1,6 @@
 """Tables stored as content-addressed Arrow files."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from prebake.store.checks import check_rows
 from prebake.store.documents import parsing
 from prebake.store.schema import SPLITS, Content, Part
 from prebake.store.slots import Slots
@@ -53,6 +55,13 @@ def read_part(storage: Storage, digest: str) -> Any:
         return parse_arrow(content)
 
 
+def write_problems(storage: Storage, rejected: Sequence[tuple[str, str]], warnings: Sequence[tuple[str, str]]) -> str:
+    both = [*rejected, *warnings]
+    ids, reasons = (pa.array([pair[side] for pair in both], pa.large_string()) for side in (0, 1))
+    flags = pa.array(np.arange(len(both)) < len(rejected))
+    return write_part(storage, pa.record_batch({"id": ids, "reason": reasons, "rejected": flags}))
+
+
 def write_rows(storage: Storage, rows: Any) -> list[Part]:
     """Cut where an id's hash says so: then an added or edited row rewrites one part, not all after it."""
     hashes = np.array([xxhash.xxh32_intdigest(id) for id in rows["id"].cast(pa.large_binary()).to_pylist()])
@@ -72,8 +81,14 @@ def write_rows(storage: Storage, rows: Any) -> list[Part]:
 class Rows:
     """A snapshot's rows. Parts are mapped and checked on first use."""
 
-    def __init__(self, storage: Storage, content: Content) -> None:
-        self._storage, self._content = storage, content
+    def __init__(self, storage: Storage, content: Content, require: Callable[[], None]) -> None:
+        """`require` raises if the snapshot is gone, which is a better reason than that a part is."""
+        self._storage, self._content, self._require = storage, content, require
+        require()
+        for part in content.parts:
+            with parsing(storage, part_path(part.digest)):
+                if sum(part.splits) > storage.size(part_path(part.digest)):
+                    raise ValueError("it is too small for its rows")
         self._starts = np.cumsum([0, *(sum(part.splits) for part in content.parts)])
         self._parts: dict[int, Any] = {}
         self._numbers: dict[str, Array] = {}
@@ -83,11 +98,11 @@ class Rows:
 
     def part(self, number: int) -> Any:
         if number not in self._parts:
+            self._require()
             part = self._content.parts[number]
             batch = read_part(self._storage, part.digest)
             with parsing(self._storage, part_path(part.digest)):
-                if len(batch) != sum(part.splits):
-                    raise ValueError("it has the wrong number of rows")
+                check_rows(batch, part, self._content)
             self._parts[number] = batch
         return self._parts[number]
 

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from prebake.store.documents import checked_digest
-from prebake.store.slots import VARIES, Varies
-from prebake.store.tensor import DTYPES
+from prebake.store.slots import Varies
 
 SPLITS = ("train", "val", "test")
 # Keys of a batch that no column may take.
@@ -57,20 +55,6 @@ class Column:
     unconditional: Literal["empty", "zeros"] | None = None
     codec: str = "raw"
 
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Column":
-        padding, normalisation = data["padding"], data["normalisation"]
-        nested: dict[str, Any] = {
-            "padding": padding and Padding(**padding),
-            "normalisation": normalisation and Normalisation(**normalisation),
-        }
-        column = cls(**data | nested)
-        if column.dtype not in DTYPES or column.varies not in VARIES or column.codec != "raw":
-            raise ValueError(f"column {column.name} is of an unknown kind")
-        if column.padding and column.padding.axis != 0:
-            raise ValueError(f"column {column.name} is ragged along an unknown axis")
-        return column
-
 
 @dataclass(frozen=True)
 class EncoderRecord:
@@ -115,18 +99,15 @@ class Content:
     repeated: bool
     parts: list[Part]
 
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Content":
-        nested: dict[str, Any] = {
-            "encoders": [EncoderRecord(**record) for record in data["encoders"]],
-            "columns": [Column.parse(column) for column in data["columns"]],
-            "buckets": [Bucket(**bucket) for bucket in data["buckets"]],
-            "parts": [Part(**part) for part in data["parts"]],
-        }
-        content = cls(**data | nested)
-        for digest in [part.digest for part in content.parts] + [each.keys for each in content.encoders]:
-            checked_digest(digest)
-        return content
-
     def split_sizes(self) -> dict[str, int]:
         return {name: sum(part.splits[code] for part in self.parts) for code, name in enumerate(SPLITS)}
+
+
+@dataclass(frozen=True)
+class Notes:
+    """About the build. The snapshot's id does not cover them."""
+
+    origins: dict[str, str]  # the model's name, by encoder
+    rejected: int
+    warnings: int
+    problems: str  # the digest of the part that lists them

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from prebake.store.container import Header, entry_bytes, header_length, parse_header
-from prebake.store.documents import DIGEST, parsing
+from prebake.store.documents import DIGEST, checked_digest, parsing
 from prebake.store.storage import Storage
 from prebake.store.tensor import Array
 
@@ -47,13 +47,16 @@ def shard_paths(storage: Storage) -> Iterator[str]:
         yield from filter(SHARD_PATH.fullmatch, paths)
 
 
-def read_shard(storage: Storage, path: str, fingerprints: Collection[str]) -> Shard | None:
-    """The shard's table, checked against its name, or None if it is another encoder's."""
+def read_shard(storage: Storage, path: str, fingerprints: Collection[str] | None, whole: bool = True) -> Shard | None:
+    """The shard's table, checked against its name, or None if it is another encoder's.
+
+    With `whole`, the file must also have the size that its table gives.
+    """
     with parsing(storage, path):
         header = parse_header(storage.read(path, 0, header_length(storage.read(path, 0, 8))))
-        if header.metadata["fingerprint"] not in fingerprints:
+        if fingerprints is not None and header.metadata["fingerprint"] not in fingerprints:
             return None
-        if storage.size(path) != header.size:
+        if whole and storage.size(path) != header.size:
             raise ValueError(f"it should have {header.size:,} bytes")
         front = storage.read(path, 0, _table_end(header))
         if not path.endswith(f"/{xxhash.xxh3_128_hexdigest(front)}.safetensors"):
@@ -68,8 +71,13 @@ def _table_end(header: Header) -> int:
 def parse_shard(path: str, front: bytes) -> Shard:
     """`front` is the header and the table: all that precedes the entries' data."""
     header = parse_header(front)
-    spans, texts = header.spans, json.loads(header.metadata["notes"])
-    keys = spans["keys"].view(front).reshape(-1, 16)
+    spans, texts = header.spans, list(map(str, json.loads(header.metadata["notes"])))
+    for name, span in spans.items():
+        kind = "uint8" if name.endswith("keys") else "uint64" if name.endswith(".checksums") else "int64"
+        rank = 2 if name.endswith(("keys", ".shapes")) else 1
+        if not name.endswith(".data") and (span.dtype, len(span.shape)) != (kind, rank):
+            raise ValueError(f"{name} is of the wrong type")
+    keys = spans["keys"].view(front).reshape(spans["keys"].shape[0], 16)
     fields = {}
     for name in json.loads(header.metadata["fields"]):
         data = spans[f"{name}.data"]
@@ -78,12 +86,12 @@ def parse_shard(path: str, front: bytes) -> Shard:
         if not len(keys) == len(shapes) == len(checksums) or sizes.sum() != data.stop - data.start:
             raise ValueError(f"the table does not fit {name}.data")
         fields[name] = FieldTable(data.dtype, shapes, data.start + np.cumsum(sizes) - sizes, checksums)
-    rejected = zip(spans["rejected_keys"].view(front), spans["rejected_notes"].view(front), strict=True)
+    rejected = zip(spans["rejected_keys"].view(front).reshape(-1, 16), spans["rejected_notes"].view(front), strict=True)
     return Shard(
         path=path,
         size=header.size,
-        fingerprint=header.metadata["fingerprint"],
-        about=json.loads(header.metadata["about"]),
+        fingerprint=checked_digest(header.metadata["fingerprint"]),
+        about=dict(json.loads(header.metadata["about"])),
         keys=keys,
         notes=[texts[note] for note in spans["notes"].view(front).reshape(len(keys)).tolist()],
         fields=fields,

@@ -3,18 +3,28 @@
 import re
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow.compute as pc
 
-from prebake.errors import CorruptCacheError, IncompleteCacheError, NotFoundError, listed
-from prebake.store.catalog import key_array, key_bytes, read_catalogs
-from prebake.store.destination import MANIFEST, is_cache
-from prebake.store.documents import DIGEST, checked_digest, damaged, digest_of, parsing, read_document, write_document
+from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
+from prebake.store.catalog import Keys, key_array, key_bytes, read_catalogs
+from prebake.store.checks import parse_as, parse_content
+from prebake.store.destination import MANIFEST, require_cache
+from prebake.store.documents import (
+    DIGEST,
+    REMEDY,
+    checked_digest,
+    damaged,
+    digest_of,
+    parsing,
+    read_document,
+    write_document,
+)
 from prebake.store.index import Index, make_index, read_index
 from prebake.store.parts import Rows
-from prebake.store.schema import Content, EncoderRecord
+from prebake.store.schema import Content, EncoderRecord, Notes
 from prebake.store.storage import Storage
 
 
@@ -24,11 +34,19 @@ class Snapshot:
     id: str
     content: Content
     committed: str  # UTC, ISO 8601
-    notes: dict[str, Any]  # about the build; the id does not cover them
+    notes: Notes
 
     @cached_property
     def rows(self) -> Rows:
-        return Rows(self.storage, self.content)
+        return Rows(self.storage, self.content, partial(_require, self.storage, self.id))
+
+    def require(self) -> None:
+        _require(self.storage, self.id)
+
+    def keys(self, encoder: EncoderRecord) -> Keys:
+        """One for each slot."""
+        chunks = pc.list_flatten(self.rows.table()[f"keys:{encoder.name}"]).chunks
+        return key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex(encoder.empty_key or ""))
 
     def index(self, encoder: EncoderRecord) -> Index:
         try:
@@ -36,31 +54,50 @@ class Snapshot:
         except CorruptCacheError:
             return self.reindex(encoder)
 
+    def reindex(self, encoder: EncoderRecord) -> Index:
+        """The index as the shards have it now."""
+        self.require()
+        catalogs, unreadable = read_catalogs(self.storage, [encoder.fingerprint])
+        entries = catalogs[encoder.fingerprint].find(self.keys(encoder))
+        if entries.max() < 0:
+            lost = f"{self.storage.label}: the shards of {encoder.name} are missing. {REMEDY}"
+            raise next(iter(unreadable.values()), CorruptCacheError(lost))
+        try:
+            return self._fitting(encoder, make_index(encoder.name, catalogs[encoder.fingerprint], entries))
+        except EncoderError as error:
+            raise self._misfit(encoder) from error
+
     def _fitting(self, encoder: EncoderRecord, index: Index) -> Index:
         columns = [column for column in self.content.columns if column.encoder == encoder.name]
         found = {name: (field.dtype, field.shapes.shape[1]) for name, field in index.fields.items()}
-        if found != {column.field: (column.dtype, len(column.shape)) for column in columns}:
-            raise damaged(self.storage, _path(self.id), f"it does not describe the entries of {encoder.name}")
+        slots = self.rows.slots.count(encoder.varies) + bool(encoder.empty_key)
+        described = {column.field: (column.dtype, len(column.shape)) for column in columns}
+        if found != described or not slots == encoder.slots == len(index.shard_ids):
+            raise self._misfit(encoder)
+        for column in columns if index.shard_ids.min() >= 0 else ():
+            padding = column.padding
+            if padding and not padding.exact and padding.length != index.fields[column.field].shapes[:, 0].max():
+                raise self._misfit(encoder)
         return index
 
-    def reindex(self, encoder: EncoderRecord) -> Index:
-        """The index as the shards have it now."""
-        chunks = pc.list_flatten(self.rows.table()[f"keys:{encoder.name}"]).chunks
-        keys = key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex(encoder.empty_key or ""))
-        catalogs, unreadable = read_catalogs(self.storage, [encoder.fingerprint])
-        entries = catalogs[encoder.fingerprint].find(keys)
-        if entries.max() < 0:
-            lost = f"{self.storage.label}: the shards of {encoder.name} are missing. Run the build again."
-            raise next(iter(unreadable.values()), CorruptCacheError(lost))
-        return self._fitting(encoder, make_index(encoder.name, catalogs[encoder.fingerprint], entries))
+    def _misfit(self, encoder: EncoderRecord) -> CorruptCacheError:
+        return damaged(self.storage, snapshot_path(self.id), f"it does not describe the entries of {encoder.name}")
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process maps the parts for itself.
         return {name: value for name, value in vars(self).items() if name != "rows"}
 
 
-def _path(id: str) -> str:
+def snapshot_path(id: str) -> str:
     return f"snapshots/{id}.json"
+
+
+def _require(storage: Storage, id: str) -> None:
+    if not storage.exists(snapshot_path(id)):
+        raise NotFoundError(
+            f"{storage.label}: the snapshot {id[:12]} was dropped while it was being read. "
+            "Open the cache again, and give `gc --keep` room for the snapshots that are in use."
+        )
 
 
 def snapshot_ids(storage: Storage) -> list[str]:
@@ -68,12 +105,11 @@ def snapshot_ids(storage: Storage) -> list[str]:
 
 
 def current_id(storage: Storage) -> str:
-    if not is_cache(storage):
-        cause = "is not a prebake cache" if storage.exists("") else "does not exist"
-        raise NotFoundError(f"{storage.label} {cause}. Check the path, or make it with `prebake build`.")
-    if not storage.exists(MANIFEST) and not snapshot_ids(storage):
+    require_cache(storage)
+    if not storage.exists(MANIFEST):
+        lost = f", or its {MANIFEST} is lost (`prebake verify --repair` restores that)" * bool(snapshot_ids(storage))
         raise IncompleteCacheError(
-            f"{storage.label}: its first build has not finished. "
+            f"{storage.label}: its first build has not finished{lost}. "
             "Run the same build again, which goes on from where it stopped."
         )
     with parsing(storage, MANIFEST):
@@ -95,18 +131,24 @@ def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
 
 
 def _read(storage: Storage, id: str) -> Snapshot:
-    with parsing(storage, _path(id)):
-        body = read_document(storage, _path(id))
+    with parsing(storage, snapshot_path(id)):
+        body = read_document(storage, snapshot_path(id))
         if digest_of(body["content"]) != id:
             raise ValueError("its content does not match its name")
-        return Snapshot(storage, id, Content.parse(body["content"]), body["committed"], body["notes"])
+        notes = parse_as(Notes, body["notes"])
+        checked_digest(notes.problems)
+        return Snapshot(storage, id, parse_content(body["content"]), parse_as(str, body["committed"]), notes)
 
 
-def commit(storage: Storage, content: Content, notes: dict[str, Any], previous: Snapshot | None) -> str:
+def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str) -> None:
+    body = {"committed": when, "notes": asdict(notes), "content": asdict(content)}
+    write_document(storage, snapshot_path(digest_of(body["content"])), body)
+
+
+def commit(storage: Storage, content: Content, notes: Notes, previous: Snapshot | None) -> str:
     """Make `content` current. Its parts, indexes and shards must be on disk already."""
-    described = asdict(content)
-    id = digest_of(described)
+    id = digest_of(asdict(content))
     when = previous.committed if previous and previous.id == id else datetime.now(UTC).isoformat()
-    write_document(storage, _path(id), {"committed": when, "notes": notes, "content": described})
+    write_snapshot(storage, content, notes, when)
     write_document(storage, MANIFEST, {"snapshot": id})
     return id

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -45,9 +46,19 @@ class Storage:
     def exists(self, name: str) -> bool:
         return os.path.exists(self.path(name))
 
+    def is_file(self, name: str) -> bool:
+        return os.path.isfile(self.path(name))
+
+    def changes(self) -> list[Any]:
+        """A value that differs once a shard or a snapshot has come or gone."""
+        return [self.names(folder) for folder in ("snapshots", *(f"shards/{name}" for name in self.names("shards")))]
+
     def size(self, name: str) -> int:
         with self.reading(name):
-            return os.stat(self.path(name)).st_size
+            state = os.stat(self.path(name))
+        if not stat.S_ISREG(state.st_mode):  # a pipe or a device would never end
+            raise FileNotFoundError(self.describe(name))
+        return state.st_size
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -57,12 +68,14 @@ class Storage:
             return []
 
     def read(self, name: str, start: int = 0, length: int = -1) -> bytes:
+        left = max(self.size(name) - start, 0)
         with self.reading(name), open(self.path(name), "rb") as file:
-            file.seek(start)
-            return file.read(length)
+            file.seek(start if left else 0)
+            return file.read(left if length < 0 else min(length, left))
 
     def map(self, name: str) -> Any:
         """The file as a read-only Arrow buffer, which unlike `mmap` keeps no descriptor open."""
+        self.size(name)
         with self.reading(name), pa.memory_map(self.path(name)) as file:
             return file.read_buffer()
 
@@ -72,8 +85,8 @@ class Storage:
         partial = self.root / TEMPORARY / f"{uuid.uuid4().hex}.partial"
         try:
             with self.writing(name):
-                _make_folder(partial.parent)
-                _make_folder(target.parent)
+                _make_folder(self._inside(partial.parent))
+                _make_folder(self._inside(target.parent))
                 with open(partial, "xb") as file:
                     for chunk in chunks:
                         file.write(chunk)
@@ -87,12 +100,24 @@ class Storage:
 
     def ensure(self, name: str, content: bytes) -> None:
         """Write a file unless it already holds exactly `content`."""
-        if not (self.exists(name) and self.read(name) == content):
+        if not (self.is_file(name) and self.read(name) == content):
             self.write(name, [content])
+
+    def delete(self, name: str) -> None:
+        target = Path(self.path(name))
+        with self.writing(name), suppress(FileNotFoundError):
+            os.unlink(self._inside(target.parent) / target.name)
+            _sync_folder(target.parent)
+
+    def _inside(self, path: Path) -> Path:
+        """Links are followed for reading, where checksums vouch for what is found, but never for a change."""
+        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root)):
+            raise StorageError(f"{path} is a link out of the cache, so nothing is changed there. Move its files in.")
+        return path
 
     def spool(self) -> IO[bytes]:
         """Nameless scratch space on the cache's own disk, since the system's is often memory."""
-        _make_folder(self.root / TEMPORARY)
+        _make_folder(self._inside(self.root / TEMPORARY))
         return tempfile.SpooledTemporaryFile(4 << 20, dir=self.path(TEMPORARY))
 
     @contextmanager
@@ -100,13 +125,13 @@ class Storage:
         """Exclude other writers. The system releases the lock of a process that dies."""
         import filelock
 
-        lock = filelock.FileLock(self.path(LOCK))
+        lock = filelock.FileLock(self._inside(self.root / LOCK))
         with self.writing(LOCK):
             _make_folder(self.root)
             try:
                 lock.acquire(blocking=False)
             except filelock.Timeout:
-                _log.warning("%s: another build is running. Waiting for it.", printable(self.label))
+                _log.warning("%s: another build or gc is running. Waiting for it.", printable(self.label))
                 lock.acquire()
         try:
             yield

@@ -39,7 +39,10 @@ class _Field:
 class ShardWriter:
     """Data is spooled to disk as it comes, so memory holds only the table. For one thread at a time."""
 
-    def __init__(self, storage: Storage, name: str, fingerprint: str, about: Mapping[str, Any], limit: int) -> None:
+    def __init__(
+        self, storage: Storage, name: str, fingerprint: str, about: Mapping[str, Any], limit: int, timed: bool = True
+    ) -> None:
+        self._seconds = SHARD_SECONDS if timed else math.inf
         self.sealed: list[Shard] = []
         self._storage, self._name, self._limit = storage, name, limit
         self._metadata = {"format": str(FORMAT), "fingerprint": fingerprint, "about": json.dumps(about)}
@@ -93,7 +96,7 @@ class ShardWriter:
 
     def _grew(self) -> None:
         self._bytes += _ENTRY_OVERHEAD
-        self._deadline = min(self._deadline, time.monotonic() + SHARD_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + self._seconds)
         self.seal_if_due()
 
     def _check_layout(self, tensors: Mapping[str, RawTensor]) -> None:

@@ -1,0 +1,100 @@
+"""`prebake verify`, `prebake gc` and `prebake report`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+from typer import Option
+
+from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json
+from prebake.errors import counted, listed
+
+if TYPE_CHECKING:
+    from prebake.inspection.collect import Collection
+    from prebake.inspection.verify import Verdict
+
+_MOST_LINES = 20
+
+
+def verify(
+    cache: CacheArgument,
+    repair: Annotated[bool, Option("--repair", help="Keep what is good, and remove what is not.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Check every entry, shard and snapshot. Exits with 1 unless the cache is whole."""
+    from prebake.inspection.repair import verify
+
+    with reporting():
+        verdict = verify(cache, repair)
+    if json:
+        say_json(asdict(verdict))
+    else:
+        _show_verdict(cache, verdict, repair)
+    raise typer.Exit(not verdict.ok)
+
+
+def _show_verdict(cache: str, verdict: "Verdict", repair: bool) -> None:
+    for label, pairs in (("repaired", verdict.repaired), ("damaged", verdict.damaged)):
+        for path, text in pairs[:_MOST_LINES]:
+            say(f"{label} {path}: {text}")
+        if len(pairs) > _MOST_LINES:
+            say(f"... and {len(pairs) - _MOST_LINES:,} more (see --json)")
+    for encoder in sorted({encoder for _, encoder in verdict.rows}):
+        ids = [id for id, name in verdict.rows if name == encoder]
+        say(f"{encoder} cannot be read for {counted(len(ids), 'row')}: {listed(ids, _MOST_LINES)}")
+    for id, count in verdict.older.items():
+        say(f"the older snapshot {id[:12]} lacks {counted(count, 'entry', 'entries')}")
+    if verdict.ok:
+        advice = "All is well."
+    elif verdict.damaged and not repair:
+        advice = "Run this with --repair, and then the build again, which encodes only what is lost."
+    else:
+        advice = "Run the build again, which encodes only what is missing."
+    checked = f"{counted(verdict.entries, 'entry', 'entries')} in {counted(verdict.shards, 'shard')}"
+    say(f"{cache}: checked {checked} ({decimal(verdict.bytes)}). {advice}")
+
+
+def gc(
+    cache: CacheArgument,
+    keep: Annotated[int | None, Option(min=1, metavar="N", help="Drop all but the newest N snapshots.")] = None,
+    unfinished: Annotated[bool, Option("--unfinished", help="Drop the work of builds that did not finish.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be done.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Compact small or mostly dead shards, and free what is no longer needed."""
+    from prebake.inspection.collect import collect
+
+    with reporting():
+        done = collect(cache, keep, unfinished, dry_run)
+    if json:
+        say_json(asdict(done))
+    else:
+        _show_collection(cache, done)
+
+
+def _show_collection(cache: str, done: "Collection") -> None:
+    verbs = ("would compact", "drop", "free") if done.dry_run else ("compacted", "dropped", "freed")
+    shards, snapshots = counted(done.shards_rewritten, "shard"), counted(len(done.snapshots_dropped), "snapshot")
+    say(f"{cache}: {verbs[0]} {shards}, {verbs[1]} {snapshots} and {verbs[2]} about {decimal(done.freed_bytes)}.")
+    if older := len(done.snapshots_kept[1:]):
+        say(f"--keep 1 would drop {counted(older, 'older snapshot')} and free {decimal(done.old_snapshot_bytes)} more.")
+    if done.unfinished_bytes:
+        say(f"--unfinished would free {decimal(done.unfinished_bytes)} more, of work that no snapshot uses.")
+
+
+def report(
+    cache: CacheArgument,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
+    rows: Annotated[int, Option(min=1, metavar="N", help="Show a sample of this many rows.")] = 120,
+    source: Annotated[str | None, Option(metavar="PATH", help="Where the pictures are now.")] = None,
+    vae: Annotated[str | None, Option(metavar="M", help="Decode the latents with this VAE.")] = None,
+    snapshot: Annotated[str | None, Option(metavar="ID", help="Default: the current one.")] = None,
+) -> None:
+    """Write one self-contained HTML page that shows what the model will see."""
+    with reporting():
+        from prebake.inspection.report.page import write_report
+
+        size = write_report(cache, output, rows, source, vae, snapshot)
+    say(f"{output}: {decimal(size)}")

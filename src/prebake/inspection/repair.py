@@ -1,0 +1,111 @@
+"""Keeping all that is good of a damaged cache, so that the next build encodes only the rest."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from prebake.errors import CorruptCacheError, counted
+from prebake.inspection.inventory import rewrite_indexes
+from prebake.inspection.verify import Findings, Verdict, examine
+from prebake.store.catalog import key_bytes
+from prebake.store.copying import good_entries, rewrite
+from prebake.store.destination import BUILD_RECORD, MANIFEST, claim, require_cache
+from prebake.store.documents import write_document
+from prebake.store.index import read_index
+from prebake.store.parts import part_path, write_problems
+from prebake.store.shard import SHARD_PATH, FieldTable, Shard
+from prebake.store.snapshot import Snapshot, write_snapshot
+from prebake.store.storage import PathLike, Storage
+
+
+def verify(cache: PathLike, repair: bool = False) -> Verdict:
+    storage = Storage(cache)
+    require_cache(storage)
+    if not repair:
+        # Checking takes no lock, so that a read-only cache can be checked. A gc may move files meanwhile.
+        with suppress(FileNotFoundError):  # which a dropped snapshot is too
+            before = storage.changes()
+            verdict = examine(storage).verdict
+            if verdict.ok or storage.changes() == before:
+                return verdict
+    with storage.lock():
+        findings = examine(storage)
+        if not repair or not (findings.inventory.damage or findings.verdict.rows):
+            return findings.verdict
+        done = _repair(storage, findings)
+        return replace(examine(storage).verdict, repaired=sorted(done.items()))
+
+
+def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
+    """Whatever is worth keeping is written before anything is deleted."""
+    inventory, done = findings.inventory, {}
+    shards = [shard for shard in inventory.shards if shard.path not in inventory.damage]
+    for path in filter(SHARD_PATH.fullmatch, inventory.damage):
+        saved = [each for view in _views(storage, path, findings) for each in _salvage(storage, view)]
+        done[path] = f"kept {counted(sum(len(shard.keys) for shard in saved), 'good entry', 'good entries')}"
+        shards += saved
+    rewrite_indexes(storage, inventory.snapshots, shards)
+    for snapshot in inventory.snapshots:
+        if (path := part_path(snapshot.notes.problems)) in inventory.damage:
+            notes = replace(snapshot.notes, problems=write_problems(storage, [], []))
+            write_snapshot(storage, snapshot.content, notes, snapshot.committed)
+            done[path] = "the list of problems is lost until the next build"
+    if BUILD_RECORD in inventory.damage:
+        claim(storage, {}, {})
+        done[BUILD_RECORD] = "written anew"
+    done |= _repair_manifest(storage, findings)
+    rewritten = {shard.path for shard in shards} | {MANIFEST, BUILD_RECORD, part_path(write_problems(storage, [], []))}
+    for path in inventory.damage:
+        if path.startswith("index/"):
+            done[path] = "made again from the shards"
+        elif path not in rewritten:
+            storage.delete(path)
+            done.setdefault(path, "removed")
+    return done
+
+
+def _repair_manifest(storage: Storage, findings: Findings) -> dict[str, str]:
+    inventory = findings.inventory
+    if MANIFEST not in inventory.damage:
+        return {}
+    # If a snapshot is unreadable, it may be the newest, and an older one would serve stale rows.
+    if not inventory.snapshots or any(path.endswith(".json") and "/" in path for path in inventory.damage):
+        write_document(storage, MANIFEST, {"snapshot": "0" * 32})
+        return {MANIFEST: "it is not known which snapshot was current"}
+    write_document(storage, MANIFEST, {"snapshot": inventory.snapshots[0].id})
+    return {MANIFEST: f"now names the newest snapshot, {inventory.snapshots[0].id[:12]}"}
+
+
+def _salvage(storage: Storage, shard: Shard) -> list[Shard]:
+    numbers = np.flatnonzero(good_entries(storage, shard)).tolist()
+    return rewrite(storage, shard, ((shard, number) for number in numbers), shard.rejected)
+
+
+def _views(storage: Storage, path: str, findings: Findings) -> Iterator[Shard]:
+    """The shard's own table or, if that is what is damaged, as much of it as the indexes know."""
+    if whole := [shard for shard in findings.inventory.shards if shard.path == path]:
+        yield from whole
+        return
+    seen: set[bytes] = set()
+    for snapshot in findings.inventory.snapshots if storage.is_file(path) else ():
+        yield from _indexed(storage, path, snapshot, seen)
+
+
+def _indexed(storage: Storage, path: str, snapshot: Snapshot, seen: set[bytes]) -> Iterator[Shard]:
+    for record in snapshot.content.encoders:
+        with suppress(CorruptCacheError):
+            index = read_index(storage, record.keys, record.slots)
+            numbers = [number for number, (listed, _) in enumerate(index.shards) if listed == path]
+            keys = np.frombuffer(key_bytes(snapshot.keys(record)), np.uint8).reshape(-1, 16)
+            found = {keys[slot].tobytes(): slot for slot in np.flatnonzero(np.isin(index.shard_ids, numbers))}
+            slots = [slot for key, slot in found.items() if key not in seen]
+            seen |= found.keys()
+            fields = {
+                name: FieldTable(
+                    each.dtype, each.shapes[each.shape_ids[slots]], each.offsets[slots], each.checksums[slots]
+                )
+                for name, each in index.fields.items()
+            }
+            yield Shard(path, 0, record.fingerprint, {}, keys[slots], [""] * len(slots), fields, {})

@@ -1,0 +1,42 @@
+"""Where this machine last found a cache's source and models. Only the report asks."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from prebake.errors import PrebakeError
+from prebake.store.destination import BUILD_RECORD
+from prebake.store.documents import read_document
+from prebake.store.memo import Memo, stamp_now
+from prebake.store.storage import Storage
+
+
+def relative_hints(storage: Storage, places: Mapping[str, Path | None]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, place in places.items():
+        with suppress(ValueError):  # on another drive
+            found |= {name: Path(os.path.relpath(place, storage.root)).as_posix()} if place else {}
+    return found
+
+
+class Hints:
+    """A hint may be a stranger's, so it leads only to files that the memo knows by their inode and times."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def known_file(self, hint: str, name: str) -> Path | None:
+        with suppress(OSError, PrebakeError, LookupError, TypeError, ValueError):
+            path = os.path.abspath(os.path.join(self._storage.root, self._hints[hint], name))
+            return Path(path) if self._memo.get(stamp_now(path)) else None
+        return None
+
+    @cached_property
+    def _hints(self) -> dict[str, str]:
+        return dict(read_document(self._storage, BUILD_RECORD)["hints"])
+
+    @cached_property
+    def _memo(self) -> Memo:
+        return Memo.load(self._storage)

@@ -1,0 +1,165 @@
+import base64
+import io
+import json
+import os
+import re
+import shutil
+from html import unescape
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import models, pipelines
+from support.damage import flip, sign
+from support.files import cli, fill, put, shards
+from support.videos import film
+
+import prebake
+from prebake import encoders, sources
+
+HOSTILE = "</p><script>window.broken=1</script><img src=x onerror='window.broken=1'>\"&amp;\x1b[2J"
+
+
+def report(cache, *flags):
+    result = cli("report", cache, "-o", cache.parent / "page.html", *flags)
+    assert result.exit_code == 0, result.stderr
+    return (cache.parent / "page.html").read_text(encoding="utf-8")
+
+
+def pictures(page, label):
+    found = re.findall(rf'src="data:image/webp;base64,([^"]*)" alt="{label}"', page)
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(each))).convert("RGB")).astype(int) for each in found]
+
+
+def test_the_crop_is_shown_while_the_source_is_what_was_encoded(src, cache, saved, tmp_path):
+    stripes = np.zeros((64, 192, 3), np.uint8)
+    stripes[:, 64:128, 1] = 200
+    put(src / "a.png", stripes)
+    wanted = [encoders.from_pipeline(saved / "sd"), encoders.Features(saved / "dinov2")]
+    prebake.build(src, cache, encoders=wanted, size=64)
+    prebake.build(src, cache, encoders=wanted, size=64)  # by now the file is old enough for the memo
+    page = report(cache)
+    assert np.abs(pictures(page, "crop")[0] - (0, 200, 0)).max() < 5
+    assert [pictures(page, label)[0].shape for label in ("latents, decoded", "features")] == [(64, 64, 3), (8, 8, 3)]
+    moved = src.rename(tmp_path / "moved")
+    assert not pictures(report(cache), "crop")
+    assert pictures(report(cache, "--source", moved), "crop")
+    put(moved / "a.png", 0)
+    assert not pictures(report(cache, "--source", moved), "crop")
+
+
+def test_a_copied_caches_hints_lead_nowhere_new(src, cache, tmp_path):
+    fill(src, 1)
+    prebake.build(src, cache, encoders=encoders.Function("x", lambda image: image[:, 0, 0]))
+    shutil.copytree(src, tmp_path / "private")
+    sign(cache / "prebake-build.json", {"format": 1, "precisions": {}, "hints": {"": "../private"}})
+    assert not pictures(report(cache), "crop")
+
+
+def test_latents_without_their_vae_are_components_with_true_statistics(src, cache, tmp_path):
+    fill(src, 3)
+    prebake.build(src, cache, encoders=encoders.Latents(models.vae()))
+    page, latents = report(cache), prebake.open(cache).to_dict()["latents"].float()
+    assert [each.shape for each in pictures(page, "latents")] == [(8, 8, 3)] * 3
+    assert f"{latents[:, 2].mean():+.2f} ± {latents[:, 2].std(correction=0):.2f}" in page
+    assert len(pictures(report(cache, "--vae", models.save(tmp_path / "right", models.vae())), "latents, decoded")) == 3
+    wrong = models.save(tmp_path / "wrong", models.vae(1))
+    assert "weights differ" in cli("report", cache, "-o", tmp_path / "a.html", "--vae", wrong).stderr
+
+
+def test_clips_show_their_frames(src, cache, tmp_path):
+    film(src / "a.mp4", 20)
+    vae = models.save(tmp_path / "wan", pipelines.make("wan").vae)
+    prebake.build(src, cache, encoders=encoders.Latents(vae), clips=prebake.Clips(9, take="chunks"))
+    page = report(cache, "--vae", vae)
+    bars = [np.packbits(each[16, 4::8, 0] > 128)[0] for each in pictures(page, "frame 8")]
+    assert (bars, len(pictures(page, "latents, decoded")), "Duplicates" in page) == ([8, 17], 2, False)
+
+
+def test_problems_come_first_and_sharing_is_counted(src, cache, saved, tmp_path):
+    paths = fill(src, 6)
+    paths[0].write_bytes(b"")
+    shutil.copy(paths[1], paths[2])
+    put(paths[3], 3, (16, 16), "cat " * 30)
+    (src / "004.txt").unlink()
+    put(tmp_path / "masks" / "005.png", (0, 0, 0))
+    wanted = [encoders.Pixels(), encoders.Mask(), encoders.Text(saved / "t5")]
+    prebake.build(sources.Folder(src, masks=tmp_path / "masks"), cache, encoders=wanted, size=64)
+    flip(shards(cache, "pixels")[0], -1)
+    page = report(cache)
+    found = dict(re.findall(r"<summary><b>(\d+)</b>([^<]*)", page)[at][::-1] for at in range(7))
+    singles = ["Rejected", "Empty masks", "Missing captions", "Truncated captions", "Upscaled pictures", "Duplicates"]
+    assert found == dict.fromkeys(singles, "1") | {"Missing masks": "4"}
+    assert page.index('id="problems"') < page.index('id="buckets"') < page.index('id="rows"')
+    assert "saved 13.2 kB" in page  # a picture of 12,288 bytes, three masks of 256, and the empty caption's 128
+    assert "fails its checksum" in page
+
+
+def test_a_large_cache_is_sampled(cache):
+    tensors = {"pixels": torch.randint(256, (5000, 3, 8, 8), dtype=torch.uint8), "score": torch.zeros(5000)}
+    prebake.build(sources.Tensors(tensors), cache, val=2)
+    page = report(cache, "--rows", 40)
+    assert 38 <= page.count("<article") <= 40
+    assert len(page) < 80_000
+    assert "from 5,000 rows" in page
+    assert 'data-split="val"' in page
+
+
+def test_text_stays_text(cache):
+    prebake.build(sources.Dataset([{"x": torch.zeros(1), "caption": HOSTILE, "label": HOSTILE}]), cache)
+    page = report(cache)
+    assert (page.count("<script>"), "<img" in page, "\x1b" in page) == (1, False, False)
+    assert HOSTILE[:-4] in unescape(page)
+    assert "\x1b" not in cli("info", cache).stdout
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("PREBAKE_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not path:
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
+        launched = driver.chromium.launch(executable_path=path)
+        yield launched
+        launched.close()
+
+
+def test_the_page_in_a_browser(browser, src, cache, tmp_path):
+    for number in range(6):
+        name = "<b onload='x'>.png" if number == 5 and os.name == "posix" else f"{number}.png"
+        put(src / name, number, [(128, 64), (64, 64)][number % 2], ["A Cat\nsecond view", "a dog", HOSTILE][number % 3])
+    put(tmp_path / "masks" / "1.png", (255, 255, 255))
+    cli("build", src, cache, "--pixels", "--masks", tmp_path / "masks", "--size", 64, "--buckets", "--val", 2)
+    report(cache)
+    page, trouble = browser.new_page(), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
+
+    def shown():
+        ids = page.locator(".card:visible .id").all_text_contents()
+        assert page.text_content("#count") == str(len(ids))
+        return ids
+
+    assert len(shown()) == 6
+    page.fill("#text", "VIEW cat")
+    assert shown() == ["0.png", "3.png"]
+    page.click("button.line:has-text('64x64')")
+    assert shown() == ["3.png"]
+    page.fill("#text", "")
+    page.select_option("#bucket", "")
+    page.select_option("#split", "val")
+    assert shown() == prebake.open(cache, "val").table["id"].to_pylist()
+    page.select_option("#split", "")
+    page.check("#flagged")
+    assert len(shown()) == 5
+    page.uncheck("#masks")
+    assert page.locator(".mask:visible").count() == 0
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth) && !window.broken")
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    assert trouble == [], json.dumps(trouble, default=str)

@@ -1,0 +1,175 @@
+"""Damaged and forged caches give a PrebakeError or the right data."""
+
+import copy
+import json
+import os
+import shutil
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import xxhash
+from safetensors import safe_open
+from support.damage import bake, content, current, forge
+from support.files import assert_same, cli, shards, tree
+
+import prebake
+from prebake import PrebakeError
+from prebake.inspection.collect import collect
+from prebake.inspection.info import describe
+from prebake.inspection.repair import verify
+from prebake.store.container import make_header, parse_header
+from prebake.store.parts import arrow_bytes
+
+
+@pytest.mark.parametrize("harm", ["change", "cut"])
+def test_every_byte_of_every_file(cache, harm):
+    bake(cache, range(2))
+    expected, refused = content(cache), 0
+    for name, (data, _) in tree(cache).items():
+        for at in range(len(data)):
+            changed = bytes([data[at] ^ 1 << at % 8])
+            (cache / name).write_bytes(data[:at] if harm == "cut" else data[:at] + changed + data[at + 1 :])
+            try:
+                assert_same(content(cache), expected)
+            except PrebakeError:
+                refused += 1
+            if at % 16 == 0 and name.endswith((".safetensors", ".arrow")):
+                assert not verify(cache).ok
+        (cache / name).write_bytes(data)
+    assert refused > 3000
+
+
+def leaves(value, path=()):
+    yield path
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from leaves(inner, (*path, key))
+
+
+def use(cache):
+    """Each use may refuse, but only with our own error."""
+    loads = [
+        lambda preload=preload: list(prebake.Loader(prebake.open(cache), 2, preload=preload)) for preload in (0, 1)
+    ]
+    for each in (
+        *loads,
+        lambda: content(cache),
+        lambda: prebake.open(cache).table,
+        lambda: describe(cache),
+        lambda: verify(cache),
+    ):
+        with suppress(PrebakeError):
+            each()
+
+
+@pytest.mark.parametrize("value", [None, -1, 0, 7, 1 << 40, "../../outside", [], True], ids=repr)
+def test_any_field_of_a_snapshot_forged(cache, value):
+    bake(cache, range(3))
+    body, manifest = json.loads(current(cache).read_text()), tree(cache)
+    paths = [path for path in leaves(body) if len(path) > 1 and path[0] != "checksum"]
+    for *parents, key in paths:
+        forged = inner = copy.deepcopy(body)
+        for parent in parents:
+            inner = inner[parent]
+        inner[key] = value
+        forge(cache, forged)
+        use(cache)
+        current(cache).unlink()
+    assert len(paths) > 90
+    assert tree(cache).keys() <= manifest.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("bucket", pa.array([0, 5, 0], pa.int32())),
+        ("repeats", pa.array([1, -1, 1], pa.int32())),
+        ("id", pa.array([1, 2, 3])),
+        ("captions", pa.array([[], ["a"], ["b", "c"]], pa.large_list(pa.large_string()))),
+        ("keys:x", pa.array([[], [], []], pa.large_list(pa.binary(16)))),
+    ],
+)
+def test_forged_rows(cache, name, values):
+    bake(cache, range(3))
+    body = json.loads(current(cache).read_text())
+    part = body["content"]["parts"][0]
+    batch = pa.ipc.open_file((cache / "snapshots" / "parts" / f"{part['digest']}.arrow").read_bytes()).get_batch(0)
+    data = arrow_bytes(batch.set_column(batch.schema.get_field_index(name), name, values))
+    part["digest"] = xxhash.xxh3_128_hexdigest(data)
+    (cache / "snapshots" / "parts" / f"{part['digest']}.arrow").write_bytes(data)
+    forge(cache, body)
+    with pytest.raises(prebake.CorruptCacheError, match=r"\.arrow"):
+        content(cache)
+
+
+@pytest.mark.parametrize("checksums", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("value.offsets", 1 << 40),
+        ("value.offsets", -8),
+        ("value.shapes", 1 << 30),
+        ("shard_ids", 9),
+        ("shards", "../../a"),
+    ],
+)
+def test_a_forged_index_never_reads_outside_a_shard(cache, name, value, checksums):
+    bake(cache, range(3))
+    expected = content(cache)["x"]
+    for path in cache.glob("index/*"):
+        metadata = parse_header(path.read_bytes()).metadata
+        with safe_open(path, "np") as file:
+            arrays = {key: file.get_tensor(key) for key in file.offset_keys() if key != "checksum"}
+        if name == "shards":
+            metadata[name] = json.dumps([[value, 100]])
+        else:
+            arrays[name] = np.full_like(arrays[name], value)
+        described = {key: (each.dtype.name, each.shape) for key, each in arrays.items()} | {
+            "checksum": ("uint8", (16,))
+        }
+        data = make_header(described, metadata) + b"".join(each.tobytes() for each in arrays.values())
+        path.write_bytes(data + xxhash.xxh3_128_digest(data))
+    with suppress(prebake.CorruptCacheError):
+        assert_same(
+            next(iter(prebake.Loader(prebake.open(cache), 3, shuffle=False, checksums=checksums)))["x"], expected
+        )
+    assert verify(cache, repair=True).ok
+    assert_same(content(cache)["x"], expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
+class TestSpecialFiles:
+    def test_a_pipe_in_any_files_place_does_not_hang(self, cache):
+        bake(cache, range(3))
+        for name, (data, _) in tree(cache).items():
+            (cache / name).unlink()
+            os.mkfifo(cache / name)
+            use(cache)
+            (cache / name).unlink()
+            (cache / name).write_bytes(data)
+        assert verify(cache).ok
+
+    @pytest.mark.parametrize("name", ["shards", "tmp", "snapshots", "prebake.lock"])
+    def test_nothing_is_changed_through_a_link(self, cache, tmp_path, name):
+        bake(cache, range(9))
+        bake(cache, range(3))
+        (tmp_path / "outside").mkdir()
+        (cache / "prebake.lock").write_text("precious")
+        (cache / name).symlink_to(shutil.move(cache / name, tmp_path / "outside"))
+        before = tree(tmp_path / "outside")
+        assert len(content(cache)["id"]) == 3
+        assert "a link out of the cache" in cli("gc", cache, "--keep", 1).stderr
+        assert tree(tmp_path / "outside") == before
+        assert shards(cache)
+
+
+def test_gc_needs_no_trust_in_its_list_of_dropped_keys(cache):
+    bake(cache, range(5))
+    expected = content(cache)
+    with safe_open(shards(cache, "x")[0], "np") as file:
+        keys = file.get_tensor("keys").tobytes()
+    (cache / "snapshots" / "dropped.bin").write_bytes(keys + xxhash.xxh3_128_digest(keys))
+    collect(cache)
+    assert_same(content(cache), expected)

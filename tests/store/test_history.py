@@ -1,0 +1,86 @@
+"""However a cache came to be, it equals a fresh build; and format 1 keeps opening."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+from support import fixture
+from support.damage import content
+from support.files import assert_same, cli, put
+from support.functions import letters
+
+import prebake
+from prebake import encoders
+from prebake.inspection.collect import collect
+from prebake.inspection.repair import verify
+
+names = st.sampled_from(["a", "b", "c", "sub/a", "sub/d"])
+
+
+class Edits(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.root = Path(tempfile.mkdtemp())
+        self.source, self.cache, self.built = self.root / "src", self.root / "out", None
+        put(self.source / "sub" / "always.bmp", 99, (8, 8))
+
+    def teardown(self):
+        shutil.rmtree(self.root)
+
+    @rule(name=names, seed=st.integers(0, 4))
+    def add_or_edit_a_picture(self, name, seed):
+        put(self.source / f"{name}.bmp", seed, (8, 8))
+
+    @rule(name=names, text=st.sampled_from(["", "x", "y", "x\nyz"]))
+    def edit_a_caption(self, name, text):
+        (self.source / f"{name}.txt").write_text(text)
+
+    @rule(name=names, to=names | st.none(), suffix=st.sampled_from([".bmp", ".txt"]))
+    def rename_or_delete(self, name, to, suffix):
+        if (path := self.source / f"{name}{suffix}").exists():
+            path.replace(self.source / f"{to}{suffix}") if to else path.unlink()
+
+    @rule(flip=st.booleans(), shard_bytes=st.sampled_from([1, 1000]))
+    def build(self, flip, shard_bytes):
+        options = {"encoders": [encoders.Pixels(), letters()], "flip": flip}
+        report = prebake.build(self.source, self.cache, shard_bytes=shard_bytes, **options)
+        assert report.snapshot == prebake.build(self.source, self.root / "fresh", **options).snapshot
+        self.built = content(self.root / "fresh"), list(prebake.Loader(prebake.open(self.root / "fresh"), 2))
+        shutil.rmtree(self.root / "fresh")
+        self.check()
+
+    @precondition(lambda self: self.built)
+    @rule(keep=st.sampled_from([None, 1, 2]), unfinished=st.booleans())
+    def gc(self, keep, unfinished):
+        collect(self.cache, keep, unfinished)
+        self.check()
+
+    def check(self):
+        assert_same([content(self.cache), list(prebake.Loader(prebake.open(self.cache), 2))], list(self.built))
+        verdict = verify(self.cache)
+        assert (verdict.ok, verdict.older) == (True, {})
+
+
+TestEdits = Edits.TestCase
+TestEdits.settings = settings(max_examples=25, stateful_step_count=25)
+
+
+class TestFormat1:
+    """tests/fixtures/format-1 is never made again."""
+
+    def test_it_opens_whole(self):
+        expected = json.loads((fixture.FOLDER / "expected.json").read_text())
+        assert fixture.describe(fixture.FOLDER / "cache") == expected
+        assert prebake.open(fixture.FOLDER / "cache")[0]["text"].dtype == torch.bfloat16
+        assert verify(fixture.FOLDER / "cache").ok
+
+    def test_its_entries_are_reused_and_every_command_takes_it(self, src, cache, tmp_path):
+        shutil.copytree(fixture.FOLDER / "cache", cache)
+        for command in (["info"], ["report", "-o", tmp_path / "a.html"], ["gc"], ["verify"]):
+            assert cli(command[0], cache, *command[1:]).exit_code == 0
+        assert not any(fixture.build(src, cache).encoded.values())
