@@ -61,6 +61,11 @@ class Readable(Dataset[Batch]):
         draws = self._draws(seed, epoch)
         return group(draws, self._row_buckets[draws])
 
+    def _places(self, seed: int, epoch: int) -> list[Array]:
+        """Where each row of `_groups` stands among the draws."""
+        draws = self._draws(seed, epoch)
+        return group(np.arange(len(draws)), self._row_buckets[draws])
+
     def __len__(self) -> int:
         return len(self._rows)
 

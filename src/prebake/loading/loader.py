@@ -106,7 +106,8 @@ class Loader:
         position = self._position = self._position.begin(self._length)
         rank, world_size = options.ranks(*self._ranks)
         groups, size = self._groups(position.epoch), self.batch_size * world_size
-        epoch = Epoch(groups, size, self._shuffle, self._drop_last, self._seed, position.epoch)
+        places = [] if self._shuffle or len(groups) < 2 else self.cache._places(self._seed, position.epoch)
+        epoch = Epoch(groups, places, size, self._shuffle, self._drop_last, self._seed, position.epoch)
         mover = Mover(self._device, side_stream=self._prefetch > 0)
         steps = Steps(
             *(self._combiner, epoch, self._seed, self.batch_size, rank, world_size, self._dropout),

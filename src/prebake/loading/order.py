@@ -35,10 +35,20 @@ def step_counts(groups: Sequence[Array], size: int, drop_last: bool) -> list[int
 
 
 class Epoch:
-    """Global batches of `size` rows, each from one of `groups`."""
+    """Global batches of `size` rows, each from one of `groups`.
+
+    Unshuffled, batches come in the order of their first rows' `places`, which are grouped as the rows are.
+    """
 
     def __init__(
-        self, groups: Sequence[Array], size: int, shuffle: bool, drop_last: bool, seed: int, number: int
+        self,
+        groups: Sequence[Array],
+        places: Sequence[Array],
+        size: int,
+        shuffle: bool,
+        drop_last: bool,
+        seed: int,
+        number: int,
     ) -> None:
         self.number, self._size, self._groups = number, size, groups
         counts = step_counts(groups, size, drop_last)
@@ -50,7 +60,7 @@ class Epoch:
             ]
             steps = permutation(len(homes), seed, number, "steps")
         elif len(groups) > 1:
-            firsts = [rows[: count * size : size] for rows, count in zip(groups, counts, strict=True)]
+            firsts = [each[: count * size : size] for each, count in zip(places, counts, strict=True)]
             steps = np.argsort(np.concatenate(firsts), kind="stable")
         else:
             steps = np.arange(len(homes))
