@@ -35,3 +35,14 @@ def rich(tmp_path_factory, saved):
     wanted = [encoders.Latents(saved / "vae"), text, encoders.Pixels()]
     prebake.build(root / "src", root / "out", encoders=wanted, size=prebake.Buckets(32), flip=True, shard_bytes=2000)
     return root / "out"
+
+
+@pytest.fixture(scope="session")
+def flippable(tmp_path_factory):
+    """Two buckets of pictures with flips and two ragged captions each, made without a model."""
+    root = tmp_path_factory.mktemp("flippable")
+    for number in range(21):
+        put(root / "src" / f"{number:02}.png", number, [(64, 16), (32, 32)][number % 2], "a cat\n" + "dog " * number)
+    wanted = [encoders.Pixels(), letters()]
+    prebake.build(root / "src", root / "out", encoders=wanted, size=prebake.Buckets(32), flip=True)
+    return prebake.open(root / "out")
