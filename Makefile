@@ -20,6 +20,8 @@ bench: .venv/ready
 	$(BIN)/python benchmarks/encode.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/cifar.py
+	$(BIN)/python benchmarks/verify.py
+	$(BIN)/python benchmarks/kills.py
 
 bench-load: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/load.py

@@ -14,7 +14,7 @@ from prebake.errors import CorruptCacheError
 from prebake.inspection.names import bucket_name
 from prebake.inspection.report.markup import Html, tag
 from prebake.inspection.report.originals import Decoder, Originals
-from prebake.inspection.report.pictures import Palette, data_url, mask_overlay, spaced, to_image, token_grid
+from prebake.inspection.report.pictures import Palette, data_url, mask_overlay, some_of, spaced, to_image, token_grid
 from prebake.inspection.report.problems import Problems
 from prebake.loading.cache import Cache
 from prebake.loading.gather import Draws, Gatherer, Reading
@@ -67,10 +67,8 @@ class Gallery:
             return
         for column in self._columns:
             values = tensors[column.name]
-            if column.role in ("latents", "features") and values.numel():
-                vectors = values.flatten(1).T if column.role == "latents" else values.flatten(0, -2)
-                picks = torch.randperm(len(vectors), generator=torch.Generator().manual_seed(row))
-                self.samples[column.name].append(vectors[picks[: 512 if column.role == "latents" else 64]].float())
+            if column.role == "latents" and values.numel():
+                self.samples[column.name].append(some_of(values.flatten(1).T))
 
     def cards(self, problems: Problems) -> list[Html]:
         table = self._snapshot.rows.table()
@@ -120,13 +118,13 @@ class Gallery:
             for frame in spaced(clip.shape[1]) if clip.numel() else ():
                 tiles.append((name if clip.shape[1] == 1 else f"frame {frame}", to_image(clip[:, frame]), False))
         for column in self._columns:
-            if column.name in self._palettes and tensors[column.name].numel():
+            if column.role in ("latents", "features") and tensors[column.name].numel():
                 tiles.append(self._encoded(column, tensors[column.name], size))
         masks = [mask_overlay(tensors[each.name]) for each in self._columns if each.role == "mask"]
         tiles = tiles or [("mask", Image.new("RGB", mask.size, "grey"), True) for mask in masks[:1]]
         if not tiles:
             return None
-        overlays = [tag("img.mask.blocky", src=data_url(mask, True), alt="") for mask in masks]
+        overlays = [tag("img.mask", src=data_url(mask, True), alt="") for mask in masks]
         figures = [
             tag(
                 "figure",
@@ -144,7 +142,8 @@ class Gallery:
             record = next(each for each in self._snapshot.content.encoders if each.name == column.encoder)
             width, height = record.identity.get("size") or (size or [1, 1])[::-1]
             grid = token_grid(values if values.ndim == 2 else values[0], width / height)
-            return column.name, self._palettes[column.name].paint(grid), True
+            # A picture's own components show its objects, where a whole set's show mostly position.
+            return column.name, Palette([some_of(grid.flatten(1).T)]).paint(grid), True
         first = values if values.ndim == 3 else values[:, :1]
         if column.name in self._decoders:
             raw = Cache(self._snapshot, None).denormalize(first.float(), column.name)

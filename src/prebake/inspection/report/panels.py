@@ -79,7 +79,7 @@ def disk_panel(snapshot: Snapshot, usage: dict[str, tuple[int, int]]) -> Html:
     most, lines = max([1, *map(sum, usage.values())]), []
     for column in (each for each in snapshot.content.columns if each.name in usage):
         stored, saved = usage[column.name]
-        shape = "x".join("*" if side is None else str(side) for side in column.shape) or "scalar"
+        shape = f"({', '.join('n' if side is None else str(side) for side in column.shape)})" * bool(column.shape)
         name = tag("span", column.name, tag("small", f"{column.dtype} {shape}"))
         lines.append(
             tag(

@@ -16,7 +16,7 @@ _STRIP = 4  # frames shown of a clip
 def data_url(image: Image.Image, blocky: bool = False) -> str:
     image, file = image.copy(), io.BytesIO()
     image.thumbnail((SIDE, SIDE), Image.Resampling.LANCZOS)
-    image.save(file, "WEBP", quality=78, lossless=blocky and max(image.size) <= 40)
+    image.save(file, "WEBP", quality=78, lossless=blocky and (max(image.size) <= 40 or image.mode == "RGBA"))
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -29,7 +29,12 @@ def to_image(planes: torch.Tensor) -> Image.Image:
 
 
 def mask_overlay(mask: torch.Tensor) -> Image.Image:
-    alpha = to_image(mask.float()[None] * 0.55).getchannel(0)
+    """A tint with a firm edge, so that the picture stays visible under it."""
+    cover = mask.float()[None, None].repeat_interleave(scale := max(1, SIDE // max(mask.shape)), 2)
+    cover = cover.repeat_interleave(scale, 3)
+    inside = (cover >= 0.5).float()
+    edge = inside + torch.nn.functional.max_pool2d(-inside, 3, 1, 1)
+    alpha = to_image(torch.maximum(cover * 0.2, edge * 0.95)[0]).getchannel(0)
     overlay = Image.new("RGB", alpha.size, (255, 45, 125))
     overlay.putalpha(alpha)
     return overlay
@@ -37,6 +42,10 @@ def mask_overlay(mask: torch.Tensor) -> Image.Image:
 
 def spaced(count: int, most: int = _STRIP) -> list[int]:
     return sorted(set(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()))
+
+
+def some_of(vectors: torch.Tensor) -> torch.Tensor:
+    return vectors[torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))[:384]].float()
 
 
 def token_grid(tokens: torch.Tensor, aspect: float) -> torch.Tensor:
@@ -50,13 +59,13 @@ def token_grid(tokens: torch.Tensor, aspect: float) -> torch.Tensor:
 
 
 class Palette:
-    """Three principal components as colours, the same for every row."""
+    """Three principal components of `samples` as colours."""
 
     def __init__(self, samples: Sequence[torch.Tensor]) -> None:
         vectors = torch.cat(list(samples)).float().nan_to_num()
         self._mean = vectors.mean(0)
         centred = vectors - self._mean
-        axes = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)
+        axes = torch.linalg.svd(centred, full_matrices=False).Vh.T
         self._axes = axes[:, [min(at, axes.shape[1] - 1) for at in range(3)]]
         self._low, self._high = (centred @ self._axes).quantile(torch.tensor([0.02, 0.98]), dim=0)
 
