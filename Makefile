@@ -20,6 +20,7 @@ bench: .venv/ready
 	$(BIN)/python benchmarks/encode.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/cifar.py
+	$(BIN)/python benchmarks/scenes.py
 	$(BIN)/python benchmarks/verify.py
 	$(BIN)/python benchmarks/kills.py
 

@@ -1,12 +1,12 @@
 """Encode a data set once, keep it safely, and train from it at memory speed."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from prebake._lazy import resolve as _resolve
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, PrebakeError
 
 if TYPE_CHECKING:
-    from prebake import encoders, sources, transforms
+    from prebake import encoders, scenes, sources, transforms
     from prebake.builder.build import build
     from prebake.builder.report import Report
     from prebake.loading.cache import Cache, open
@@ -31,6 +31,7 @@ __all__ = [
     "encoders",
     "mix",
     "open",
+    "scenes",
     "sources",
     "transforms",
 ]
@@ -45,15 +46,12 @@ _HOMES = {
     "build": "builder.build",
     "mix": "loading.mixture",
     "open": "loading.cache",
+    **dict.fromkeys(("encoders", "scenes", "sources", "transforms"), ""),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name in _HOMES:
-        return getattr(_import_module(f"prebake.{_HOMES[name]}"), name)
-    if name in __all__:
-        return _import_module(f"prebake.{name}")
-    raise AttributeError(f"module 'prebake' has no attribute {name!r}")
+    return _resolve(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

@@ -88,9 +88,10 @@ def test_problems_come_first_and_sharing_is_counted(src, cache, saved, tmp_path)
     prebake.build(sources.Folder(src, masks=tmp_path / "masks"), cache, encoders=wanted, size=64)
     flip(shards(cache, "pixels")[0], -1)
     page = report(cache)
-    found = dict(re.findall(r"<summary><b>(\d+)</b>([^<]*)", page)[at][::-1] for at in range(7))
+    found = dict(re.findall(r"<summary><b>(\d+)</b>([^<]*)", page)[at][::-1] for at in range(8))
     singles = ["Rejected", "Empty masks", "Missing captions", "Truncated captions", "Upscaled pictures", "Duplicates"]
-    assert found == dict.fromkeys(singles, "1") | {"Missing masks": "4"}
+    assert found == dict.fromkeys(singles, "1") | {"Missing masks": "4", "Damaged, of the rows shown": "1"}
+    assert cli("report", cache, "-o", cache / "prebake.json").exit_code == 1
     assert page.index('id="problems"') < page.index('id="buckets"') < page.index('id="rows"')
     assert "saved 13.2 kB" in page  # a picture of 12,288 bytes, three masks of 256, and the empty caption's 128
     assert "fails its checksum" in page

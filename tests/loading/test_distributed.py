@@ -31,6 +31,8 @@ print(layer.weight.item())
 if "RANK" in os.environ:
     distributed.destroy_process_group()
 """
+# gloo's threads can abort an interpreter that is shutting down.
+LEAVE = "\nimport os, sys; sys.stdout.flush(); os._exit(0)"
 
 
 def run_ranks(*arguments):
@@ -63,11 +65,13 @@ def test_two_processes_train_to_the_weights_of_one(cache):
     prebake.build(sources.Tensors({"x": torch.linspace(-1, 1, 11)[:, None], "grid": grids}), cache)
     alone = subprocess.run([sys.executable, "-c", TRAIN, cache, "4"], capture_output=True, text=True, check=True)
     assert float(alone.stdout) == pytest.approx(3, abs=0.1)
-    for output in run_ranks("-c", TRAIN, cache, 2):
+    for output in run_ranks("-c", TRAIN + LEAVE, cache, 2):
         assert float(output.split()[-1]) == pytest.approx(float(alone.stdout), abs=1e-5)
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning"])
 def test_frameworks_shard_once_and_resume(tmp_path, framework):
-    output, _ = run_ranks(ROOT / "examples" / "frameworks.py", framework, tmp_path)
+    script = tmp_path / "frameworks.py"
+    script.write_text((ROOT / "examples" / script.name).read_text() + LEAVE)
+    output, _ = run_ranks(script, framework, tmp_path)
     assert "2 ranks saw each row between 2 and 2 times" in output

@@ -85,10 +85,13 @@ def build(
         previous = previous_snapshot(storage)
         with collector_paused():
             scan = Scan(Memo() if rehash else Memo.load(storage), storage.root)
+            stack.enter_context(scan.resources)
             prepared = scan_source(origin, scan, recipe)
         setup = Setup(target, scan.memo, _precisions(storage, previous))
         wanted = _applicable(wanted, scan)
         prepared = [encoder._prepare(setup) for encoder in wanted] + prepared
+        if scan.views:
+            prepared = recipe.for_views(prepared, scan.views)
         framing = recipe.framing(prepared)
         with collector_paused():
             plan = make_plan(scan, prepared, framing, recipe, storage)

@@ -50,6 +50,7 @@ def _column(indexed: Indexed, name: str, field: FieldIndex, sizes: Array | None)
         padding=padding,
         normalisation=traits.normalisation,
         unconditional=unconditional,
+        views=traits.views,
     )
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from typing import cast
 
 from prebake._progress import Progress
-from prebake.builder.threads import ahead
+from prebake._threads import ahead
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, DIGEST, content_digest, make_record
-from prebake.sources.base import Held, Input, failure
+from prebake.sources.base import Held, Input, Promised, failure
 from prebake.store.memo import Memo
 
 _CHUNK = 16
@@ -15,6 +16,8 @@ _CHUNK = 16
 
 def examine(name: str, inputs: Sequence[Input | None], memo: Memo) -> list[bytes]:
     """A record for each input. One that could not be loaded has a digest of zeros, and a reason."""
+    if inputs and isinstance(inputs[0], Promised):
+        return [cast(Promised, each).digest.ljust(len(ABSENT), b"\0") for each in inputs]
     records = [ABSENT if each is None else memo.get(each.stamp) or b"" for each in inputs]
     unknown = [(row, each) for row, each in enumerate(inputs) if each is not None and not records[row]]
 

@@ -12,7 +12,7 @@ from prebake.media.limits import Unavailable, Unusable
 from prebake.media.masks import decode_mask
 from prebake.media.records import content_digest
 from prebake.media.video import Video, as_video, decode_clip
-from prebake.sources.base import Input, failure
+from prebake.sources.base import Input, Promised, failure
 from prebake.store.memo import stamp_now
 
 
@@ -55,7 +55,7 @@ def _values(survey: Survey, row: int, read: Read, variants: list[int]) -> dict[i
 def _changed(source: Input, content: Content | Video, digest: bytes) -> bool:
     if isinstance(content, Video) and isinstance(content.source, str) and source.stamp:
         return stamp_now(content.source) != source.stamp  # a long video is not hashed again for every clip
-    return content_digest(content) != digest
+    return not isinstance(source, Promised) and content_digest(content) != digest
 
 
 def _decode(survey: Survey, row: int, read: Read, content: Content | Video | None, variants: list[int]) -> list[Any]:

@@ -45,14 +45,16 @@ class Job:
 def passes(tasks: Sequence[Task]) -> list[list[Task]]:
     """Picture encoders share a pass, and so a decode, but a pass never holds two large models.
 
-    Pictures go first, so that the caption of a broken one is not encoded.
+    A source's own tensors join them, since loading one may make all. Captions go last, so that a broken
+    picture's is not encoded.
     """
     groups: list[list[Task]] = []
-    for task in sorted((task for task in tasks if task.encoder.framed), key=lambda task: -task.encoder.model_bytes):
+    loading = [task for task in tasks if not task.encoder.encodes_empty]
+    for task in sorted(loading, key=lambda task: -task.encoder.model_bytes):
         if task.encoder.model_bytes >= LARGE_MODEL or not groups:
             groups.append([])
         groups[-1].append(task)
-    return groups + [[task] for task in tasks if not task.encoder.framed]
+    return groups + [[task] for task in tasks if task not in loading]
 
 
 def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:
@@ -65,7 +67,7 @@ def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:
             places = (each.tolist() for each in plan.slots.locate(task.encoder.varies, window))
             for key, row, caption, variant in zip(task.keys.take(window).to_pylist(), *places, strict=True):
                 wants[row].append(Want(task, key, (items[row].captions or NO_CAPTION)[caption], variant))
-        if any(task.encoder.framed for task in missing):
+        if not all(task.encoder.encodes_empty for task in missing):
             # In row order, which archives read best. The lanes sort them into buckets.
             yield from (Job(row, wants[row]) for row in sorted(wants))
         else:

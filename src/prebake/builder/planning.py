@@ -16,11 +16,11 @@ from prebake.builder.rejections import check_rejections
 from prebake.builder.report import Report, log_problems
 from prebake.builder.splits import assign_splits
 from prebake.builder.survey import take_survey
-from prebake.encoders.base import Prepared
+from prebake.encoders.base import Prepared, Traits
 from prebake.encoders.supplied import supplied
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, NotFoundError, counted, printable
 from prebake.media.sizing import Framing
-from prebake.sources.base import Held, Scan, Source, VideoFile
+from prebake.sources.base import Held, Promised, Scan, Source, VideoFile
 from prebake.store.catalog import read_catalogs
 from prebake.store.snapshot import Snapshot, open_snapshot
 from prebake.store.storage import Storage
@@ -67,9 +67,16 @@ def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:
 
     def row_bytes(name: str) -> int:
         first = scan.items[0].inputs.get(name)
+        if isinstance(first, Promised):
+            return first.size
         return len(first.content.data) if isinstance(first, Held) and isinstance(first.content, RawTensor) else 0
 
-    return [supplied(name, role, row_bytes(name)) for name, role in scan.stored.items()]
+    # One batch size for all, or an interrupted build would hold rows that lack only their smallest tensor.
+    sizes = {name: row_bytes(name) for name in scan.stored}
+    batch = min(4 if scan.views else 1024, max(1, (4 << 20) // (sum(sizes.values()) or 1 << 17)))
+    return [
+        supplied(name, Traits(role, views=bool(scan.views)), sizes[name], batch) for name, role in scan.stored.items()
+    ]
 
 
 def make_plan(

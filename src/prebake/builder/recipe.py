@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prebake.encoders.base import Encoder, Prepared
+from prebake.encoders.views import per_view
 from prebake.errors import InputError, fraction, whole_number
 from prebake.media.clips import Clips, frame_counts
 from prebake.media.colour import WHITE, parse_colour
 from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
+from prebake.store.tensor import Shape
 from prebake.store.writer import SHARD_BYTES
 
 _log = logging.getLogger("prebake")
@@ -48,6 +50,17 @@ class Recipe:
             raise InputError(f"clips must be a prebake.Clips, such as Clips(33, fps=16), not {self.clips!r}.")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    def for_views(self, encoders: Sequence[Prepared], colour: Shape) -> list[Prepared]:
+        """The encoders of scenes whose `color` has this shape."""
+        size = colour[3], colour[2]
+        if self.flip or self.crops > 1 or self.clips or self.size not in (None, "auto", size):
+            raise InputError(
+                "Scenes take no flip, crops, clips or size, which would part the pictures from their cameras. "
+                "Render them at the size that you need, and vary them with RandomWorldRotation and SampleViews."
+            )
+        check_size(size, encoders)
+        return [per_view(encoder, colour) if encoder.framed else encoder for encoder in encoders]
 
     def framing(self, encoders: Sequence[Prepared]) -> Framing | None:
         """None when no encoder reads a picture."""

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from prebake._progress import Progress
+from prebake._threads import ahead
 from prebake.builder.inputs import load
 from prebake.builder.jobs import WINDOW, Job, ordered_jobs, passes
 from prebake.builder.lane import Lane, Pending, default_batch
@@ -16,9 +17,9 @@ from prebake.builder.plan import Plan, Task
 from prebake.builder.recipe import Recipe
 from prebake.builder.rejections import check_rejections
 from prebake.builder.sink import Sink
-from prebake.builder.threads import ahead
 from prebake.builder.transfers import is_out_of_memory, release_memory
 from prebake.encoders.base import Encode, Prepared
+from prebake.encoders.supplied import SUPPLIED
 from prebake.errors import EncoderError
 from prebake.sources.base import Held
 from prebake.store.storage import Storage
@@ -88,8 +89,8 @@ def _loaded(plan: Plan, missing: Mapping[Task, Array], recipe: Recipe) -> Genera
     if all(not (read.framed and scaled) and isinstance(inputs.get(read.input), Held) for read in reads):
         return (work(job) for job in jobs)  # nothing to decode, so threads would only slow it
     pixels = max((frame.pixels for frame in plan.survey.frames), default=1)
-    depth = 2 * max(recipe.batch_size or default_batch(encoder, pixels) for encoder in encoders)
-    return ahead(work, jobs, depth, most=max(2, _DECODED_BYTES // (3 * pixels * plan.slots.variants)))
+    batches = [recipe.batch_size or default_batch(each, pixels) for each in encoders if each.kind != SUPPLIED]
+    return ahead(work, jobs, 2 * max(batches, default=1), max(2, _DECODED_BYTES // (3 * pixels * plan.slots.variants)))
 
 
 def _feed(plan: Plan, job: Job, lanes: Mapping[Task, Lane], recipe: Recipe) -> None:

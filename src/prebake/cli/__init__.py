@@ -8,6 +8,7 @@ import prebake
 from prebake.cli.build import build
 from prebake.cli.info import info
 from prebake.cli.maintain import gc, report, verify
+from prebake.cli.scenes import scenes
 
 app = typer.Typer(
     help="Encode a data set once, keep it safely, and train from it at memory speed.",
@@ -17,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (build, info, verify, gc, report):
+for command in (build, scenes, info, verify, gc, report):
     app.command()(command)
 
 

@@ -20,7 +20,7 @@ Text = str | None
 Whole = int | None
 
 
-def _option(help: str, metavar: str | None = None, *names: str) -> Any:
+def option(help: str, metavar: str | None = None, *names: str) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)
 
 
@@ -30,52 +30,52 @@ def build(
         Text, Argument(help="A folder, tars, Parquet files or a dataset TOML.", show_default=False)
     ] = None,
     cache: Annotated[Text, Argument(help="A folder that is new, empty or a cache.", show_default=False)] = None,
-    config: Annotated[Path | None, _option("Read settings from a TOML file. Flags win.", "FILE")] = None,
-    model: Annotated[Text, _option("A diffusion pipeline: store its latents and text.", "M", "--model")] = None,
-    vae: Annotated[Text, _option("Store this VAE's latents.", "M")] = None,
-    text: Annotated[Text, _option("Store this text encoder's embeddings.", "M")] = None,
-    no_text: Annotated[bool, _option("Leave out the text of --model.", None, "--no-text")] = False,
-    features: Annotated[Text, _option("Store this vision model's patch tokens.", "M")] = None,
-    pixels: Annotated[bool, _option("Store the cropped pixels.", None, "--pixels")] = False,
-    size: Annotated[Text, _option("Scale and crop to this. Default: the model's own size.", "N|WxH")] = None,
-    buckets: Annotated[bool, _option("Keep aspect ratios, at the area of --size.", None, "--buckets")] = False,
-    no_upscale: Annotated[bool, _option("Let small pictures have small buckets.", None, "--no-upscale")] = False,
-    frames: Annotated[Text, _option("Frames in a clip, or several counts. Default: the model's.", "N,...")] = None,
-    fps: Annotated[float | None, _option("Sample videos at this rate. Default: their own.", "X")] = None,
-    take: Annotated[Text, _option("Which clips: head (default), middle or chunks.", "PART")] = None,
-    flip: Annotated[bool, _option("Also encode mirror images.", None, "--flip")] = False,
-    crops: Annotated[Whole, _option("Encode this many random crops, not the centre.", "N")] = None,
-    background: Annotated[Text, _option("Behind transparent pixels. Default: white.", "COLOUR")] = None,
-    layout: Annotated[Text, _option("folder, coco, webdataset, parquet, cifar or toml. Default: detect.", "L")] = None,
-    captions: Annotated[Text, _option("A folder of caption files; a table, JSON or text file; none.", "PATH")] = None,
-    caption_column: Annotated[Text, _option("A table's column of captions.", "NAME")] = None,
-    image_column: Annotated[Text, _option("A Parquet file's column of pictures.", "NAME")] = None,
-    caption_extension: Annotated[Text, _option("Of caption files. Default: .txt and .caption.", "EXT")] = None,
-    line_order: Annotated[Text, _option("For one line a picture: natural (default) or string.", "ORDER")] = None,
-    lines: Annotated[Text, _option("A caption file's lines: alternatives (default), first or whole.", "RULE")] = None,
-    default_caption: Annotated[Text, _option("For pictures that have none.", "TEXT")] = None,
-    max_length: Annotated[Whole, _option("Truncate captions to this many tokens.", "N")] = None,
-    masks: Annotated[Text, _option("A folder of masks to store; alpha; none.", "PATH")] = None,
-    control: Annotated[Text, _option("A folder of control pictures to encode likewise; none.", "PATH")] = None,
-    instances: Annotated[Text, _option("COCO instances, to store as masks.", "FILE")] = None,
-    categories: Annotated[Text, _option("Keep only these instances.", "A,B")] = None,
-    classes: Annotated[bool, _option("Label pictures by their folder.", None, "--classes")] = False,
-    no_classes: Annotated[bool, _option("Never label them by folder.", None, "--no-classes")] = False,
-    repeats: Annotated[bool, _option("Read 10_name folders as repeats and captions.", None, "--repeats")] = False,
-    no_splits: Annotated[bool, _option("Read train and test folders as any others.", None, "--no-splits")] = False,
-    allow_outside: Annotated[bool, _option("Let tables name files outside SOURCE.", None, "--allow-outside")] = False,
-    val: Annotated[Text, _option("Hold out this fraction, or number, of rows.", "N")] = None,
-    seed: Annotated[Whole, _option("Decides the split and the crops. Default: 0.", "N")] = None,
-    precision: Annotated[Text, _option("The arithmetic: fp32, bf16, fp16 or auto (default).", "P")] = None,
-    dtype: Annotated[Text, _option("The storage: fp32, bf16 or fp16. Default: 16 bits.", "P")] = None,
-    tiling: Annotated[bool, _option("Run the VAE in tiles, to save memory.", None, "--tiling")] = False,
-    slicing: Annotated[bool, _option("Run the VAE on one row at a time.", None, "--slicing")] = False,
-    device: Annotated[Text, _option("Such as cuda:1 or cpu. Default: the best there is.", "D")] = None,
-    batch_size: Annotated[Whole, _option("Default: chosen for each encoder.", "N")] = None,
-    dry_run: Annotated[bool, _option("Show the plan, and write nothing.", None, "--dry-run")] = False,
-    rehash: Annotated[bool, _option("Read every file again, and retry rejected ones.", None, "--rehash")] = False,
-    strict: Annotated[bool, _option("Fail if any item is rejected.", None, "--strict")] = False,
-    max_rejected: Annotated[float | None, _option("Fail above this share of rejects. Default: 0.25.", "X")] = None,
+    config: Annotated[Path | None, option("Read settings from a TOML file. Flags win.", "FILE")] = None,
+    model: Annotated[Text, option("A diffusion pipeline: store its latents and text.", "M", "--model")] = None,
+    vae: Annotated[Text, option("Store this VAE's latents.", "M")] = None,
+    text: Annotated[Text, option("Store this text encoder's embeddings.", "M")] = None,
+    no_text: Annotated[bool, option("Leave out the text of --model.", None, "--no-text")] = False,
+    features: Annotated[Text, option("Store this vision model's patch tokens.", "M")] = None,
+    pixels: Annotated[bool, option("Store the cropped pixels.", None, "--pixels")] = False,
+    size: Annotated[Text, option("Scale and crop to this. Default: the model's own size.", "N|WxH")] = None,
+    buckets: Annotated[bool, option("Keep aspect ratios, at the area of --size.", None, "--buckets")] = False,
+    no_upscale: Annotated[bool, option("Let small pictures have small buckets.", None, "--no-upscale")] = False,
+    frames: Annotated[Text, option("Frames in a clip, or several counts. Default: the model's.", "N,...")] = None,
+    fps: Annotated[float | None, option("Sample videos at this rate. Default: their own.", "X")] = None,
+    take: Annotated[Text, option("Which clips: head (default), middle or chunks.", "PART")] = None,
+    flip: Annotated[bool, option("Also encode mirror images.", None, "--flip")] = False,
+    crops: Annotated[Whole, option("Encode this many random crops, not the centre.", "N")] = None,
+    background: Annotated[Text, option("Behind transparent pixels. Default: white.", "COLOUR")] = None,
+    layout: Annotated[Text, option("folder, coco, webdataset, parquet, cifar or toml. Default: detect.", "L")] = None,
+    captions: Annotated[Text, option("A folder of caption files; a table, JSON or text file; none.", "PATH")] = None,
+    caption_column: Annotated[Text, option("A table's column of captions.", "NAME")] = None,
+    image_column: Annotated[Text, option("A Parquet file's column of pictures.", "NAME")] = None,
+    caption_extension: Annotated[Text, option("Of caption files. Default: .txt and .caption.", "EXT")] = None,
+    line_order: Annotated[Text, option("For one line a picture: natural (default) or string.", "ORDER")] = None,
+    lines: Annotated[Text, option("A caption file's lines: alternatives (default), first or whole.", "RULE")] = None,
+    default_caption: Annotated[Text, option("For pictures that have none.", "TEXT")] = None,
+    max_length: Annotated[Whole, option("Truncate captions to this many tokens.", "N")] = None,
+    masks: Annotated[Text, option("A folder of masks to store; alpha; none.", "PATH")] = None,
+    control: Annotated[Text, option("A folder of control pictures to encode likewise; none.", "PATH")] = None,
+    instances: Annotated[Text, option("COCO instances, to store as masks.", "FILE")] = None,
+    categories: Annotated[Text, option("Keep only these instances.", "A,B")] = None,
+    classes: Annotated[bool, option("Label pictures by their folder.", None, "--classes")] = False,
+    no_classes: Annotated[bool, option("Never label them by folder.", None, "--no-classes")] = False,
+    repeats: Annotated[bool, option("Read 10_name folders as repeats and captions.", None, "--repeats")] = False,
+    no_splits: Annotated[bool, option("Read train and test folders as any others.", None, "--no-splits")] = False,
+    allow_outside: Annotated[bool, option("Let tables name files outside SOURCE.", None, "--allow-outside")] = False,
+    val: Annotated[Text, option("Hold out this fraction, or number, of rows.", "N")] = None,
+    seed: Annotated[Whole, option("Decides the split and the crops. Default: 0.", "N")] = None,
+    precision: Annotated[Text, option("The arithmetic: fp32, bf16, fp16 or auto (default).", "P")] = None,
+    dtype: Annotated[Text, option("The storage: fp32, bf16 or fp16. Default: 16 bits.", "P")] = None,
+    tiling: Annotated[bool, option("Run the VAE in tiles, to save memory.", None, "--tiling")] = False,
+    slicing: Annotated[bool, option("Run the VAE on one row at a time.", None, "--slicing")] = False,
+    device: Annotated[Text, option("Such as cuda:1 or cpu. Default: the best there is.", "D")] = None,
+    batch_size: Annotated[Whole, option("Default: chosen for each encoder.", "N")] = None,
+    dry_run: Annotated[bool, option("Show the plan, and write nothing.", None, "--dry-run")] = False,
+    rehash: Annotated[bool, option("Read every file again, and retry rejected ones.", None, "--rehash")] = False,
+    strict: Annotated[bool, option("Fail if any item is rejected.", None, "--strict")] = False,
+    max_rejected: Annotated[float | None, option("Fail above this share of rejects. Default: 0.25.", "X")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Encode SOURCE into CACHE, doing only what is not done yet. M is a hub name or a folder."""
@@ -96,10 +96,14 @@ def build(
     with reporting():
         chosen = arguments.make_encoders(settings)
         report = prebake.build(origin, settings["cache"], encoders=chosen, dry_run=dry_run, **options)
+    show_report(settings["cache"], report, json)
+
+
+def show_report(cache: str, report: "Report", json: bool) -> None:
     if json:
         say_json(asdict(report))
     else:
-        say(_summary(settings["cache"], report))
+        say(_summary(cache, report))
 
 
 def _summary(cache: str, report: "Report") -> str:

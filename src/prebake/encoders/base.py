@@ -56,6 +56,7 @@ class Traits:
     trimmed: bool = False
     pad_to: int | None = None  # for trimmed entries whose consumer needs one length
     masked: bool = True  # whether the consumer of trimmed entries takes a mask
+    views: bool = False
 
 
 @dataclass(frozen=True)

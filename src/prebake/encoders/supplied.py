@@ -8,7 +8,7 @@ from prebake.store.shard import MAIN
 SUPPLIED = "supplied"
 
 
-def supplied(name: str, role: str, row_bytes: int) -> Prepared:
+def supplied(name: str, traits: Traits, row_bytes: int, batch: int) -> Prepared:
     check_name(name)
     return Prepared(
         name,
@@ -18,7 +18,7 @@ def supplied(name: str, role: str, row_bytes: int) -> Prepared:
         {"column": name},
         (Read(name, "tensor"),),
         lambda: nullcontext(lambda batch: Output({MAIN: batch})),
-        {MAIN: Traits(role)},
+        {MAIN: traits},
         entry_bytes=lambda *_: row_bytes,
-        batch=min(1024, max(1, (4 << 20) // max(row_bytes, 1))),
+        batch=batch,
     )

@@ -102,7 +102,7 @@ class Readable(Dataset[Batch]):
         chosen = known.get(column or ("latents" if len(known) != 1 else next(iter(known))))
         if chosen is None or chosen.normalisation is None:
             raise InputError(f"Name a normalised column. This cache has {listed(list(known)) or 'none'}.")
-        rank, channels = len(chosen.shape), chosen.shape[0]
+        rank, channels = len(chosen.view_shape), chosen.view_shape[0]
         if latents.ndim < rank or latents.shape[-rank] != channels:
             raise InputError(f"Expected {channels} channels and then {rank - 1} axes, not {tuple(latents.shape)}.")
         shift, scale = (

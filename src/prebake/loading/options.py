@@ -7,7 +7,7 @@ import torch
 
 from prebake.errors import InputError, whole_number
 from prebake.store.schema import Column, Content
-from prebake.transforms.base import NO_POSTERIOR, BatchFunction, Transform
+from prebake.transforms.base import NO_POSTERIOR, BatchFunction, Roles, Transform
 
 
 def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -37,7 +37,7 @@ def bind_transforms(several: Sequence[Any], columns: Sequence[Column], content: 
     for each in several:
         if not callable(each) or isinstance(each, type):
             raise InputError(f"A transform must be a function or an instance, such as SamplePosterior(), not {each!r}.")
-    roles = {column.name: column.role for column in columns}
+    roles = Roles({each.name: each.role for each in columns}, [each.name for each in columns if each.views])
     certain = [each.name for each in content.encoders if each.identity.get("posterior") == "none"]
     roles |= {f"{name}_std": NO_POSTERIOR for name in certain if name in roles}
     return [each._bind(roles) if isinstance(each, Transform) else each for each in several]

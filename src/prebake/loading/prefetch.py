@@ -1,7 +1,9 @@
 """Making batches ahead on threads, and moving them to the device."""
 
+import atexit
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cache
@@ -25,6 +27,7 @@ class _Worker(Generic[_Item]):
             self._room.put(None)
         self._thread = threading.Thread(target=self._work, name="prebake-prefetch", daemon=True)
         self._thread.start()
+        _WORKERS.add(self)
 
     def _work(self) -> None:
         try:
@@ -49,6 +52,16 @@ class _Worker(Generic[_Item]):
         # The collector may close an abandoned loop on any thread, this one's own included.
         if self._thread is not threading.current_thread():
             self._thread.join()
+
+
+_WORKERS: weakref.WeakSet[_Worker[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_workers() -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process."""
+    for worker in list(_WORKERS):
+        worker.close()
 
 
 @cache

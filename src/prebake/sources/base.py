@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -58,6 +59,25 @@ class Held:
         return self.content
 
 
+class Promised(ABC):
+    """A tensor that is a pure function of a recipe. It is keyed on that, so that planning need not make it."""
+
+    __slots__ = ()
+    stamp = None
+
+    @property
+    @abstractmethod
+    def digest(self) -> bytes: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """In bytes."""
+
+    @abstractmethod
+    def load(self) -> Content: ...
+
+
 @dataclass(slots=True)
 class Item:
     id: str
@@ -83,6 +103,8 @@ class Scan:
     root: Path | None = None  # the folder that ids are relative to, if they are
     pixels_by_default: bool = False  # with no encoder named, store the pictures themselves
     stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
+    views: tuple[int, ...] | None = None  # the shape of `color`, if all of `stored` have an axis of views first
+    resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -69,7 +69,7 @@ def _check_column(column: Column) -> None:
         _require(fits, f"column {column.name} has an impossible padding")
     if rule := column.normalisation:
         lengths = {len(rule.shift), len(rule.scale)}
-        known = len(column.shape) > 2 and rule.fold and lengths <= {1, column.shape[0]}
+        known = len(column.view_shape) > 2 and rule.fold and lengths <= {1, column.view_shape[0]}
         _require(known, f"column {column.name} has an impossible normalisation")
 
 

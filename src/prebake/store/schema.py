@@ -54,6 +54,11 @@ class Column:
     normalisation: Normalisation | None = None
     unconditional: Literal["empty", "zeros"] | None = None
     codec: str = "raw"
+    views: bool = False  # its first axis is a scene's views
+
+    @property
+    def view_shape(self) -> list[int | None]:
+        return self.shape[self.views :]
 
 
 @dataclass(frozen=True)

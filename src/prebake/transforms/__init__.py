@@ -4,5 +4,15 @@ from prebake.transforms.flip import RandomFlip
 from prebake.transforms.posterior import SamplePosterior
 from prebake.transforms.random import Random
 from prebake.transforms.values import Dequantize, Normalize, ToRange
+from prebake.transforms.views import RandomWorldRotation, SampleViews
 
-__all__ = ["Dequantize", "Normalize", "Random", "RandomFlip", "SamplePosterior", "ToRange"]
+__all__ = [
+    "Dequantize",
+    "Normalize",
+    "Random",
+    "RandomFlip",
+    "RandomWorldRotation",
+    "SamplePosterior",
+    "SampleViews",
+    "ToRange",
+]

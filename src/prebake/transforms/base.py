@@ -5,15 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from prebake.errors import InputError, listed
-from prebake.store.schema import role_by_name
+from prebake.store.schema import RESERVED, role_by_name
 from prebake.transforms.random import Random
 
 Batch: TypeAlias = dict[str, Any]
 BatchFunction: TypeAlias = Callable[[Batch, Random], Batch]
-Roles: TypeAlias = Mapping[str, str]
 Names: TypeAlias = str | Sequence[str] | None
 
 NO_POSTERIOR = "none"  # the role of the std that a deterministic autoencoder does not have
+
+
+class Roles(dict[str, str]):
+    """Each column's role, by its name."""
+
+    def __init__(self, roles: Mapping[str, str], views: Sequence[str]) -> None:
+        super().__init__(roles)
+        self.views = list(views)  # the columns that have a scene's views after the batch axis
+
+
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 class Transform(ABC):
@@ -23,12 +34,17 @@ class Transform(ABC):
     def _bind(self, roles: Roles) -> BatchFunction: ...
 
     def __call__(self, batch: Batch, random: Random) -> Batch:
-        return self._bind({name: role_by_name(name) for name in batch})(batch, random)
+        # With no cache to ask, a batch's poses tell that it is of scenes, and how many views they have.
+        poses = batch.get("world_from_view", batch.get("view_from_world"))
+        shapes = {name: getattr(each, "shape", ())[:2] for name, each in batch.items() if name not in RESERVED}
+        views = [name for name, shape in shapes.items() if poses is not None and shape == poses.shape[:-2]]
+        roles = {name: "pixels" if name == "color" else role_by_name(name) for name in batch}
+        return self._bind(Roles(roles, views))(batch, random)
 
     def _columns(self, named: Names, roles: Roles, role: str) -> list[str]:
         """The named columns, which an earlier transform may have made, or else all that have `role`."""
         if named is not None:
-            return [named] if isinstance(named, str) else list(named)
+            return as_list(named)
         if found := [name for name in roles if roles[name] == role]:
             return found
         raise InputError(f"{type(self).__name__} found no {role} among {listed(list(roles), 20)}. Name its columns=.")

@@ -23,6 +23,10 @@ class RandomFlip(Transform):
         fraction("p", self.p)
 
     def _bind(self, roles: Roles) -> BatchFunction:
+        if roles.views:
+            raise InputError(
+                "RandomFlip would part a scene's pictures from their cameras. Use RandomWorldRotation and SampleViews."
+            )
         if encoded := [name for name, role in roles.items() if role in _ENCODED]:
             raise InputError(
                 f"RandomFlip cannot mirror {listed(encoded)}: a mirrored encoding is not the mirrored picture's. "

@@ -21,7 +21,13 @@ class _PixelTransform(Transform):
         names = self._columns(self.columns, roles, "pixels")
 
         def apply(batch: Batch, random: Random) -> Batch:
-            return batch | {name: self._apply(self._take(batch, name), random) for name in names}
+            batch = dict(batch)
+            for name in names:
+                # Views go behind the channels for the while, as a clip's frames are.
+                axis = 2 if name in roles.views and self._take(batch, name).ndim == 5 else 1
+                batch[name] = self._apply(self._take(batch, name).transpose(1, axis), random).transpose(1, axis)
+                batch[name] = batch[name].contiguous() if axis == 2 else batch[name]
+            return batch
 
         return apply
 

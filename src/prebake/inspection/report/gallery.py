@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from prebake.inspection.report.markup import Html, tag
 from prebake.inspection.report.originals import Decoder, Originals
 from prebake.inspection.report.pictures import Palette, data_url, mask_overlay, some_of, spaced, to_image, token_grid
 from prebake.inspection.report.problems import Problems
+from prebake.inspection.report.scenes import scene_stage
 from prebake.loading.cache import Cache
 from prebake.loading.gather import Draws, Gatherer, Reading
 from prebake.store.catalog import positions
@@ -23,6 +25,7 @@ from prebake.store.schema import SPLITS, Column
 from prebake.store.snapshot import Snapshot
 
 _RANKS = {"pixels": (3, 4), "mask": (2,), "latents": (3, 4), "features": (2, 3)}
+_VIEW_RANKS = {"depth": (2,), "normal": (3,)}
 _LONGEST_CAPTION, _MOST_CAPTIONS = 600, 8
 
 
@@ -39,16 +42,18 @@ def choose_rows(snapshot: Snapshot, problems: Problems, count: int) -> list[int]
     return sorted({*chosen, *spaced(total, count - len(chosen))})
 
 
+def _shown(column: Column) -> bool:
+    ranks = _VIEW_RANKS.get(column.name) if column.views and column.role == "tensor" else _RANKS.get(column.role)
+    return len(column.view_shape) in (ranks or ())[: 1 if column.views else 2] and 0 not in column.shape
+
+
 class Gallery:
     def __init__(
         self, snapshot: Snapshot, rows: list[int], originals: Originals, decoders: Mapping[str, Decoder]
     ) -> None:
         self._snapshot, self._rows, self._originals, self._decoders = snapshot, rows, originals, decoders
-        self._columns = [
-            each
-            for each in snapshot.content.columns
-            if len(each.shape) in _RANKS.get(each.role, ()) and 0 not in each.shape
-        ]
+        self._columns = [each for each in snapshot.content.columns if _shown(each)]
+        self.damage: list[tuple[str, str]] = []
         self._gatherer = Gatherer(snapshot, [column.name for column in self._columns], Reading("pread"))
         self.samples: dict[str, list[torch.Tensor]] = defaultdict(list)  # vectors, by column
         for row in rows:
@@ -68,7 +73,7 @@ class Gallery:
         for column in self._columns:
             values = tensors[column.name]
             if column.role == "latents" and values.numel():
-                self.samples[column.name].append(some_of(values.flatten(1).T))
+                self.samples[column.name].append(some_of(values.movedim(int(column.views), 0).flatten(1).T))
 
     def cards(self, problems: Problems) -> list[Html]:
         table = self._snapshot.rows.table()
@@ -82,6 +87,7 @@ class Gallery:
             stage = self._stage(self._read(number), row)
         except CorruptCacheError as error:
             stage, flags = None, [*flags, error.cause]
+            self.damage.append((row["id"], str(error)))
         facts = [bucket_name(asdict(content.buckets[row["bucket"]]))]
         if "original_size" in row:
             facts.append("from {1}x{0}".format(*row["original_size"]))
@@ -105,6 +111,9 @@ class Gallery:
 
     def _stage(self, tensors: Mapping[str, torch.Tensor], row: Mapping[str, Any]) -> Html | None:
         size = self._snapshot.content.buckets[row["bucket"]].size
+        if views := [each for each in self._columns if each.views]:
+            shape = list(tensors["color"].shape[-2:]) if "color" in tensors else None
+            return scene_stage(views, tensors, partial(self._encoded, size=shape))
         tiles: list[tuple[str, Image.Image, bool]] = []
         pixels = {each.name: tensors[each.name] for each in self._columns if each.role == "pixels"}
         inputs = {record.name: record.inputs for record in self._snapshot.content.encoders}

@@ -27,6 +27,8 @@ def write_report(
     snapshot = open_snapshot(Storage(cache), snapshot_id)
     if output.is_dir() or not output.parent.is_dir():
         raise InputError(f"{output} cannot be written: give a file's name, in a folder that exists.")
+    if output.resolve().is_relative_to(snapshot.storage.root.resolve()) and output.suffix not in (".html", ".htm"):
+        raise InputError(f"{output} could be one of the cache's own files. Give a name that ends in .html.")
     hints, problems = Hints(snapshot.storage), find_problems(snapshot)
     decoders = {
         record.name: decoder
@@ -36,6 +38,7 @@ def write_report(
     }
     gallery = Gallery(snapshot, choose_rows(snapshot, problems, count), Originals(snapshot, hints, source), decoders)
     cards, usage = gallery.cards(problems), panels.disk_usage(snapshot)
+    problems.add_damage(gallery.damage)
     latents = [
         each.name for each in snapshot.content.columns if each.role == "latents" and each.name in gallery.samples
     ]

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from prebake.errors import CorruptCacheError, counted
 from prebake.inspection.names import bucket_name
 from prebake.inspection.report.markup import Html, tag
-from prebake.inspection.report.problems import SHOWN, Problems
+from prebake.inspection.report.problems import DAMAGED, SHOWN, Problems
 from prebake.store.index import distinct_rows
 from prebake.store.schema import Content
 from prebake.store.snapshot import Snapshot
@@ -22,11 +22,11 @@ _MOST_BUCKETS = 40
 def problems_panel(problems: Problems) -> Html:
     kinds = [
         tag(
-            "details.problem.bad" if kind == "Rejected" else "details.problem",
+            "details.problem.bad" if kind in ("Rejected", DAMAGED) else "details.problem",
             tag("summary", tag("b", f"{count:,}"), kind),
             tag("dl", ((tag("dt", id), tag("dd", reason)) for id, reason in some)),
             tag("p.note", f"The first {SHOWN} are shown.") if count > SHOWN else None,
-            open="" if kind == "Rejected" else None,
+            open="" if kind in ("Rejected", DAMAGED) else None,
         )
         for kind, (count, some) in problems.kinds.items()
     ]

@@ -13,9 +13,9 @@ SIDE = 320
 _STRIP = 4  # frames shown of a clip
 
 
-def data_url(image: Image.Image, blocky: bool = False) -> str:
+def data_url(image: Image.Image, blocky: bool = False, side: int = SIDE) -> str:
     image, file = image.copy(), io.BytesIO()
-    image.thumbnail((SIDE, SIDE), Image.Resampling.LANCZOS)
+    image.thumbnail((side, side), Image.Resampling.LANCZOS)
     image.save(file, "WEBP", quality=78, lossless=blocky and (max(image.size) <= 40 or image.mode == "RGBA"))
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 

@@ -15,6 +15,7 @@ from prebake.store.parts import part_path, read_part
 from prebake.store.snapshot import Snapshot
 
 SHOWN = 100  # of each kind
+DAMAGED = "Damaged, of the rows shown"
 _KINDS = {
     "Empty masks": "is empty within the crop",
     "Missing masks": "is missing, so zeros",
@@ -34,6 +35,10 @@ class Problems:
             first = table.slice(0, SHOWN)
             self.kinds[kind] = len(table), list(zip(first["id"].to_pylist(), first["reason"].to_pylist(), strict=True))
             self.tables[kind] = table
+
+    def add_damage(self, rows: list[tuple[str, str]]) -> None:
+        if rows:
+            self.kinds = {DAMAGED: (len(rows), rows[:SHOWN])} | self.kinds
 
     def of_rows(self, ids: list[str]) -> dict[str, list[str]]:
         found = defaultdict(list)

@@ -1,0 +1,126 @@
+"""bevy_zeroverse's chunk files: safetensors with a tensor for each sample and field, or for each field."""
+
+import re
+import tempfile
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, overload
+
+import pyarrow as pa
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from prebake.errors import InputError, StorageError, gist, whole_number
+from prebake.sources.walk import existing_folder
+from prebake.store.storage import PathLike, local_path
+
+Sample = dict[str, torch.Tensor]
+_NAME = re.compile(r"(\d+)\.safetensors(\.lz4|\.zstd?)?")
+_KEY = re.compile(r"(\d+)_(.+)", re.DOTALL)
+_CODECS = {".lz4": "lz4", ".zst": "zstd", ".zstd": "zstd"}
+
+
+def chunk_paths(folder: PathLike) -> list[Path]:
+    found = [_NAME.fullmatch(path.name) for path in existing_folder("The folder of chunks", folder).iterdir()]
+    names = sorted((int(match[1]), match[0]) for match in found if match)
+    return [local_path("The folder of chunks", folder) / name for _, name in names]
+
+
+def _unreadable(path: Path, cause: object) -> InputError:
+    return InputError(f"{path}: not a whole chunk ({cause}). Replace or remove it.")
+
+
+def read_chunk(path: Path) -> Sample:
+    try:
+        if path.suffix not in _CODECS:
+            return safetensors.torch.load_file(path)
+        with pa.input_stream(str(path), compression=_CODECS[path.suffix]) as stream:
+            return safetensors.torch.load(stream.read())
+    except (SafetensorError, OSError, pa.ArrowException) as error:
+        raise _unreadable(path, gist(error)) from error
+
+
+def chunk_samples(path: Path) -> list[Sample]:
+    flat = read_chunk(path)
+    keys = {key: match for key in flat if (match := _KEY.fullmatch(key))}
+    if len(keys) < len(flat):
+        counts = {values.shape[:1] for values in flat.values()}
+        if len(counts) != 1 or counts == {()}:
+            raise _unreadable(path, "its tensors differ in their number of samples")
+        return [{name: values[at] for name, values in flat.items()} for at in range(counts.pop()[0])]
+    samples: dict[int, Sample] = {}
+    for key, match in keys.items():
+        samples.setdefault(int(match[1]), {})[match[2]] = flat[key]
+    if len({frozenset(sample) for sample in samples.values()}) != 1:
+        raise _unreadable(path, "its samples differ in their fields" if samples else "it is empty")
+    return [samples[number] for number in sorted(samples)]
+
+
+class SavedSamples(Sequence[Sample]):
+    """The samples just written, each read when it is asked for."""
+
+    def __init__(self, paths: list[Path], counts: list[int], fields: list[str]) -> None:
+        self._paths, self._starts, self._fields = paths, [0, *accumulate(counts)], fields
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Sample]: ...
+
+    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[at] for at in chosen]
+        number = bisect_right(self._starts, chosen) - 1
+        with safe_open(self._paths[number], "pt") as file:
+            return {name: file.get_tensor(f"{chosen - self._starts[number]}_{name}").clone() for name in self._fields}
+
+
+def write_chunks(dataset: Any, folder: PathLike, budget: int) -> SavedSamples:
+    budget, target = whole_number("bytes_per_chunk", budget), local_path("output_dir", folder).absolute()
+    counts: list[int] = []
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        # The old chunks go only once all the new are written, so a failure loses nothing.
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=target) as staging:
+            for number, samples in enumerate(_grouped(dataset, budget)):
+                flat = {f"{at}_{name}": each for at, sample in enumerate(samples) for name, each in sample.items()}
+                safetensors.torch.save_file(flat, Path(staging, f"{number:06d}.safetensors"))
+                counts.append(len(samples))
+                fields = list(samples[0])
+                flat.clear()
+                samples.clear()
+            if not counts:
+                raise InputError("The data set has no samples, so nothing was written.")
+            for path in chunk_paths(target):
+                path.unlink()
+            for path in chunk_paths(staging):
+                path.replace(target / path.name)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"{folder}: the chunks cannot be written ({gist(error)}).") from error
+    return SavedSamples(chunk_paths(target), counts, fields)
+
+
+def _grouped(dataset: Any, budget: int) -> Iterator[list[Sample]]:
+    # By index where there is a length, since some data sets answer for any index and so never end.
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
+    given: Iterable[Any] = (dataset[at] for at in range(len(dataset))) if indexed else dataset
+    samples, size, fields = [], 0, None
+    for number, sample in enumerate(given):
+        tensors = isinstance(sample, Mapping) and all(isinstance(each, torch.Tensor) for each in sample.values())
+        if not tensors or not sample or sample.keys() != (fields := fields or set(sample)):
+            raise InputError(f"Every sample must be a dict of tensors with the same keys, unlike sample {number}.")
+        # Copies, since safetensors refuses tensors that share memory.
+        samples.append({name: each.detach().cpu().contiguous().clone() for name, each in sample.items()})
+        if (size := size + sum(each.nbytes for each in sample.values())) >= budget:
+            yield samples
+            samples, size = [], 0
+    if samples:
+        yield samples
