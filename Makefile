@@ -21,6 +21,7 @@ bench: .venv/ready
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/cifar.py
 	$(BIN)/python benchmarks/scenes.py
+	$(BIN)/python benchmarks/geometry.py
 	$(BIN)/python benchmarks/verify.py
 	$(BIN)/python benchmarks/kills.py
 
@@ -32,6 +33,7 @@ gpu: .venv/ready
 	$(BIN)/python -m pytest -q -m cuda
 	$(BIN)/python benchmarks/encode.py --device cuda
 	$(BIN)/python benchmarks/load.py --device cuda --no-peers
+	$(BIN)/python benchmarks/geometry.py --device cuda
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,7 +6,7 @@ from prebake._lazy import resolve as _resolve
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, PrebakeError
 
 if TYPE_CHECKING:
-    from prebake import encoders, scenes, sources, transforms
+    from prebake import encoders, geometry, scenes, sources, transforms
     from prebake.builder.build import build
     from prebake.builder.report import Report
     from prebake.loading.cache import Cache, open
@@ -29,6 +29,7 @@ __all__ = [
     "Report",
     "build",
     "encoders",
+    "geometry",
     "mix",
     "open",
     "scenes",
@@ -46,7 +47,7 @@ _HOMES = {
     "build": "builder.build",
     "mix": "loading.mixture",
     "open": "loading.cache",
-    **dict.fromkeys(("encoders", "scenes", "sources", "transforms"), ""),
+    **dict.fromkeys(("encoders", "geometry", "scenes", "sources", "transforms"), ""),
 }
 
 

@@ -92,6 +92,12 @@ def fraction(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__") or not 0 < value < float("inf"):
+        raise InputError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -14,6 +14,7 @@ ENCODERS = {
     "t5": lambda saved, name: encoders.Text(saved / "t5", name=name, precision="fp32"),
     "features": lambda saved, name: encoders.Features(saved / "dinov2", name=name, precision="fp32"),
     "pixels": lambda saved, name: encoders.Pixels(name=name),
+    "pyramid": lambda saved, name: encoders.Pyramid(2, name=name),
     "mask": lambda saved, name: encoders.Mask(name=name),
     "picture function": lambda saved, name: colour(name),
     "text function": lambda saved, name: letters(name),

@@ -22,6 +22,7 @@ _KINDS: dict[str, Any] = {
     "pipeline": encoders.from_pipeline,
     "pixels": encoders.Pixels,
     "mask": encoders.Mask,
+    "pyramid": encoders.Pyramid,
 }
 
 
@@ -89,7 +90,7 @@ def make_encoders(settings: Mapping[str, Any]) -> list[Any]:
 def _from_table(table: dict[str, Any], numbers: dict[str, Any]) -> Any:
     kind = one_of("The type of an [[encoders]] table", table.pop("type", None), _KINDS)
     try:
-        return _KINDS[kind](**(table if kind in ("pixels", "mask") else numbers | table))
+        return _KINDS[kind](**(table if kind in ("pixels", "mask", "pyramid") else numbers | table))
     except TypeError as error:
         raise InputError(
             f"The [[encoders]] table of type {kind}: {gist(error).partition('() ')[2] or error}."

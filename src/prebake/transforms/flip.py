@@ -9,7 +9,7 @@ from prebake.errors import InputError, fraction, listed
 from prebake.transforms.base import Batch, BatchFunction, Names, Roles, Transform
 from prebake.transforms.random import Random
 
-_ENCODED = ("latents", "latents_std", "features", "features_pooled", "condition")
+_ENCODED = ("latents", "latents_std", "features", "features_pooled", "condition", "pyramid")
 
 
 @dataclass(frozen=True)

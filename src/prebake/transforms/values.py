@@ -32,7 +32,7 @@ class _PixelTransform(Transform):
         return apply
 
 
-def _unit(pixels: torch.Tensor) -> torch.Tensor:
+def unit_floats(pixels: torch.Tensor) -> torch.Tensor:
     """A new float32 tensor from 0 to 1."""
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.to(torch.float32, copy=True)
 
@@ -65,7 +65,7 @@ class ToRange(_PixelTransform):
             )
 
     def _apply(self, pixels: torch.Tensor, random: Random) -> torch.Tensor:
-        unit = _unit(pixels)
+        unit = unit_floats(pixels)
         return unit if (self.low, self.high) == (0, 1) else unit.mul_(self.high - self.low).add_(self.low)
 
 
@@ -88,4 +88,4 @@ class Normalize(_PixelTransform):
         )
         if {len(mean), len(std)} - {1, pixels.shape[1]}:
             raise InputError(f"Normalize has {max(len(mean), len(std))} values for {pixels.shape[1]} channels.")
-        return _unit(pixels).sub_(mean).div_(std)
+        return unit_floats(pixels).sub_(mean).div_(std)
