@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import sys
 import threading
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import prebake
 from prebake import InputError, Loader, sources, transforms
-from prebake.store import entries
+from prebake.store import entries, readers
 
 WAYS = [{"read": "mmap"}, {"read": "pread"}, {"preload": True}, {"prefetch": 0, "checksums": False}]
 ways = pytest.mark.parametrize("way", WAYS, ids=str)
@@ -31,6 +32,34 @@ def test_reading_needs_no_posix_calls(rich, monkeypatch):
     for name in ("preadv", "posix_fadvise", "sysconf"):
         monkeypatch.delattr(f"os.{name}", raising=False)
     assert_same(drawn(rich, read="pread"), drawn(rich))
+
+
+@pytest.mark.parametrize(
+    ("read", "memory", "unused"),
+    [("auto", 1 << 40, "PositionedReader"), ("mmap", 1000, "PositionedReader"), ("pread", 1 << 40, "MappedReader")],
+)
+def test_a_small_cache_is_mapped_unless_read_says_otherwise(rich, monkeypatch, read, memory, unused):
+    expected = drawn(rich)
+    monkeypatch.setattr(entries, "_memory", lambda: memory)
+    monkeypatch.setattr(entries, unused, None)
+    assert_same(drawn(rich, read=read), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
+def test_cold_ranges_are_all_announced_before_any_is_read(cache, monkeypatch):
+    prebake.build(sources.Tensors({"x": torch.arange(400).view(4, 100)}), cache)
+    loader, calls, read = Loader(prebake.open(cache), 4, read="pread", prefetch=0), [], readers._read
+
+    def watched(file, target, offset):
+        calls.append(("read", offset, len(target)))
+        read(file, target, offset)
+
+    monkeypatch.setattr(readers, "_read_cached", lambda *_: False)
+    monkeypatch.setattr(readers, "_read", watched)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, size, advice: calls.append((advice, offset, size)))
+    list(loader)
+    assert [call[0] for call in calls] == [os.POSIX_FADV_WILLNEED] * 4 + ["read"] * 4
+    assert [call[1:] for call in calls[:4]] == [call[1:] for call in calls[4:]]
 
 
 def test_a_cache_larger_than_memory_is_not_mapped(rich, monkeypatch):
