@@ -328,3 +328,23 @@ def test_from_the_hub_the_denoisers_weights_are_never_asked_for(src, cache, tmp_
     assert [path.name for path in (local / "transformer").iterdir()] == ["config.json"]
     prebake.build(src, tmp_path / "direct", encoders=encoders.from_pipeline(remote), size="auto")
     assert_same(rows(cache), rows(tmp_path / "direct"))
+
+
+@pytest.mark.parametrize("skip", [None, 1, 2])
+def test_clip_skip_for_stable_diffusion(src, cache, skip):
+    fill(src, 1)
+    clip = models.clip_text(num_hidden_layers=3)
+    parts = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    pipeline = diffusers.StableDiffusionPipeline(
+        models.vae(), clip, models.clip_tokenizer(), models.unet(), pipelines.flow(), **parts
+    )
+    prebake.build(src, cache, encoders=encoders.from_pipeline(pipeline, dtype=torch.float32)[1])
+    wanted = encoders.from_pipeline(pipeline, clip_skip=skip, dtype=torch.float32)[1]
+    assert prebake.build(src, cache, encoders=wanted).encoded == {"text": 2 if skip else 0}
+    with pytest.raises(InputError, match="has 3 layers"):
+        prebake.build(src, cache, encoders=encoders.from_pipeline(pipeline, clip_skip=4)[1])
+    if not hasattr(clip, "text_model"):
+        vars(clip)["text_model"] = clip  # diffusers looks for the wrapper that transformers 5 dropped
+    row = prebake.open(cache)[0]
+    close(row["text"], pipeline.encode_prompt("photo 0", "cpu", 1, False, clip_skip=skip)[0][0])
+    assert "text_pooled" in row

@@ -52,9 +52,9 @@ def from_pipeline(
         if max_length is not None:
             prompting["max_sequence_length"] = whole_number("max_length", max_length, 2)
         found.append(PipelineText(family.text.pipeline or kind, family.text, parts, prompting, dtype, precision))
-    elif prompting:
-        raise InputError(f"from_pipeline takes no {listed(list(prompting))} for {kind if text else 'text=False'}.")
+    elif unknown := [name for name in prompting if name != "clip_skip" or not text]:
+        raise InputError(f"from_pipeline takes no {listed(unknown)} for {kind if text else 'text=False'}.")
     elif text:
         encoder, tokenizer = parts.given("text_encoder"), parts.given("tokenizer")
-        found.append(Text(encoder, tokenizer, max_length, dtype=dtype, precision=precision))
+        found.append(Text(encoder, tokenizer, max_length, dtype=dtype, precision=precision, **prompting))
     return found + (family.conditions(kind, parts, latents) if family.conditions else [])

@@ -25,7 +25,8 @@ class Text(Encoder):
     """The last hidden state of a CLIP, T5 or BERT-like text encoder.
 
     CLIP is padded to `max_length` and given no mask, as Stable Diffusion has it. The others are given a
-    mask, stored without their padding, and read back with `text_mask`.
+    mask, stored without their padding, and read back with `text_mask`. `clip_skip` leaves out that many of CLIP's
+    last layers, counted as diffusers does.
     """
 
     model: Any
@@ -35,22 +36,29 @@ class Text(Encoder):
     name: str = "text"
     dtype: torch.dtype | str | None = None
     precision: str = "auto"
+    clip_skip: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_precision(self.precision, self.dtype)
         if self.max_length is not None:
             whole_number("max_length", self.max_length, 2)
+        if self.clip_skip is not None:
+            whole_number("clip_skip", self.clip_skip, 0)
 
     def _prepare(self, setup: Setup) -> Prepared:
         model = Model(self.model, _load)
-        facts = model.facts(setup.memo, "text 1", _inspect)
+        facts = model.facts(setup.memo, "text 2", _inspect)
         tokenizer = Model(self._tokenizer(model), load_tokenizer, weighted=False)
         tokens = tokenizer.facts(setup.memo, "tokenizer 1", inspect_tokenizer)
         length = self._length(tokens["limit"], facts["positions"])
         precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup)
         storage = text_storage(self.dtype, precision)
-        trimmed = not facts["clip"]
+        trimmed, skip = not facts["clip"], int(self.clip_skip or 0)
+        if skip and not facts["clip"]:
+            raise InputError(f"{self.name}: clip_skip is only for CLIP.")
+        if skip and skip > facts["layers"]:
+            raise InputError(f"{self.name}: clip_skip is {skip}, but the model has {facts['layers']} layers.")
 
         @contextmanager
         def open() -> Iterator[Encode]:
@@ -63,9 +71,14 @@ class Text(Encoder):
                 ids = torch.tensor([row + [tokenize.pad_token_id or 0] * (width - len(row)) for row in rows])
                 mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).to(setup.device)
                 result = _encoder_of(network)(
-                    input_ids=ids.to(setup.device), attention_mask=mask.long() if facts["masked"] else None
+                    input_ids=ids.to(setup.device),
+                    attention_mask=mask.long() if facts["masked"] else None,
+                    **({"output_hidden_states": True} if skip else {}),
                 )
                 fields = {MAIN: result.last_hidden_state}
+                if skip:
+                    clip = getattr(network, "text_model", network)
+                    fields[MAIN] = clip.final_layer_norm(result.hidden_states[-1 - skip])
                 if (pooled := result.get("text_embeds", result.get("pooler_output"))) is not None:
                     fields["pooled"] = pooled
                 notes = [
@@ -81,7 +94,8 @@ class Text(Encoder):
         return Prepared(
             self.name,
             "text",
-            {**facts["identity"], "tokenizer": tokens["digest"], "precision": precision, "max_length": length},
+            {**facts["identity"], "tokenizer": tokens["digest"], "precision": precision, "max_length": length}
+            | ({"clip_skip": skip} if skip else {}),
             (Read("caption", "caption"),),
             open,
             {
@@ -175,6 +189,7 @@ def _inspect(model: Any) -> dict[str, Any]:
         "clip": clip,
         "masked": not clip or bool(getattr(config, "use_attention_mask", False)),
         "positions": positions if positions is None or offset is None else positions - offset - 1,
+        "layers": config.num_hidden_layers if clip else None,
         "width": config.hidden_size,
         "bytes": model_bytes(model),
     }
