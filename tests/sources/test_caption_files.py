@@ -170,7 +170,10 @@ def test_the_order_of_lines_is_stated_where_it_matters(src, cache, tmp_path):
         assert [found[name] for name in order] == ["image, tag", "", "third\u2028line"]
 
 
-texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=20)
+texts = st.text(
+    st.characters(codec="utf-8", exclude_characters=[*map(chr, [*range(9), *range(13, 32), 127]), "\ufeff"]),
+    max_size=20,
+)
 
 
 @given(

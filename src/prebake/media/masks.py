@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from prebake.media.colour import split_alpha
+from prebake.media.coverage import coloured_classes, coverage
 from prebake.media.images import Content, opened
 from prebake.media.limits import Unusable
 from prebake.media.orientation import upright
@@ -15,19 +16,14 @@ def decode_mask(
     content: Content | None, placements: list[Placement], stride: int, turn: int | None = None
 ) -> list[Array]:
     """float32 (height / stride, width / stride) for each placement. A missing mask covers nothing."""
-    values = np.zeros((1, 1), np.float32) if content is None else _values(content)
+    values = np.zeros((1, 1), np.float32) if content is None else mask_shares(content)
     if turn:
         values = np.asarray(upright(Image.fromarray(values), turn))
     return [_cells(values, placement, stride) for placement in placements]
 
 
-def _values(content: Content) -> Array:
-    values = _tensor_levels(content) if isinstance(content, RawTensor) else _file_levels(content)
-    if values.dtype.kind == "f":
-        return values.astype(np.float32)
-    # The scale follows the values, so that a mask saved as 0 and 1 is not nearly empty.
-    peak = values.max()
-    return values.astype(np.float32) / (1 if peak <= 1 else 255 if peak <= 255 else 65535)
+def mask_shares(content: Content) -> Array:
+    return coverage(_tensor_levels(content) if isinstance(content, RawTensor) else _file_levels(content))
 
 
 def _tensor_levels(tensor: RawTensor) -> Array:
@@ -42,28 +38,31 @@ def _file_levels(content: bytes) -> Array:
 
 
 def decode_alpha(content: object) -> Array:
-    """A picture's opacity as uint8. One that has none is opaque."""
+    """A picture's opacity from 0 to 1. One that has none is opaque."""
     if not isinstance(content, bytes):
         raise Unusable("only a picture's file has an alpha channel")
     with opened(content) as (image, orientation):
         image = upright(image, orientation)
         alpha = split_alpha(image)[1]
-    return np.full(image.size[::-1], 255, np.uint8) if alpha is None else np.asarray(alpha)
+    return np.ones(image.size[::-1], np.float32) if alpha is None else np.asarray(alpha) / np.float32(255)
 
 
 def mask_levels(image: Image.Image) -> Array:
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I") or image.mode == "F":
         return np.asarray(image)
     colour, alpha = split_alpha(image)
     levels = np.asarray(colour if colour.mode == "L" else colour.convert("RGB"))
     if levels.ndim == 3:
-        levels = levels.max(axis=2)  # a shape painted pure red is covered as fully as a white one
+        classes = coloured_classes(image, levels)
+        # A shape painted pure red is covered as fully as a white one.
+        levels = levels.max(axis=2) if classes is None else classes * np.uint8(255)
     if alpha is None or np.asarray(alpha).min() == 255:
         return levels
     opacity = np.asarray(alpha)
     visible = levels[opacity > 0]
+    shares: Array = opacity / np.float32(255)  # floats, so that a low opacity is never taken for a class
     # One colour painted on a clear layer: the shape is in the alpha alone.
-    return opacity if not visible.size or visible.min() == visible.max() else np.minimum(levels, opacity)
+    return shares if not visible.size or visible.min() == visible.max() else np.minimum(coverage(levels), shares)
 
 
 def _cells(values: Array, placement: Placement, stride: int) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from prebake.errors import InputError, whole_number
+from prebake.media import limits
 from prebake.media.clips import Clip, Clips
 from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
@@ -33,9 +34,9 @@ class Buckets:
 
     def __post_init__(self) -> None:
         if self.side != "auto":
-            whole_number("The side of Buckets", self.side)
+            _check_area("The side of Buckets", self.side, self.side)
         if self.step is not None:
-            whole_number("The step of Buckets", self.step)
+            _check_area("The step of Buckets", self.step, self.step)
 
 
 def parse_size(size: Any) -> Size | Buckets | Literal["auto"] | None:
@@ -46,7 +47,14 @@ def parse_size(size: Any) -> Size | Buckets | Literal["auto"] | None:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise InputError(f"size must be a number, (width, height), Buckets or None, not {size!r}.")
-    return whole_number("size", sides[0]), whole_number("size", sides[1])
+    return _check_area("size", *sides)
+
+
+def _check_area(name: str, width: Any, height: Any) -> Size:
+    width, height = whole_number(name, width), whole_number(name, height)
+    if width * height > limits.PICTURE_PIXELS:
+        raise InputError(f"{name} is too large: {width}x{height} is more than {limits.PICTURE_PIXELS:,} pixels.")
+    return width, height
 
 
 def default_step(side: int, multiple: int) -> int:
@@ -127,6 +135,8 @@ class Framing:
 
     def place(self, size: Size, digest: bytes, clip: Clip | None = None) -> tuple[Placement, ...]:
         resized, target = self._sizes(size)
+        if max(resized) >= 1 << 31:
+            raise Unusable(f"at {size[0]}x{size[1]} it is too long and thin to scale. Crop it")
         slack = resized[0] - target[0], resized[1] - target[1]
         corners = [(slack[0] // 2, slack[1] // 2)]
         if self.crops > 1:

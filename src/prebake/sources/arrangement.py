@@ -54,18 +54,31 @@ def assign_splits(items: Sequence[Item], scan: Scan, wanted: bool) -> list[str]:
 
 
 def assign_classes(items: list[Item], paths: list[str], scan: Scan, classes: Any) -> list[Item]:
-    """Label by the first folder of each path. Returns the items that have a class."""
+    """Label by the first folder of each path. Returns the items less those of folders that `classes` leaves out."""
     folders = [match_key(path.partition("/")[0]) if "/" in path else None for path in paths]
     found = sorted(set(filter(None, folders)))
-    if classes is None and (None in folders or len(found) < 2):
+    if classes is None and len(found) < 2:
+        return items
+    # A split with no class folders at all, as a competition's test set, says nothing against the others'.
+    labelled = {item.split for item, folder in zip(items, folders, strict=True) if folder}
+    loose = sum(not folder and item.split in labelled for item, folder in zip(items, folders, strict=True))
+    if classes is None and loose > len(folders) - folders.count(None):
+        reason = f"most pictures are outside the folders {listed(found)}, so these are not classes (see --classes)"
+        scan.warnings.append(("label", reason))
         return items
     scan.classes = found if classes in (None, True) else [match_key(name) for name in classes]
     scan.note(f"{counted(len(scan.classes), 'class', 'classes')} from folders: {listed(scan.classes)} (see --classes)")
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(scan.classes)}
+    kept = []
     for item, folder in zip(items, folders, strict=True):
         item.label = numbers.get(folder)
-    scan.rejected += [(item.id, "it is in no class's folder") for item in items if item.label is None]
-    return [item for item in items if item.label is not None]
+        if item.label is None and (folder or not found):
+            scan.rejected.append((item.id, "it is in no class's folder"))
+            continue
+        if item.label is None:
+            scan.warnings.append((item.id, "it is in no class's folder, so its label is -1"))
+        kept.append(item)
+    return kept
 
 
 def assign_repeats(items: Sequence[Item], root: str, scan: Scan, wanted: bool) -> None:

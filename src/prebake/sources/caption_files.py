@@ -49,23 +49,24 @@ def read_text(path: Path, scan: Scan) -> str:
     return text
 
 
-def read_entries(path: Path, scan: Scan, caption_column: str | None) -> list[Entry]:
+def read_entries(path: Path, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:
+    """With `guess`, the only text column is the caption whatever its name."""
     try:
         if path.suffix.lower() == ".parquet":
             from pyarrow import parquet
 
             return _from_records(
-                parquet.read_table(pa.py_buffer(read_bytes(path))).to_pylist(), path, scan, caption_column
+                parquet.read_table(pa.py_buffer(read_bytes(path))).to_pylist(), path, scan, caption_column, guess
             )
         text = read_text(path, scan)
         if not text.strip():
             raise Unusable("the file is empty")
         if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
-            return _from_records(parse_delimited(text), path, scan, caption_column)
+            return _from_records(parse_delimited(text), path, scan, caption_column, guess)
         parsed = parse_json_or_lines(text)
         if is_coco(parsed):
             return coco_captions(parsed)
-        return _from_records(_records(parsed), path, scan, caption_column)
+        return _from_records(_records(parsed), path, scan, caption_column, guess)
     except (Unusable, pa.ArrowException) as error:
         raise InputError(f"{path}: {gist(error)}.") from error
 
@@ -104,7 +105,9 @@ def _records(parsed: Any) -> list[dict[str, Any]]:
     return parsed
 
 
-def _from_records(records: list[dict[str, Any]], path: Path, scan: Scan, caption_column: str | None) -> list[Entry]:
+def _from_records(
+    records: list[dict[str, Any]], path: Path, scan: Scan, caption_column: str | None, guess: bool
+) -> list[Entry]:
     if not records:
         raise Unusable("it has no rows")
     spellings = {name: fields.column_key(name) for name in dict.fromkeys(name for each in records for name in each)}
@@ -127,7 +130,9 @@ def _from_records(records: list[dict[str, Any]], path: Path, scan: Scan, caption
     caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
     free = [name for name in texts if name in columns and name not in paths and fields.column_key(name) != "label"]
     free = [name for name in free if any(isinstance(each, str) for each in typed(columns[name]))]
-    if caption is None and len(free) == 1:
+    if caption is None and free and not guess:
+        scan.note(f"{path.name}: the pictures' own caption files are used, not {listed(free)} (see --caption-column)")
+    elif caption is None and len(free) == 1:
         caption = free[0]
     elif caption is None and free:
         scan.warnings.append((path.name, f"its caption could be any of {listed(free)}. Name one (--caption-column)"))

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from prebake.media import limits
 from prebake.media.limits import Unusable
@@ -28,27 +28,51 @@ class _CommaCell(Cell):
     decimal_comma = True
 
 
-def _rows(text: str, delimiter: str, strict: bool, quoted: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, and its line."""
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    rest: str  # as typed, after the first cell
+
+
+def _rows(text: str, delimiter: str, strict: bool, quoted: bool = True) -> Iterator[_Row]:
+    """Each row that is not empty."""
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
-    line = 1
+    lines, first = io.StringIO(text), re.compile(rf' *(?:"[^"]*")*[^{delimiter}]*.?' if quoted else r"[^\t]*.?")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
+    line, start = 1, 0
     try:
         for row in reader:
             if any(cell.strip() for cell in row):
-                yield line, row
-            line = reader.line_num + 1
+                if strict and reader.line_num > line and _swallows_rows(row, delimiter):
+                    raise csv.Error
+                yield _Row(line, row, first.sub("", text[start : lines.tell()], count=1).rstrip("\n"))
+            line, start = reader.line_num + 1, lines.tell()
     except csv.Error as error:
         if "field limit" in str(error):
             raise Unusable(f"line {line} has a value of more than {limits.CAPTION_BYTES:,} characters") from error
         raise Unusable(f'line {line} has a stray or unclosed quote. Inside a quoted value, write it as ""') from error
 
 
+def _swallows_rows(row: list[str], delimiter: str) -> bool:
+    """Whether a value of several lines is really an open quote, closed by a stray one some rows later."""
+    column = next((at for at, cell in enumerate(row) if names_a_picture(cell) and "\n" not in cell), None)
+    for at, cell in enumerate(row):
+        head, *later = (line.split(delimiter) for line in cell.split("\n"))
+        if column is None:  # names without extensions
+            if later and delimiter == "\t" and all(len(cells) == len(row) for cells in later):
+                return True
+        elif later:
+            places = [(head, column - at)] * (column > at) + [(cells, column) for cells in later]
+            if any(len(cells) > max(place, 1) and names_a_picture(cells[place]) for cells, place in places):
+                return True
+    return False
+
+
 def find_header(text: str) -> tuple[str, int, list[str]] | None:
     """The delimiter, how many rows precede the data, and the columns' names."""
     found = []
     for delimiter in _DELIMITERS:
-        rows = [row for _, row in islice(_rows(text[: 1 << 16], delimiter, False), _TITLE_ROWS)]
+        rows = [row.cells for row in islice(_rows(text[: 1 << 16], delimiter, False), _TITLE_ROWS)]
         for at, row in enumerate(rows):
             if any(column_key(cell) in FILE_COLUMNS for cell in row):
                 found.append((2, len(row), delimiter, at + 1, row))
@@ -75,6 +99,8 @@ def parse_delimited(text: str) -> list[dict[str, Any]]:
         if delimiter != "\t":
             raise
         rows = list(_rows(text, delimiter, True, quoted=False))  # many tab-separated files know no quoting
+    if not skip or rows[skip - 1].cells != header:
+        header = _unnamed_columns(rows[skip:], delimiter) or header
     while not header[-1].strip():
         header.pop()
     names = [name.strip() for name in header]
@@ -82,21 +108,56 @@ def parse_delimited(text: str) -> list[dict[str, Any]]:
     if twice := next((key for key in keys if keys.count(key) > 1), None):
         raise Unusable(f"two columns are called {twice}. Rename one")
     cell, records = _CommaCell if delimiter == ";" else Cell, []
-    for line, row in rows[skip:]:
+    for line, row, rest in rows[skip:]:
         if row[: len(header)] == header:
             continue  # joined files repeat their header
         while not row[-1].strip() and len(row) > len(names):
             row.pop()
         record: dict[str, Any] = {name: cell(value.strip()) for name, value in zip(names, row, strict=False) if name}
-        if len(row) > len(names) == 2 and names_a_picture(row[0]):
+        if len(row) > len(names) == 2 and names_a_picture(row[0]) and not _is_divided(rest, delimiter):
             # With one column after the name, an unquoted delimiter can only be part of it.
-            record[names[1]] = cell((delimiter + " " * (delimiter in ",;")).join(row[1:]).strip())
+            record[names[1]] = cell(rest.rstrip(delimiter + " ").strip())
         elif len(row) > len(names):
             record[FAULT] = (
                 f"line {line} has {len(row)} values for {len(names)} columns. Quote the one with {delimiter!r}"
             )
         records.append(record)
     return records
+
+
+def _is_divided(rest: str, delimiter: str) -> bool:
+    """Whether the delimiters after a row's second cell are surely no part of a caption."""
+    return delimiter == "\t" or rest.lstrip().startswith('"')
+
+
+def _unnamed_columns(rows: list[_Row], delimiter: str) -> list[str] | None:
+    """Names for a table with no header, or None if all that follows each picture's name is its caption."""
+    wide = [row for row in rows if any(cell.strip() for cell in row.cells[2:])]
+    if not wide:
+        return None
+    width = max(len(row.cells) for row in wide)
+    columns = [[row.cells[at].strip() for row in rows if at < len(row.cells)] for at in range(1, width)]
+    texts = [at for at, cells in enumerate(columns) if str in map(type, typed(list(map(_CommaCell, cells))))]
+    # Numbers that follow a comma and a space, where the name's comma has none, are prose: "Paris, 1920".
+    prose = all(row.rest[:1] not in ' "' and delimiter not in row.rest.replace(f"{delimiter} ", "") for row in wide)
+    if prose:
+        return None
+    even = all(len(row.cells) == width for row in rows)
+    numbers = even and any(any(cells) for at, cells in enumerate(columns) if at not in texts)
+    sure = numbers or any(_is_divided(row.rest, delimiter) for row in wide)
+    # In prose a space follows, but for the comma of 10,000.
+    tight = re.compile(rf"(?!(?<=\d),\d{{3}}(?![\d.]))[{delimiter}](?! )")
+    scored = all(len(row.cells) > 2 and _DECIMAL.fullmatch(row.cells[-1].strip()) for row in rows)
+    if not (sure or scored or all(tight.search(row.rest) for row in rows)):
+        return None
+    if len(texts) > 1:
+        texts = [at for at in texts if any(" " in cell for cell in columns[at])]
+    if not (sure and even and len(texts) == 1):
+        raise Unusable(
+            f"it has no header, and line {wide[0].line} has {len(wide[0].cells)} values, so its caption is unsure. "
+            "Add a header that names every column, or file_name,caption if all after the name is the caption"
+        )
+    return ["file_name", *("caption" if at in texts else f"column_{at + 2}" for at in range(width - 1))]
 
 
 def typed(values: list[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from prebake.sources import arrangement, companions, sidecars
 from prebake.sources.base import Item, Scan, Source
 from prebake.sources.caption_files import Entry, read_entries, read_text
 from prebake.sources.delimited import find_header
+from prebake.sources.faint import warn_of_faint_masks
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.listing import Listing
 from prebake.sources.sidecars import Sidecars
@@ -82,7 +83,7 @@ class Folder(Source):
                 texts.add(stem, relative, file)
         for role, asked in (("mask", self.masks), ("control", self.control)):
             companions.detect(listing, role, attach=asked is None)
-        self._describe(listing, given)
+        self._describe(listing, given, texts)
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
         for item in listing.items.values() if self.masks == "alpha" else ():
@@ -91,6 +92,8 @@ class Folder(Source):
             _read_sidecars(listing, texts)
         if items := listing.finish():
             scan.items += self._arrange(items, root, scan)
+        if self.masks != "alpha":
+            warn_of_faint_masks(scan)
 
     def _caption_path(self) -> Path | None:
         if (
@@ -108,7 +111,7 @@ class Folder(Source):
     def _named_files(self) -> list[Path]:
         return [path] if (path := self._caption_path()) else []
 
-    def _describe(self, listing: Listing, given: Path | None) -> None:
+    def _describe(self, listing: Listing, given: Path | None, texts: Sidecars) -> None:
         scan, tables = listing.scan, sorted(listing.tables)
         if self.captions is not None:
             scan.warnings += [(path.name, "ignored: other captions were asked for") for path in tables]
@@ -121,7 +124,15 @@ class Folder(Source):
         elif given and tables and (text := _plain_lines(given, scan)) is not None:
             listing.caption_by_line(text, given.name, self.line_order)
         elif tables:
-            listing.describe((path.name, path.parent, read_entries(path, scan, self.caption_column)) for path in tables)
+            captioned = (
+                [listing.root / id for id, stem in listing.stems.items() if texts.has(stem, id)] if texts else []
+            )
+            folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
+            # Beside real captions, a column of another name is more likely an author or a licence.
+            guess = {path: not folders if given else path.parent not in folders for path in tables}
+            listing.describe(
+                (path.name, path.parent, read_entries(path, scan, self.caption_column, guess[path])) for path in tables
+            )
 
     def _arrange(self, items: list[Item], root: Path, scan: Scan) -> list[Item]:
         paths = arrangement.assign_splits(items, scan, self.splits)

@@ -61,6 +61,7 @@ class Listing:
         """Apply the entries of some files, each given with its label and its folder."""
         names, described, helpers, labels = Names(self.root, self.items), set(), set(), []
         for label, folder, entries in files:
+            names.compare_origins((entry.name for entry in entries), folder)
             for entry in entries:
                 ids = self._find(names, entry, folder, label)
                 for item in (self.items[id] for id in ids):
@@ -116,6 +117,8 @@ class Listing:
                     self.reject(item.id, f"its {role}, {given}: {error}")
                     continue
                 found = []
+            if found == [item.id] and tidy(given) != tidy(entry.name) and not os.path.lexists(folder / tidy(given)):
+                found = []  # /gone/masks/a.png ends like the picture a.png, but is not it
             # One that was not found is rejected by name, if an encoder tries to read it.
             item.inputs[role] = self.items[found[0]].inputs["image"] if found else file_at(folder / tidy(given))
             used.update(found)

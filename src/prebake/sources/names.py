@@ -30,6 +30,22 @@ def inside(root: Path, path: str) -> str | None:
 class Names:
     def __init__(self, root: Path, ids: Iterable[str]) -> None:
         self._root, self._ids = root, dict.fromkeys(ids)
+        self._strangers: set[str] = set()
+        self._rivals: dict[str, str] = {}
+
+    def compare_origins(self, names: Iterable[str], folder: Path) -> None:
+        """Settle which folders of another machine, among those that one file names, became `folder`."""
+        claims: dict[str, set[str]] = defaultdict(set)
+        for name in filter(_is_foreign, map(tidy, names)):
+            ids, origin = self._moved(name, folder)
+            for id in ids if origin else ():
+                claims[id].add(origin)
+        origins, here = set().union(*claims.values()), match_key(folder.resolve().name).casefold()
+        namesakes = {origin for origin in origins if origin.rpartition("/")[2] == here}
+        self._strangers, self._rivals = origins - namesakes if namesakes else set(), {}
+        for claimants in claims.values():
+            if len(rivals := sorted(claimants - self._strangers)) > 1:
+                self._rivals |= {origin: rivals[origin == rivals[0]] for origin in rivals}
 
     def find(self, name: str, folder: Path) -> list[str]:
         """The ids that `name` stands for, in a file that is in `folder`: one, or all that share its stem.
@@ -41,17 +57,34 @@ class Names:
         name = tidy(name)
         places = [inside(self._root, os.path.join(base, name)) for base in (folder, self._root)]
         for place in filter(None, places):
-            if place in self._ids:
-                return [place]
-            for table in self._loose:
-                if found := table.get(match_key(place)) or table.get(match_key(place).casefold()):
-                    return found
-        if _ABSOLUTE.match(name) and not os.path.lexists(name):  # written on another machine
-            parts = name.split("/")
-            return next(filter(None, (self._ending("/".join(parts[at:])) for at in range(1, len(parts)))), [])
+            if found := self._at(place):
+                return found
+        if _is_foreign(name):
+            found, origin = self._moved(name, folder)
+            if origin in self._rivals:
+                raise Unusable(
+                    f"the pictures here could be those of {origin} or of {self._rivals[origin]}. Give relative paths"
+                )
+            return [] if origin in self._strangers else found or self._ending(name.partition("/")[2])
         if not any(places) and name:
             raise Unusable(OUTSIDE)
         return [] if "/" in name else self._ending(name, places[0])
+
+    def _at(self, place: str) -> list[str]:
+        if place in self._ids:
+            return [place]
+        key = match_key(place)
+        return next(filter(None, (table.get(key) or table.get(key.casefold()) for table in self._loose)), [])
+
+    def _moved(self, name: str, folder: Path) -> tuple[list[str], str]:
+        """The ids whose whole path, from the root or from `folder`, ends `name`; and what `folder` was called there."""
+        parts, within = name.split("/"), (inside(self._root, os.path.join(folder, "_")) or "_")[:-1]
+        for at in range(1, len(parts)):
+            for base in dict.fromkeys((within, "")):
+                if found := self._at(base + "/".join(parts[at:])):
+                    origin = "/".join(parts[: at + within.count("/") - base.count("/")])
+                    return found, match_key(origin).casefold() if found[0].startswith(within) else ""
+        return [], ""
 
     def _ending(self, tail: str, place: str | None = None) -> list[str]:
         tail, within = f"/{match_key(tail)}", (place or "").rpartition("/")[0]
@@ -83,6 +116,11 @@ class Names:
             for spelling in {last, _stem(last)}:
                 table[spelling].append(id)
         return table
+
+
+def _is_foreign(name: str) -> bool:
+    """Whether it was written on another machine."""
+    return bool(_ABSOLUTE.match(name)) and not os.path.lexists(name)
 
 
 def _stem(name: str) -> str:

@@ -16,6 +16,7 @@ from prebake.errors import InputError, PrebakeError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Input, Item, Scan, Source, UniqueIds, derived_stamp
+from prebake.sources.faint import warn_of_faint_masks
 from prebake.sources.names import OUTSIDE, inside, tidy
 from prebake.sources.patterns import Paths, find_files, label_of
 from prebake.sources.walk import file_at
@@ -100,6 +101,7 @@ class Parquet(Source):
                 else:
                     scan.items.append(item)
         arrangement.labels_from_metadata(scan.items, scan, classes)
+        warn_of_faint_masks(scan)
 
     def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], str | None, list[str]]:
         """The picture columns by role, the caption column, and the rest."""

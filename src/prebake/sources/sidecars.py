@@ -33,6 +33,9 @@ class Sidecars:
             relative, file = both[0]
         self._files[stem] = relative, file
 
+    def has(self, stem: str, id: str) -> bool:
+        return stem in self._files or stem + os.path.splitext(id)[1] in self._files
+
     def read(self, stem: str, id: str) -> tuple[str, ...]:
         """The captions of the picture `id`. Raises Unusable."""
         found = self._files.get(stem)

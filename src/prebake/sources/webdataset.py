@@ -1,5 +1,6 @@
 """WebDataset tars."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, Scan, Source, UniqueIds
+from prebake.sources.faint import warn_of_faint_masks
 from prebake.sources.json_text import parse_json
 from prebake.sources.patterns import Paths, find_files, label_of
 from prebake.sources.sidecars import LINES
@@ -19,6 +21,8 @@ ENDINGS = (".tar", ".tgz", ".tar.gz")
 _CAPTIONS = ("txt", "caption", "text")
 _TEXTS = (*_CAPTIONS, "json", "cls")
 _ROLES = {name: role for role, names in fields.COMPANION_COLUMNS.items() for name in names}
+_FIELD = re.compile(r"[a-z_]+")
+_SHARED_KEY = "a key ends at the first dot, and the sample {} has a picture already. Give it a key of its own"
 
 
 def _split_name(name: str) -> tuple[str, str]:
@@ -59,13 +63,16 @@ class WebDataset(Source):
             for key, members in _samples(tar):
                 item = Item(ids.claim(key, name), {}, split=splits.get(name, "train"))
                 try:
+                    spare = _spare_pictures(members)
+                    scan.rejected += [(ids.claim(members[each].name, name), _SHARED_KEY.format(key)) for each in spare]
                     if tar.fault and tar.members[-1] in members.values():
                         raise Unusable(f"{name} breaks off in or just after it")
-                    self._fill(item, tar, members, scan)
+                    self._fill(item, tar, {each: members[each] for each in members if each not in spare}, scan)
                     scan.items.append(item)
                 except Unusable as error:
                     scan.rejected.append((item.id, str(error)))
         arrangement.labels_from_metadata(scan.items, scan)
+        warn_of_faint_masks(scan)
 
     def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> None:
         texts = {}
@@ -95,6 +102,13 @@ class WebDataset(Source):
         item.captions = item.captions or fields.caption_tuple(self.default_caption)
         if label := texts.get("cls", "").strip():
             item.metadata["label"] = int(label) if label.removeprefix("-").isdecimal() and len(label) < 19 else label
+
+
+def _spare_pictures(members: dict[str, Member]) -> list[str]:
+    """The suffixes of pictures that would be lost. A field such as a.depth.png beside a.jpg is no sample."""
+    parts = {suffix: suffix.rpartition(".") for suffix in sorted(members, key=lambda suffix: suffix.count("."))}
+    pictures = [suffix for suffix, (middle, _, last) in parts.items() if last in fields.MEDIA and middle not in _ROLES]
+    return [suffix for suffix in pictures[1:] if "." in pictures[0] or not _FIELD.fullmatch(parts[suffix][0])]
 
 
 def _samples(tar: Tar) -> Iterator[tuple[str, dict[str, Member]]]:

@@ -1,0 +1,140 @@
+"""Masks, samples, sizes and text whose meaning the file does not state."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.archives import png, write_parquet, write_tar
+from support.files import cli, put, reasons, rows
+
+import prebake
+from prebake import InputError, encoders
+from prebake.media.colour import to_srgb
+from prebake.media.limits import Unusable
+from prebake.media.sizing import Framing
+from prebake.media.text import decode_text
+
+VOC = [0, 0, 0, 128, 0, 0, 0, 128, 0, *[0] * 756, 224, 224, 192]
+
+
+def bands(levels, dtype=np.uint8):
+    return np.repeat(np.array([levels] * 8, dtype), 8, axis=1)
+
+
+def indexed(levels, palette):
+    image = Image.fromarray(bands(levels))
+    image.putpalette(palette)
+    return image
+
+
+def stored(src, cache, mask):
+    put(src / "a.png", 0, np.asarray(mask).shape[1::-1])
+    put(src / "a-masklabel.png", mask)
+    first, again = (prebake.build(src, cache, encoders=encoders.Mask()).warnings for _ in range(2))
+    assert first == again
+    return rows(cache)["a.png"]["mask"][0].tolist(), reasons(first, "a.png")
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        bands([0, 1, 2]),
+        bands([0, 1, 255]),
+        bands([0, 15, 255]),
+        bands([0, 26, 33]),
+        bands([0, 1, 2], np.uint16),
+        indexed([0, 1, 2], VOC),
+        indexed([0, 1, 255], VOC),
+        indexed([0, 1, 1], VOC).convert("RGB"),
+        indexed([0, 1, 2], [0, 0, 0, 1, 1, 1, 2, 2, 2]),
+        indexed([0, 1, 2], [68, 1, 84, 33, 145, 140, 253, 231, 37]),
+    ],
+)
+def test_a_label_map_is_covered(src, cache, mask):
+    assert stored(src, cache, mask) == ([0, 1, 1], "")
+
+
+@pytest.mark.parametrize("form", ["L", "P", "red"])
+@pytest.mark.parametrize(
+    ("levels", "faint"),
+    [
+        ([0, 32, 64, 128, 192, 224, 255], False),
+        (range(0, 256, 5), False),
+        (range(30), True),
+        ([0, 50, 70, 90, 110], True),
+    ],
+)
+def test_a_soft_mask_stays_soft(src, cache, form, levels, faint):
+    grey = bands(list(levels))
+    mask = np.dstack([grey, grey * 0, grey * 0]) if form == "red" else Image.fromarray(grey).convert(form)
+    cells, warning = stored(src, cache, mask)
+    assert cells == pytest.approx([level / 255 for level in levels], abs=1e-3)
+    assert ("faint" in warning) == faint
+
+
+@pytest.mark.parametrize(("levels", "faint"), [([25, 25, 255], False), ([0, 128], True), ([0, 90, 90, 255], True)])
+def test_flat_weights_are_kept(src, cache, levels, faint):
+    cells, warning = stored(src, cache, bands(levels))
+    assert (cells, "faint" in warning) == (pytest.approx(np.divide(levels, 255), abs=1e-3), faint)
+
+
+def test_faint_masks_in_containers(src, cache):
+    mask = put(src / "mask.png", np.full((16, 16), 100, np.uint8)).read_bytes()
+    write_tar(src / "a.tar", {"a.png": png(0), "a.mask.png": mask})
+    write_parquet(src / "a.parquet", {"image": [png(0)], "mask": [mask]})
+    for name in ("a.tar", "a.parquet"):
+        ((_, warning),) = prebake.build(src / name, cache, encoders=encoders.Mask()).warnings
+        assert "faint" in warning
+
+
+@pytest.mark.parametrize("level", [128, 32896])
+def test_32_bits_hold_8_or_16(src, level):
+    with Image.open(put(src / "a.tiff", np.full((8, 8), level, np.int32))) as image:
+        assert to_srgb(image).getpixel((0, 0)) == (128, 128, 128)
+
+
+@pytest.mark.parametrize("level", [np.int32(300), np.uint16(128)])
+def test_deep_samples_never_turn_black_silently(src, level):
+    with Image.open(put(src / "a.tiff", np.full((8, 8), level))) as image, pytest.raises(Unusable, match="black"):
+        to_srgb(image)
+
+
+@pytest.mark.parametrize("flags", [["99999999999"], ["16x99999999999"], ["99999999999", "--buckets"]])
+def test_a_huge_size_is_a_wrong_call(src, cache, flags):
+    result = cli("build", put(src / "a.png", 0).parent, cache, "--pixels", "--size", *flags)
+    assert (result.exit_code, "too large" in result.stderr) == (2, True)
+
+
+def test_huge_buckets_and_scalings():
+    with pytest.raises(InputError, match="too large"):
+        prebake.Buckets(64, step=10**11)
+    with pytest.raises(Unusable, match="long and thin"):
+        Framing((512, 512), False, 1, 0).place((1, 10**7), b"")
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("кошка", "рыжая кошка", "γάτα", "قطة", "แมว", "बिल्ली", "con mèo đẹp", "a cat 猫 😀"),
+        *("ねこ", "猫の写真", "ソファで寝ている猫", "一只猫", "一个", "黑色的小猫坐在沙发上", "고양이 사진"),
+    ],
+)
+def test_utf16_without_a_mark(text, encoding, end):
+    found, warning = decode_text((text + end).encode(encoding))
+    assert (found, "UTF-16" in warning) == (text + end, True)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "1000", "a0b0", "10 20 30 ", "f/2.0 1/100 ISO100", "café", "Größenwahn", "naïveté!"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_other_text_is_not_taken_for_utf16(text, encoding):
+    assert decode_text(text.encode(encoding))[0] == text
+
+
+def test_control_characters():
+    assert decode_text(b"a cat\x1a") == ("a cat", None)
+    assert "U+001B" in decode_text(b"a cat on a mat\x1b in the sun")[1]
+    with pytest.raises(Unusable, match="not text"):
+        decode_text(bytes(range(1, 8)) * 3)
