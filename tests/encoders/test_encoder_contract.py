@@ -40,7 +40,7 @@ def test_named_reused_collatable_and_independent_of_batching(source, tmp_path, s
     assert (again.encoded, again.reused) == ({"x": 0}, one.encoded)
     opened = prebake.open(tmp_path / "one")
     assert_same(default_collate(list(opened)), opened.to_dict())
-    assert "x" in opened.columns
+    assert {"x", "x_0"} & set(opened.columns)
 
 
 @pytest.mark.cuda

@@ -27,13 +27,16 @@ def gaussian_pyramid(images: torch.Tensor, levels: int = 4, min_side: int = 1) -
 
 
 def _halved(values: torch.Tensor) -> torch.Tensor:
-    """Along the last axis, with the weights (1, 4, 6, 4, 1) / 16."""
+    """Along the last axis, with the weights (1, 4, 6, 4, 1) / 16. Not a convolution, which autocast would round."""
     length = values.shape[-1] // 2 * 2
     even, odd = values[..., 0:length:2], values[..., 1:length:2]
+    total = (even * 0.375).add_(odd, alpha=0.25)
+    total[..., 1:].add_(odd[..., :-1], alpha=0.25).add_(even[..., :-1], alpha=0.0625)
+    total[..., :-1].add_(even[..., 1:], alpha=0.0625)
     # The taps beyond an edge repeat the edge's own pixel.
-    first, last = even[..., :1], odd[..., -1:]
-    far = torch.cat([first, even[..., :-1]], -1) + torch.cat([even[..., 1:], last], -1)
-    return far / 16 + (torch.cat([first, odd[..., :-1]], -1) + odd) / 4 + even * 0.375
+    total[..., 0].add_(even[..., 0], alpha=0.3125)
+    total[..., -1].add_(odd[..., -1], alpha=0.0625)
+    return total
 
 
 def laplacian_pyramid(images: torch.Tensor, levels: int = 4, min_side: int = 1) -> list[torch.Tensor]:
@@ -42,7 +45,7 @@ def laplacian_pyramid(images: torch.Tensor, levels: int = 4, min_side: int = 1) 
 
 
 def bands_of(gaussian: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [*(fine - _resized(coarse, fine) for fine, coarse in pairwise(gaussian)), gaussian[-1]]
+    return [*(_resized(coarse, fine).neg_().add_(fine) for fine, coarse in pairwise(gaussian)), gaussian[-1]]
 
 
 def recompose(bands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -54,7 +57,7 @@ def recompose(bands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _resized(coarse: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    flat = coarse.reshape(-1, 1, *coarse.shape[-2:])
+    flat = coarse.reshape(1, -1, *coarse.shape[-2:])
     return functional.interpolate(flat, like.shape[-2:], mode="bilinear").view(*coarse.shape[:-2], *like.shape[-2:])
 
 
