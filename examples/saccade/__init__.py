@@ -1,0 +1,1 @@
+"""A recurrent model that sees a picture only through foveated glimpses. docs/saccade.md describes it."""
