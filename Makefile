@@ -8,7 +8,8 @@ demo: .venv/ready
 	$(BIN)/python examples/demo.py demo
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -m "not servers"
+	$(BIN)/python tests/support/isolated.py $(BIN)/python -m pytest -q -m servers
 
 lint: .venv/ready
 	$(BIN)/ruff check .

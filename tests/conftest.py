@@ -4,6 +4,8 @@ from hypothesis import settings
 from support import models
 from support.files import SHARED
 
+from prebake.store import mirror
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -11,6 +13,12 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def local_copies(tmp_path_factory, monkeypatch):
+    """Kept out of the user's own folder."""
+    monkeypatch.setattr(mirror, "default_folder", lambda: tmp_path_factory.getbasetemp() / "copies")
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 """Naming a torch device."""
 
+import os
+from collections.abc import Sequence
+
 import torch
 
 from prebake.errors import InputError
@@ -13,3 +16,21 @@ def resolve_device(device: str | torch.device) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"The device {str(device)!r} is not available here. Use 'auto' or 'cpu'.") from error
+
+
+def resolve_devices(given: str | torch.device | Sequence[str | torch.device]) -> list[torch.device]:
+    """Also takes "cuda:0,cuda:1", and "all" for every GPU. Under torchrun, "auto" is this rank's own."""
+    gpus, rank = torch.cuda.device_count(), os.environ.get("LOCAL_RANK", "")
+    if given == "all":
+        given = [f"cuda:{number}" for number in range(gpus)] or "auto"
+    elif given == "auto" and gpus and rank.isdecimal():
+        given = f"cuda:{int(rank) % gpus}"
+    names = given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
+    if not names:
+        raise InputError("device names no device. Use 'auto' or 'cpu'.")
+    return [_named(name.strip() if isinstance(name, str) else name, gpus) for name in names]
+
+
+def _named(name: str | torch.device, gpus: int) -> torch.device:
+    # Making a tensor there would leave a context, of hundreds of megabytes, on each worker's GPU.
+    return torch.device(name) if str(name) in (f"cuda:{number}" for number in range(gpus)) else resolve_device(name)

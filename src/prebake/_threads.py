@@ -15,10 +15,10 @@ def core_count() -> int:
 
 
 def ahead(
-    work: Callable[[_In], _Out], inputs: Iterable[_In], depth: int, most: int = 1 << 30
+    work: Callable[[_In], _Out], inputs: Iterable[_In], depth: int, most: int = 1 << 30, threads: int | None = None
 ) -> Generator[_Out, None, None]:
     """`map`, with up to `depth` results prepared beyond one for each thread, but never above `most` in all."""
-    threads = min(core_count(), 32)
+    threads = threads or min(core_count(), 32)
     pending: deque[Future[_Out]] = deque()
     pool = ThreadPoolExecutor(threads, "prebake-decode")
     try:

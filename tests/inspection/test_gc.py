@@ -162,8 +162,8 @@ def test_readers_race_a_collector(cache):
 def test_a_second_writer_waits_and_a_dead_one_leaves_no_lock(src, cache, caplog):
     fill(src, 2)
     prebake.build(src, cache, encoders=colour())
-    code = "import sys, time; from prebake.store.storage import Storage\n"
-    code += "with Storage(sys.argv[1]).lock(): print(flush=True); time.sleep(60)"
+    code = "import sys, time; from prebake.store.local import LocalStorage\n"
+    code += "with LocalStorage(sys.argv[1]).lock(): print(flush=True); time.sleep(60)"
     with subprocess.Popen([sys.executable, "-c", code, cache], stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         jobs = [lambda: prebake.build(src, cache, encoders=encoders.Pixels()), lambda: collect(cache)]

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import prebake
 from prebake import InputError, Loader, sources, transforms
-from prebake.store import entries, readers
+from prebake.store import access, readers
 
 WAYS = [{"read": "mmap"}, {"read": "pread"}, {"preload": True}, {"prefetch": 0, "checksums": False}]
 ways = pytest.mark.parametrize("way", WAYS, ids=str)
@@ -40,8 +40,8 @@ def test_reading_needs_no_posix_calls(rich, monkeypatch):
 )
 def test_a_small_cache_is_mapped_unless_read_says_otherwise(rich, monkeypatch, read, memory, unused):
     expected = drawn(rich)
-    monkeypatch.setattr(entries, "_memory", lambda: memory)
-    monkeypatch.setattr(entries, unused, None)
+    monkeypatch.setattr(access, "_memory", lambda: memory)
+    monkeypatch.setattr(access, unused, None)
     assert_same(drawn(rich, read=read), expected)
 
 
@@ -64,8 +64,8 @@ def test_cold_ranges_are_all_announced_before_any_is_read(cache, monkeypatch):
 
 def test_a_cache_larger_than_memory_is_not_mapped(rich, monkeypatch):
     expected = drawn(rich)
-    monkeypatch.setattr(entries, "_memory", lambda: 1000)
-    monkeypatch.setattr(entries, "MappedReader", None)
+    monkeypatch.setattr(access, "_memory", lambda: 1000)
+    monkeypatch.setattr(access, "MappedReader", None)
     assert_same(drawn(rich), expected)
 
 

@@ -17,6 +17,7 @@ from prebake.errors import StorageError
 from prebake.inspection.collect import collect
 from prebake.inspection.repair import verify
 from prebake.store import storage
+from prebake.store.local import LocalStorage
 
 
 class Crash(BaseException):
@@ -65,7 +66,7 @@ def failing(at, mode):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(storage, "open", lambda path, how: File(path, "x") if how == "xb" else io.FileIO(path), False)
-        patch.setattr(storage.Storage, "spool", lambda _: Spool())
+        patch.setattr(LocalStorage, "spool", lambda _: Spool())
         for function in (fsync, replace, unlink):
             patch.setattr(os, function.__name__, function)
         with suppress(Crash, StorageError):
@@ -129,7 +130,7 @@ def test_stopped_at_every_step(cache, tmp_path, prepare, mode, monkeypatch):
 
 def test_a_disk_that_fills_at_the_fifth_shard(cache, monkeypatch):
     bake(cache, range(100, 103))
-    before, write, written = content(cache), storage.Storage.write, []
+    before, write, written = content(cache), LocalStorage.write, []
 
     def fills(self, name, chunks):
         written.extend([name] * name.startswith("shards"))
@@ -139,7 +140,7 @@ def test_a_disk_that_fills_at_the_fifth_shard(cache, monkeypatch):
         write(self, name, chunks)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match=r"No space.*finished work is kept"):  # noqa: PT012
-        patch.setattr(storage.Storage, "write", fills)
+        patch.setattr(LocalStorage, "write", fills)
         bake(cache, range(10), shard_bytes=1)
     assert_same(content(cache), before)
     assert sum(bake(cache, range(10)).encoded.values()) == 20 - 4

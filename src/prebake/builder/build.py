@@ -1,30 +1,38 @@
 """`prebake.build`."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from prebake._devices import resolve_device
+from prebake.builder.blueprint import Blueprint
+from prebake.builder.executors import make_executor
+from prebake.builder.executors.base import Executor
+from prebake.builder.passes import encode_missing
 from prebake.builder.plan import Plan
 from prebake.builder.planning import announce, collector_paused, make_plan, previous_snapshot, scan_source
 from prebake.builder.publish import publish
 from prebake.builder.recipe import Recipe, check_names, flat_encoders
+from prebake.builder.rejections import check_rejections
 from prebake.builder.report import Report, log_problems
-from prebake.builder.run import encode_missing
+from prebake.builder.shares import find_seat
 from prebake.builder.splits import assign_splits, split_warnings
-from prebake.encoders.base import Encoder, Setup
+from prebake.builder.team import Team
+from prebake.encoders.base import Encoder, Prepared
 from prebake.encoders.optional import IfPresent
 from prebake.encoders.pixels import Pixels
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
 from prebake.sources.detect import as_source
+from prebake.store.beacons import alone
 from prebake.store.destination import check_destination, claim, is_cache, recorded_precisions
 from prebake.store.hints import relative_hints
+from prebake.store.locate import storage_at
 from prebake.store.memo import Memo
 from prebake.store.schema import SPLITS
 from prebake.store.snapshot import Snapshot
@@ -44,19 +52,25 @@ def build(
     crops: int = 1,
     val: float = 0,
     seed: int = 0,
-    device: str | torch.device = "auto",
+    device: str | torch.device | Sequence[str | torch.device] = "auto",
     batch_size: int | None = None,
+    executor: Literal["local", "ray"] = "local",
     dry_run: bool = False,
     rehash: bool = False,
     max_rejected: float = 0.25,
     background: str | tuple[int, int, int] = "white",
     shard_bytes: int = SHARD_BYTES,
+    workers: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    wait: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Report:
     """Bring `cache` up to date with `source`, encoding only what it lacks.
 
     Args:
-        source: A path, whose layout is detected, or one of `prebake.sources`.
-        cache: A folder that is new, empty or a cache already.
+        source: A path or URL, whose layout is detected, or one of `prebake.sources`.
+        cache: A folder or URL that is new, empty or a cache already.
         encoders: What to store, from `prebake.encoders`.
         size: A side or (width, height) to scale and crop to, `Buckets`, "auto" for the model's own size,
             or None to keep the pictures' one size.
@@ -65,56 +79,95 @@ def build(
         crops: Above 1, that many seeded random crops as variants, in place of the centre.
         val: The fraction, or the number, of training rows that become the validation split.
         seed: Decides the split and the random crops.
-        device: Where models run.
+        device: Where models run. Several, such as "cuda:0,cuda:1" or "all", get a worker process each.
         batch_size: For every encoder, in place of its own choice. It is halved when memory runs out.
+        executor: "ray" encodes on the running Ray, the cluster at RAY_ADDRESS, or else a local Ray.
         dry_run: Report the plan, and write nothing.
         rehash: Read every file again whatever its times say, and try rejected ones again.
         max_rejected: The share of items that may be rejected before the build fails.
         background: What shows through a transparent picture.
         shard_bytes: The size at which a shard is sealed.
+        workers: How many processes or Ray actors encode. By default one for each device.
+        rank: This builder's number among `world_size` that share the work. Both default to those of
+            torch.distributed, torchrun or a Slurm job array.
+        wait: Whether one of several builders stays until the commit, or leaves when its share is done.
+        storage_options: For the fsspec file system of the cache's URL.
     """
     recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes, background, clips)
-    origin, storage, wanted = as_source(source), Storage(cache), flat_encoders(encoders)
+    origin, storage, wanted = as_source(source), storage_at(cache, storage_options), flat_encoders(encoders)
     check_names(encoder.name for encoder in wanted)
-    target = resolve_device(device)
+    runner, seat = make_executor(executor, device, workers), find_seat(rank, world_size)
     check_destination(storage)
     with ExitStack() as stack:
         # A new cache is made only once its plan stands, so that a mistyped command leaves nothing behind.
-        if locked := not dry_run and is_cache(storage):
-            stack.enter_context(storage.lock())
+        lone = seat.world_size == 1 and not dry_run
+        if locked := lone and is_cache(storage):
+            stack.enter_context(alone(storage))
         previous = previous_snapshot(storage)
-        with collector_paused():
-            scan = Scan(Memo() if rehash else Memo.load(storage), storage.root)
-            stack.enter_context(scan.resources)
-            prepared = scan_source(origin, scan, recipe)
-        setup = Setup(target, scan.memo, _precisions(storage, previous))
-        wanted = _applicable(wanted, scan)
-        prepared = [encoder._prepare(setup) for encoder in wanted] + prepared
-        if scan.views:
-            prepared = recipe.for_views(prepared, scan.views)
+        scan = Scan(Memo() if rehash else Memo.load(storage), storage.root)
+        stack.enter_context(scan.resources)
+        stack.enter_context(closing(runner))
+        prepared = _prepare(origin, wanted, scan, recipe, storage, previous, runner)
         framing = recipe.framing(prepared)
         with collector_paused():
             plan = make_plan(scan, prepared, framing, recipe, storage)
-            if not dry_run and not locked:
-                stack.enter_context(storage.lock())
+            if lone and not locked:
+                stack.enter_context(alone(storage))
+                stack.enter_context(closing(runner))  # its workers must end before the lock is let go
                 if is_cache(storage):  # another first build got here before this one
                     previous = previous_snapshot(storage)
                     plan.refresh(storage)
             report = announce(plan, storage, previous)
-        if not dry_run:
-            precisions = {each.name: each.settings["precision"] for each in prepared if "precision" in each.settings}
+
+        def begin() -> None:
             places = {"": scan.root} | {each.name: each.folder for each in prepared}
-            claim(storage, precisions, relative_hints(storage, places))
-            scan.memo.save(storage)
-            encode_missing(plan, storage, recipe, target)
-        with collector_paused():
+            claim(storage, _settled(prepared), relative_hints(storage, places))
+            if not seat.rank:
+                scan.memo.save(storage)
+
+        @functools.cache
+        def conclude() -> tuple[Report, Array]:
             splits = assign_splits(plan, recipe.val, recipe.seed)
-            report = _conclude(report, plan, splits, recipe, previous)
-            if dry_run:
-                return report
-            snapshot = publish(plan, splits, recipe.describe(framing), report.warnings, storage, previous)
+            return _conclude(report, plan, splits, recipe, previous), splits
+
+        def commit() -> str:
+            check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
+            with collector_paused():
+                final, splits = conclude()
+                last = previous if lone else previous_snapshot(storage)
+                return publish(plan, splits, recipe.describe(framing), final.warnings, storage, last)
+
+        if dry_run:
+            return conclude()[0]
+        if lone:
+            begin()
+            encode_missing(plan, runner, recipe.max_rejected)
+        snapshot = commit() if lone else Team(plan, storage, recipe, runner, seat).work(begin, commit, wait)
         encoded = {task.encoder.name: task.encoded for task in plan.tasks}
-        return replace(report, encoded=encoded, snapshot=snapshot, committed=True)
+        return replace(conclude()[0], encoded=encoded, snapshot=snapshot, committed=snapshot is not None)
+
+
+def _prepare(
+    source: Source,
+    wanted: list[Encoder],
+    scan: Scan,
+    recipe: Recipe,
+    storage: Storage,
+    previous: Snapshot | None,
+    runner: Executor,
+) -> list[Prepared]:
+    """Scan the source and settle the encoders, which `runner` is then told of."""
+    with collector_paused():
+        supplied = scan_source(source, scan, recipe)
+    precisions = _precisions(storage, previous)
+    blueprint = Blueprint(_applicable(wanted, scan), supplied, scan.views, recipe, precisions, scan.memo.branch())
+    prepared = blueprint.prepare(runner.device, runner.native_bf16)
+    runner.bind(replace(blueprint, precisions=_settled(prepared), memo=scan.memo.merge(blueprint.memo)), storage)
+    return prepared
+
+
+def _settled(encoders: Sequence[Prepared]) -> dict[str, str]:
+    return {each.name: each.settings["precision"] for each in encoders if "precision" in each.settings}
 
 
 def _applicable(wanted: list[Encoder], scan: Scan) -> list[Encoder]:

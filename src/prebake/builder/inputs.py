@@ -7,13 +7,15 @@ from prebake.builder.jobs import Job
 from prebake.builder.survey import Survey
 from prebake.encoders.base import Read
 from prebake.errors import EncoderError, printable
+from prebake.media.coverage import faintness
 from prebake.media.images import Content, decode_picture
 from prebake.media.limits import Unavailable, Unusable
-from prebake.media.masks import decode_mask
+from prebake.media.masks import mask_cells, mask_shares
 from prebake.media.records import content_digest
 from prebake.media.video import Video, as_video, decode_clip
 from prebake.sources.base import Input, Promised, failure
-from prebake.store.memo import stamp_now
+from prebake.sources.companions import Alpha
+from prebake.sources.places import stamp_of
 
 
 def load(survey: Survey, job: Job) -> Job:
@@ -26,7 +28,7 @@ def load(survey: Survey, job: Job) -> Job:
     for read, wanted in variants.items():
         assert job.row is not None
         try:
-            job.values[read] = _values(survey, job.row, read, list(wanted))
+            job.values[read] = _values(survey, job.row, read, list(wanted), job.notes)
         except (OSError, Unusable) as error:
             lasting = not isinstance(error, OSError | Unavailable)
             job.faults[read] = ("" if read.input == "image" else f"its {read.input}: ") + failure(error), lasting
@@ -36,7 +38,7 @@ def load(survey: Survey, job: Job) -> Job:
     return job
 
 
-def _values(survey: Survey, row: int, read: Read, variants: list[int]) -> dict[int, Any]:
+def _values(survey: Survey, row: int, read: Read, variants: list[int], notes: dict[Read, str]) -> dict[int, Any]:
     source = survey.items[row].inputs.get(read.input)
     try:
         content = None if source is None else source.load()
@@ -45,7 +47,7 @@ def _values(survey: Survey, row: int, read: Read, variants: list[int]) -> dict[i
     try:
         if not read.framed:
             return {0: content}
-        return dict(zip(variants, _decode(survey, row, read, content, variants), strict=True))
+        return dict(zip(variants, _decode(survey, row, read, content, variants, notes), strict=True))
     finally:
         # Without this, a file saved during the build would be stored, or rejected, under its old content's key.
         if source and content is not None and _changed(source, content, survey.digests[read.input][row]):
@@ -54,11 +56,13 @@ def _values(survey: Survey, row: int, read: Read, variants: list[int]) -> dict[i
 
 def _changed(source: Input, content: Content | Video, digest: bytes) -> bool:
     if isinstance(content, Video) and isinstance(content.source, str) and source.stamp:
-        return stamp_now(content.source) != source.stamp  # a long video is not hashed again for every clip
+        return stamp_of(content.source) != source.stamp  # a long video is not hashed again for every clip
     return not isinstance(source, Promised) and content_digest(content) != digest
 
 
-def _decode(survey: Survey, row: int, read: Read, content: Content | Video | None, variants: list[int]) -> list[Any]:
+def _decode(
+    survey: Survey, row: int, read: Read, content: Content | Video | None, variants: list[int], notes: dict[Read, str]
+) -> list[Any]:
     placements = [survey.frame(row).placements[variant] for variant in variants]
     turn = survey.turns.get((survey.items[row].id, read.input))
     if isinstance(content := as_video(content) or content, Video):
@@ -66,6 +70,10 @@ def _decode(survey: Survey, row: int, read: Read, content: Content | Video | Non
             raise Unusable("it is a video, where a still is needed")
         return decode_clip(content, placements)
     if content is None or read.form == "mask":
-        return decode_mask(content, placements, read.stride, turn)
+        shares = None if content is None else mask_shares(content)
+        # Only the pixels tell, since a thin shape gives faint cells too. A soft alpha channel is meant as it is.
+        if shares is not None and not isinstance(survey.items[row].inputs[read.input], Alpha):
+            notes[read] = faintness(shares)
+        return mask_cells(shares, placements, read.stride, turn)
     pictures = decode_picture(content, placements, survey.background, turn)
     return [picture[None] for picture in pictures] if placements[0].clip else pictures

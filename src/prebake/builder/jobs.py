@@ -34,6 +34,7 @@ class Job:
     values: dict[Read, Mapping[int, Any]] = field(default_factory=dict)
     # Why a form could not be had, and whether that is for good.
     faults: dict[Read, tuple[str, bool]] = field(default_factory=dict)
+    notes: dict[Read, str] = field(default_factory=dict)
 
     def arguments(self, want: Want) -> tuple[Any, ...]:
         return tuple(

@@ -23,6 +23,8 @@ class Pending(NamedTuple):
     id: str | None  # None for the empty caption
     key: bytes
     arguments: tuple[Any, ...]
+    row: int
+    note: str  # on its input
 
 
 def default_batch(encoder: Prepared, pixels: int) -> int:
@@ -97,14 +99,14 @@ class Lane:
             advice = "Use a smaller size or a larger device." if is_out_of_memory(error) else "Nothing was committed."
             ids = listed([each.id or "the empty caption" for each in batch], 3)
             raise EncoderError(f"{encoder.name} failed on {ids} ({cause}). {advice}") from error
-        self._sink.submit(partial(self._write, [(each.id, each.key) for each in batch], results))
+        self._sink.submit(partial(self._write, [each._replace(arguments=()) for each in batch], results))
         self._advance(len(batch))
         return True
 
-    def _write(self, batch: list[tuple[str | None, bytes]], results: Results) -> None:
-        for (id, key), (tensors, note) in zip(batch, results, strict=True):
+    def _write(self, batch: list[Pending], results: Results) -> None:
+        for (id, key, _, row, remark), (tensors, note) in zip(batch, results, strict=True):
             if tensors is not None:
-                self._writer.add(key, tensors, note)
+                self._writer.add(key, tensors, note or remark, row)
                 self._task.encoded += 1
             else:
                 self._writer.reject(key, note)

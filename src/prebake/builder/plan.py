@@ -48,7 +48,8 @@ class Task:
         if self.failed:
             places = positions(self.keys, key_array(b"".join(self.failed)))
             reasons = list(self.failed.values())
-            found |= {slot: reasons[places[slot]] for slot in np.flatnonzero(places >= 0).tolist()}
+            unmet = np.flatnonzero((places >= 0) & (self.entries < 0))
+            found |= {slot: reasons[places[slot]] for slot in unmet.tolist()}
         return found
 
 
@@ -60,8 +61,10 @@ class Plan:
         encoders: Sequence[Prepared],
         catalogs: Mapping[str, Catalog],
         retry: bool,
+        shards: dict[str, Shard | None] | None = None,
     ) -> None:
         self.scan, self.survey, self._retry = scan, survey, retry
+        self.shards, self._rejected_at_first = shards or {}, len(scan.rejected)  # every shard that has been read
         self.alive = np.ones(len(survey.items), bool)
         self.tasks = [
             Task(each, encoder_keys(each, survey), self.slots.starts(each.varies), catalogs[each.fingerprint])
@@ -75,13 +78,23 @@ class Plan:
         counts = np.array([len(item.captions) or 1 for item in self.survey.items])
         return Slots.of(counts, len(self.survey.frames[0].codes) if self.survey.frames else 1)
 
-    def refresh(self, storage: Storage) -> None:
-        """Take in what other builders have written since the plan was made."""
-        catalogs, _ = read_catalogs(storage, {task.encoder.fingerprint for task in self.tasks})
+    def reread(self, storage: Storage) -> None:
+        """Take in the shards that have come or gone since the plan was made."""
+        catalogs, _ = read_catalogs(storage, {task.encoder.fingerprint for task in self.tasks}, self.shards)
         for task in self.tasks:
+            task.catalog = Catalog()
             task.absorb(catalogs[task.encoder.fingerprint].shards)
+
+    def refresh(self, storage: Storage) -> None:
+        self.reread(storage)
         if not self._retry:
             self.drop_rejected(self.tasks)
+
+    def settle(self, storage: Storage) -> None:
+        """Once all builders are done. A row that this one dropped lives if another could encode it."""
+        self.alive[:], self._retry = True, False
+        del self.scan.rejected[self._rejected_at_first :]
+        self.refresh(storage)
 
     def drop_rejected(self, tasks: Iterable[Task]) -> None:
         for task in tasks:

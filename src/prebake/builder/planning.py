@@ -18,10 +18,18 @@ from prebake.builder.splits import assign_splits
 from prebake.builder.survey import take_survey
 from prebake.encoders.base import Prepared, Traits
 from prebake.encoders.supplied import supplied
-from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, NotFoundError, counted, printable
+from prebake.errors import (
+    CorruptCacheError,
+    IncompleteCacheError,
+    InputError,
+    NotFoundError,
+    counted,
+    printable,
+)
 from prebake.media.sizing import Framing
 from prebake.sources.base import Held, Promised, Scan, Source, VideoFile
 from prebake.store.catalog import read_catalogs
+from prebake.store.shard import Shard
 from prebake.store.snapshot import Snapshot, open_snapshot
 from prebake.store.storage import Storage
 from prebake.store.tensor import RawTensor
@@ -90,12 +98,13 @@ def make_plan(
         _leave_out_videos(scan)
     survey = take_survey(scan, encoders, framing)
     check_rejections(scan, recipe.max_rejected, len(survey.items))
-    catalogs, unreadable = read_catalogs(storage, {encoder.fingerprint for encoder in encoders})
+    shards: dict[str, Shard | None] = {}
+    catalogs, unreadable = read_catalogs(storage, {encoder.fingerprint for encoder in encoders}, shards)
     scan.warnings += [
         (path, "this shard is damaged and not used. `prebake verify --repair` saves its good entries")
         for path in unreadable
     ]
-    plan = Plan(scan, survey, encoders, catalogs, retry=recipe.rehash)
+    plan = Plan(scan, survey, encoders, catalogs, recipe.rehash, shards)
     check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
     assign_splits(plan, recipe.val, recipe.seed)  # fails now, and not after hours, if it leaves no training rows
     for task in plan.tasks:
@@ -131,8 +140,8 @@ def announce(plan: Plan, storage: Storage, previous: Snapshot | None) -> Report:
         details = [f"about {decimal(size)}"] * bool(size) + [f"{reused[name]:,} reused"] * bool(reused[name])
         precision = task.encoder.settings.get("precision")
         _log.info("%s%s: %s", name, f" ({precision})" if precision else "", ", ".join([work, *details]))
-    with suppress(OSError):
-        disk = next(folder for folder in (storage.root, *storage.root.parents) if folder.exists())
+    with suppress(OSError, StopIteration):
+        disk = next(each for each in ((storage.root, *storage.root.parents) if storage.root else ()) if each.exists())
         if total > (free := shutil.disk_usage(disk).free):
             _log.warning("This needs about %s, and the disk has %s free.", decimal(total), decimal(free))
     rows = int(plan.alive.sum())

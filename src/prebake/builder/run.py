@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
@@ -11,13 +11,12 @@ import torch
 from prebake._progress import Progress
 from prebake._threads import ahead
 from prebake.builder.inputs import load
-from prebake.builder.jobs import WINDOW, Job, ordered_jobs, passes
+from prebake.builder.jobs import WINDOW, Job, ordered_jobs
 from prebake.builder.lane import Lane, Pending, default_batch
 from prebake.builder.plan import Plan, Task
 from prebake.builder.recipe import Recipe
-from prebake.builder.rejections import check_rejections
 from prebake.builder.sink import Sink
-from prebake.builder.transfers import is_out_of_memory, release_memory
+from prebake.builder.transfers import is_out_of_memory
 from prebake.encoders.base import Encode, Prepared
 from prebake.encoders.supplied import SUPPLIED
 from prebake.errors import EncoderError
@@ -26,37 +25,32 @@ from prebake.store.storage import Storage
 from prebake.store.tensor import Array
 from prebake.store.writer import ShardWriter
 
-# A build that is sure to fail goes on this far, so that one run names most of the bad files.
-_PATIENCE = 100
 _DECODED_BYTES = 2 << 30  # ahead of the models; one long clip can take hundreds of megabytes
 
 
-def encode_missing(plan: Plan, storage: Storage, recipe: Recipe, device: torch.device) -> None:
-    for tasks in passes(plan.tasks):
-        missing = {task: slots for task in tasks if len(slots := plan.missing(task))}
-        if missing:
-            with _terminate_gently():
-                _run_pass(plan, missing, storage, recipe, device)
-            release_memory()
-            plan.drop_rejected(missing)
-            check_rejections(plan.scan, recipe.max_rejected, int(plan.alive.sum()))
+def pass_progress(missing: Mapping[Task, Array]) -> Progress:
+    return Progress(", ".join(task.encoder.name for task in missing), sum(map(len, missing.values())))
 
 
-def _run_pass(
-    plan: Plan, missing: Mapping[Task, Array], storage: Storage, recipe: Recipe, device: torch.device
-) -> None:
+def run_pass(
+    plan: Plan,
+    missing: Mapping[Task, Array],
+    encodes: Mapping[Task, Encode],
+    storage: Storage,
+    recipe: Recipe,
+    device: torch.device,
+    allowed: float,
+    advance: Callable[[int], None],
+) -> set[str]:
+    """Returns the rows that were rejected. It stops early once there are over `allowed`."""
     writers = {
         task: ShardWriter(storage, each.name, each.fingerprint, each.about, recipe.shard_bytes)
         for task in missing
         for each in [task.encoder]
     }
-    allowed = max(_PATIENCE, recipe.max_rejected * (len(plan.scan.rejected) + plan.alive.sum()))
     with ExitStack() as stack:
-        encodes = {task: _open(task.encoder, stack, device) for task in missing}
-        label = ", ".join(task.encoder.name for task in missing)
-        progress = stack.enter_context(Progress(label, sum(map(len, missing.values()))))
         sink = stack.enter_context(Sink(list(writers.values())))
-        lanes = {task: Lane(task, encodes[task], device, writers[task], sink, progress.advance) for task in missing}
+        lanes = {task: Lane(task, encodes[task], device, writers[task], sink, advance) for task in missing}
         window = 0
         for job in stack.enter_context(closing(_loaded(plan, missing, recipe))):
             if job.row is None or job.row // WINDOW != window:
@@ -70,9 +64,10 @@ def _run_pass(
             lane.flush()
     for task, writer in writers.items():
         task.absorb(writer.sealed)
+    return {id for lane in lanes.values() for id in lane.rejected}
 
 
-def _open(encoder: Prepared, stack: ExitStack, device: torch.device) -> Encode:
+def open_encoder(encoder: Prepared, stack: ExitStack, device: torch.device) -> Encode:
     try:
         return stack.enter_context(encoder.open())
     except RuntimeError as error:
@@ -101,13 +96,13 @@ def _feed(plan: Plan, job: Job, lanes: Mapping[Task, Lane], recipe: Recipe) -> N
             lanes[want.task].reject(id, want.key, *fault)
             continue
         pixels = plan.survey.frame(job.row).pixels if encoder.framed and job.row is not None else 1
-        lanes[want.task].add(
-            Pending(id, want.key, job.arguments(want)), recipe.batch_size or default_batch(encoder, pixels)
-        )
+        note = next(filter(None, map(job.notes.get, encoder.reads)), "") if job.notes else ""
+        pending = Pending(id, want.key, job.arguments(want), job.row or 0, note)
+        lanes[want.task].add(pending, recipe.batch_size or default_batch(encoder, pixels))
 
 
 @contextmanager
-def _terminate_gently() -> Iterator[None]:
+def terminate_gently() -> Iterator[None]:
     """Make SIGTERM unwind as Ctrl-C does, so that finished work is sealed. The program's own handler wins."""
     ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 

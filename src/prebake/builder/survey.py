@@ -1,6 +1,6 @@
 """The items that can become rows, with all that their keys depend on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import xxhash
@@ -29,6 +29,15 @@ class Survey:
 
     def frame(self, row: int) -> Frame:
         return self.frames[self.frame_ids[row]]
+
+    def part(self, rows: list[int], inputs: Collection[str]) -> "Survey":
+        """Just what it takes to encode these inputs of these rows."""
+        whole = [self.items[row] for row in rows]
+        items = [Item(each.id, {k: v for k, v in each.inputs.items() if k in inputs}, each.captions) for each in whole]
+        digests = {name: [column[row] for row in rows] for name, column in self.digests.items() if name in inputs}
+        frames = [self.frame(row) for row in rows] if self.frames else []
+        turns = {key: self.turns[key] for each in items for name in inputs if (key := (each.id, name)) in self.turns}
+        return Survey(items, digests, [], frames, list(range(len(frames))), self.background, turns)
 
 
 def take_survey(scan: Scan, encoders: Sequence[Prepared], framing: Framing | None) -> Survey:

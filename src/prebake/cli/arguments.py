@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from prebake import encoders
+from prebake.builder.executors import EXECUTORS
 from prebake.builder.recipe import Recipe
+from prebake.builder.shares import find_seat
 from prebake.cli.settings import parse_frames, parse_size
 from prebake.encoders.optional import IfPresent
 from prebake.encoders.precision import check_precision
@@ -47,7 +49,11 @@ def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     Recipe(**options)
     check_precision(settings.get("precision", "auto"), settings.get("dtype"))
     whole_number("max_length", settings.get("max_length", 2), 2)
-    return options | _given(settings, "device")
+    one_of("executor", settings.get("executor", "local"), EXECUTORS)
+    whole_number("workers", settings.get("workers", 1))
+    find_seat(settings.get("rank"), settings.get("world_size"))
+    options |= _given(settings, "device", "executor", "workers", "rank", "world_size")
+    return options | {"wait": not settings.get("no_wait")}
 
 
 def make_source(settings: Mapping[str, Any]) -> Any:

@@ -27,9 +27,9 @@ def option(help: str, metavar: str | None = None, *names: str) -> Any:
 def build(
     context: typer.Context,
     source: Annotated[
-        Text, Argument(help="A folder, tars, Parquet files or a dataset TOML.", show_default=False)
+        Text, Argument(help="A folder, tars, Parquet files or a dataset TOML; local or a URL.", show_default=False)
     ] = None,
-    cache: Annotated[Text, Argument(help="A folder that is new, empty or a cache.", show_default=False)] = None,
+    cache: Annotated[Text, Argument(help="A folder or URL that is new, empty or a cache.", show_default=False)] = None,
     config: Annotated[Path | None, option("Read settings from a TOML file. Flags win.", "FILE")] = None,
     model: Annotated[Text, option("A diffusion pipeline: store its latents and text.", "M", "--model")] = None,
     vae: Annotated[Text, option("Store this VAE's latents.", "M")] = None,
@@ -70,7 +70,12 @@ def build(
     dtype: Annotated[Text, option("The storage: fp32, bf16 or fp16. Default: 16 bits.", "P")] = None,
     tiling: Annotated[bool, option("Run the VAE in tiles, to save memory.", None, "--tiling")] = False,
     slicing: Annotated[bool, option("Run the VAE on one row at a time.", None, "--slicing")] = False,
-    device: Annotated[Text, option("Such as cuda:1 or cpu. Default: the best there is.", "D")] = None,
+    device: Annotated[Text, option("cpu, cuda:1, cuda:0,cuda:1 or all. Default: the best one.", "D")] = None,
+    executor: Annotated[Text, option("local (default) or ray.", "E")] = None,
+    workers: Annotated[Whole, option("Processes or Ray actors. Default: one a device.", "N")] = None,
+    rank: Annotated[Whole, option("This builder's number. Default: torchrun's or Slurm's.", "N")] = None,
+    world_size: Annotated[Whole, option("How many builders share the work.", "N")] = None,
+    no_wait: Annotated[bool, option("Leave when this builder's share is done.", None, "--no-wait")] = False,
     batch_size: Annotated[Whole, option("Default: chosen for each encoder.", "N")] = None,
     dry_run: Annotated[bool, option("Show the plan, and write nothing.", None, "--dry-run")] = False,
     rehash: Annotated[bool, option("Read every file again, and retry rejected ones.", None, "--rehash")] = False,
@@ -84,7 +89,7 @@ def build(
         for name, value in context.params.items()
         if name in TYPES and value is not None and value is not False
     }
-    with wrong_call():
+    with reporting(), wrong_call():
         settings = (read_config(config) if config else {}) | flags
         if val is not None:
             settings["val"] = parse_val(val)
@@ -96,23 +101,24 @@ def build(
     with reporting():
         chosen = arguments.make_encoders(settings)
         report = prebake.build(origin, settings["cache"], encoders=chosen, dry_run=dry_run, **options)
-    show_report(settings["cache"], report, json)
+    show_report(settings["cache"], report, json, dry_run)
 
 
-def show_report(cache: str, report: "Report", json: bool) -> None:
+def show_report(cache: str, report: "Report", json: bool, dry_run: bool) -> None:
     if json:
         say_json(asdict(report))
     else:
-        say(_summary(cache, report))
+        say(_summary(cache, report, dry_run))
 
 
-def _summary(cache: str, report: "Report") -> str:
+def _summary(cache: str, report: "Report", dry_run: bool) -> str:
     splits = ", ".join(f"{count:,} {name}" for name, count in report.splits.items() if count)
     rows = counted(report.rows, "row") + (f" ({splits})" if report.splits["train"] < report.rows else "")
     work = counted(sum(report.encoded.values()), "entry", "entries")
-    work += " encoded" if report.committed else f" to encode (about {decimal(report.estimated_bytes)})"
+    work += " encoded" if not dry_run else f" to encode (about {decimal(report.estimated_bytes)})"
     parts = [rows, work, f"{sum(report.reused.values()):,} reused"]
     parts += [f"{len(report.rejected):,} rejected"] * bool(report.rejected)
     parts += [counted(len(report.warnings), "warning")] * bool(report.warnings)
-    ending = f"Snapshot {report.snapshot[:12]}." if report.snapshot else "Dry run: nothing was written."
+    ending = "Dry run: nothing was written." if dry_run else "This share is done. The last builder will commit."
+    ending = f"Snapshot {report.snapshot[:12]}." if report.snapshot else ending
     return f"{cache}: {', '.join(parts)}. {ending}"

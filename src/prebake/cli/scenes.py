@@ -24,7 +24,7 @@ def scenes(
     vae: Annotated[Text, option("Also store this VAE's latents of each view.", "M")] = None,
     features: Annotated[Text, option("Also store this vision model's patch tokens of each view.", "M")] = None,
     precision: Annotated[str, option("The models' arithmetic: fp32, bf16, fp16 or auto (default).", "P")] = "auto",
-    device: Annotated[str, option("Where the models run. Default: the best there is.", "D")] = "auto",
+    device: Annotated[str, option("Where the models run, as for build.", "D")] = "auto",
     val: Annotated[str, option("Hold out this fraction, or number, of scenes.", "N")] = "0",
     dry_run: Annotated[bool, option("Show the plan, and write nothing.", None, "--dry-run")] = False,
     json: JsonFlag = False,
@@ -54,7 +54,7 @@ def scenes(
         report = prebake.build(
             source, cache, encoders=encoders, val=recipe.val, seed=seed, device=device, dry_run=dry_run
         )
-    show_report(cache, report, json)
+    show_report(cache, report, json, dry_run)
 
 
 def _radians(text: str) -> tuple[float, float]:

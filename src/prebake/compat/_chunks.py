@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from prebake.errors import InputError, StorageError, gist, whole_number
-from prebake.sources.walk import existing_folder
+from prebake.sources.walk import local_folder
 from prebake.store.storage import PathLike, local_path
 
 Sample = dict[str, torch.Tensor]
@@ -24,7 +24,7 @@ _CODECS = {".lz4": "lz4", ".zst": "zstd", ".zstd": "zstd"}
 
 
 def chunk_paths(folder: PathLike) -> list[Path]:
-    found = [_NAME.fullmatch(path.name) for path in existing_folder("The folder of chunks", folder).iterdir()]
+    found = [_NAME.fullmatch(path.name) for path in local_folder("The folder of chunks", folder).iterdir()]
     names = sorted((int(match[1]), match[0]) for match in found if match)
     return [local_path("The folder of chunks", folder) / name for _, name in names]
 

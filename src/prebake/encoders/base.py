@@ -64,6 +64,7 @@ class Setup:
     device: torch.device
     memo: Memo = field(default_factory=Memo)
     precisions: Mapping[str, str] = field(default_factory=dict)  # what the cache was built with
+    native_bf16: Callable[[], bool] | None = None  # of the workers' devices, where those are not `device`
 
 
 class FrameRule(NamedTuple):

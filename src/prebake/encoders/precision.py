@@ -1,5 +1,6 @@
 """The arithmetic that a model runs in, and the type that its results are stored in."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,5 +40,6 @@ def settle_precision(asked: str, name: str, loaded: torch.dtype | None, setup: S
     if loaded is not None:
         chosen = _NAMES.get(loaded, "fp32")
     else:
-        chosen = setup.precisions.get(name) or ("bf16" if has_native_bf16(setup.device) else "fp32")
+        native = setup.native_bf16 or partial(has_native_bf16, setup.device)
+        chosen = setup.precisions.get(name) or ("bf16" if native() else "fp32")
     return chosen if chosen in PRECISIONS and (fp16 or chosen != "fp16") else "fp32"

@@ -10,11 +10,13 @@ import xxhash
 from prebake.errors import CorruptCacheError, whole_number
 from prebake.inspection.inventory import Inventory, rewrite_indexes, take_inventory
 from prebake.inspection.sweep import Sweep, plan_sweep, snapshot_keys
+from prebake.store.beacons import NOTE, alone
 from prebake.store.catalog import key_array
 from prebake.store.copying import read_entry, rewrite
 from prebake.store.destination import require_cache
 from prebake.store.documents import DIGEST, damaged
 from prebake.store.index import checked_body, index_path
+from prebake.store.locate import storage_at
 from prebake.store.parts import part_path
 from prebake.store.snapshot import Snapshot, snapshot_path
 from prebake.store.storage import TEMPORARY, PathLike, Storage
@@ -36,10 +38,11 @@ class Collection:
 
 
 def collect(cache: PathLike, keep: int | None = None, unfinished: bool = False, dry_run: bool = False) -> Collection:
-    storage = Storage(cache)
+    storage = storage_at(cache)
+    storage.require_listing("collect its garbage")
     require_cache(storage)
     keep = None if keep is None else whole_number("--keep", keep)
-    with nullcontext() if dry_run else storage.lock():
+    with nullcontext() if dry_run else alone(storage):
         inventory = take_inventory(storage)
         for shard in inventory.shards:
             if storage.size(shard.path) != shard.size:
@@ -76,8 +79,8 @@ def _unused(storage: Storage, kept: Sequence[Snapshot]) -> list[str]:
         path
         for folder, extension in _SIDE_FILES.items()
         for name in storage.names(folder)
-        if re.fullmatch(rf"{DIGEST}\.{extension}", name) and (path := f"{folder}/{name}") not in used
-        if storage.is_file(path)
+        if re.fullmatch(rf"{DIGEST}\.{extension}", name) or (name.startswith("committed") and NOTE.fullmatch(name))
+        if (path := f"{folder}/{name}") not in used and storage.is_file(path)
     ]
 
 

@@ -6,24 +6,25 @@ from typing import Any
 
 from prebake.errors import CorruptCacheError
 from prebake.store.documents import FORMAT
+from prebake.store.locate import storage_at
 from prebake.store.shard import shard_paths
 from prebake.store.snapshot import open_snapshot, snapshot_ids
 from prebake.store.storage import PathLike, Storage
 
 
 def describe(cache: PathLike) -> dict[str, Any]:
-    storage = Storage(cache)
+    storage = storage_at(cache)
     snapshot = open_snapshot(storage)
     content, notes = snapshot.content, snapshot.notes
-    sizes = {}
-    for path in shard_paths(storage):
+    sizes, encoders = dict[str, int](), []
+    for record in content.encoders:
+        shards = dict(snapshot.index(record).shards)
+        sizes |= shards
+        described = {"name": record.name, "model": notes.origins.get(record.name), "fingerprint": record.fingerprint}
+        encoders.append(described | {"settings": record.identity, "shards": len(shards), "bytes": sum(shards.values())})
+    for path in set(shard_paths(storage)) - sizes.keys():
         with suppress(FileNotFoundError):
             sizes[path] = storage.size(path)
-    encoders = []
-    for record in content.encoders:
-        shards = [size for _, size in snapshot.index(record).shards]
-        described = {"name": record.name, "model": notes.origins.get(record.name), "fingerprint": record.fingerprint}
-        encoders.append(described | {"settings": record.identity, "shards": len(shards), "bytes": sum(shards)})
     return {
         "format": FORMAT,
         "snapshot": snapshot.id,
@@ -40,14 +41,14 @@ def describe(cache: PathLike) -> dict[str, Any]:
         "warnings": notes.warnings,
         "shards": len(sizes),
         "bytes": sum(sizes.values()),
-        "snapshots": _history(storage),
+        "snapshots": _history(storage, snapshot.id),
     }
 
 
-def _history(storage: Storage) -> list[dict[str, Any]]:
+def _history(storage: Storage, current: str) -> list[dict[str, Any]]:
     """Newest first. A damaged one has no date."""
     found: list[dict[str, Any]] = []
-    for id in snapshot_ids(storage):
+    for id in snapshot_ids(storage) or [current]:
         try:
             snapshot = open_snapshot(storage, id)
             found.append({"id": id, "committed": snapshot.committed, "rows": len(snapshot.rows)})

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from prebake.errors import CorruptCacheError, IncompleteCacheError
 from prebake.store.catalog import Catalog
-from prebake.store.destination import MANIFEST
 from prebake.store.index import index_path, make_index, write_index
 from prebake.store.shard import Shard, read_shard, shard_paths
 from prebake.store.snapshot import Snapshot, current_id, open_snapshot, snapshot_ids, snapshot_path
-from prebake.store.storage import Storage
+from prebake.store.storage import MANIFEST, Storage
 
 
 @dataclass
@@ -38,11 +37,15 @@ def take_inventory(storage: Storage) -> Inventory:
             found.damage[error.file or snapshot_path(id)] = error.cause
             found.damage.setdefault(snapshot_path(id), "a part of its rows is damaged")
     found.snapshots.sort(key=lambda each: (each.id == found.current, each.committed), reverse=True)
-    for path in shard_paths(storage):
+
+    def read(path: str) -> Shard | None:
         try:
-            found.shards += filter(None, [read_shard(storage, path, None, whole=False)])
+            return read_shard(storage, path, None, whole=False)
         except CorruptCacheError as error:
             found.damage[path] = error.cause
+            return None
+
+    found.shards += filter(None, storage.each(read, shard_paths(storage)))
     return found
 
 

@@ -9,19 +9,22 @@ import numpy as np
 from prebake.errors import CorruptCacheError, counted
 from prebake.inspection.inventory import rewrite_indexes
 from prebake.inspection.verify import Findings, Verdict, examine
+from prebake.store.beacons import alone
 from prebake.store.catalog import key_bytes
 from prebake.store.copying import good_entries, rewrite
-from prebake.store.destination import BUILD_RECORD, MANIFEST, claim, require_cache
+from prebake.store.destination import BUILD_RECORD, claim, require_cache
 from prebake.store.documents import write_document
 from prebake.store.index import read_index
+from prebake.store.locate import storage_at
 from prebake.store.parts import part_path, write_problems
 from prebake.store.shard import SHARD_PATH, FieldTable, Shard
 from prebake.store.snapshot import Snapshot, write_snapshot
-from prebake.store.storage import PathLike, Storage
+from prebake.store.storage import MANIFEST, PathLike, Storage
 
 
 def verify(cache: PathLike, repair: bool = False) -> Verdict:
-    storage = Storage(cache)
+    storage = storage_at(cache)
+    storage.require_listing("verify it")
     require_cache(storage)
     if not repair:
         # Checking takes no lock, so that a read-only cache can be checked. A gc may move files meanwhile.
@@ -30,7 +33,7 @@ def verify(cache: PathLike, repair: bool = False) -> Verdict:
             verdict = examine(storage).verdict
             if verdict.ok or storage.changes() == before:
                 return verdict
-    with storage.lock():
+    with alone(storage):
         findings = examine(storage)
         if not repair or not (findings.inventory.damage or findings.verdict.rows):
             return findings.verdict

@@ -1,6 +1,6 @@
 """`prebake.open` and `Cache`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,18 +12,33 @@ import xxhash
 
 from prebake.errors import InputError, counted, one_of
 from prebake.loading.dataset import Readable
+from prebake.store.locate import storage_at
+from prebake.store.mirror import LOCAL_BYTES
 from prebake.store.schema import SPLITS
 from prebake.store.snapshot import Snapshot, open_snapshot
-from prebake.store.storage import PathLike, Storage
+from prebake.store.storage import PathLike
 from prebake.store.tensor import Array
 
 
-def open(cache: PathLike, split: str | None = "train", snapshot: str | None = None) -> "Cache":
-    """One split of a cache, or every row if `split` is None.
+def open(
+    cache: PathLike,
+    split: str | None = "train",
+    snapshot: str | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    local_cache: PathLike | None = None,
+    local_bytes: int = LOCAL_BYTES,
+) -> "Cache":
+    """One split of a cache, or every row if `split` is None. Later builds do not change an open cache.
 
-    `snapshot` is an id, or its first few characters. Later builds do not change an open cache.
+    Args:
+        cache: A folder, or a URL such as s3://bucket/cache or https://host/cache.
+        snapshot: An id, or its first few characters.
+        storage_options: For the URL's fsspec file system.
+        local_cache: The folder for copies of a remote cache's files. By default ~/.cache/prebake.
+        local_bytes: The most that this folder may hold.
     """
-    opened = open_snapshot(Storage(cache), snapshot)
+    opened = open_snapshot(storage_at(cache, storage_options, local_cache, local_bytes), snapshot)
     sizes = opened.content.split_sizes()
     if split is not None and not sizes[one_of("split", split, SPLITS)]:
         have = ", ".join(f"{name} ({count:,})" for name, count in sizes.items() if count)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from prebake.loading.gather import Draws, Gatherer, Reading
+from prebake.store.access import Fetch
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
@@ -32,6 +33,15 @@ class Combiner:
     def preload(self, rows: Array, device: torch.device) -> None:
         for number, _, draws in self._parts(Draws(rows)):
             self._gatherers[number].preload(draws.rows, device)
+
+    @property
+    def remote(self) -> list[str]:
+        """How each snapshot that is not at hand is read."""
+        return [gatherer.method for gatherer in self._gatherers if gatherer.remote]
+
+    def expect(self, rows: Array, dropout: bool) -> list[Fetch]:
+        parts = self._parts(Draws(rows))
+        return [fetch for at, _, draws in parts for fetch in self._gatherers[at].expect(draws.rows, dropout)]
 
     def choose(self, rows: Array, uniform: Array) -> tuple[Array, Array]:
         """Each row's caption and picture variant, from two uniform numbers a row."""

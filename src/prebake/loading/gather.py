@@ -11,7 +11,8 @@ import torch
 
 from prebake.errors import InputError, listed
 from prebake.loading.tensors import ColumnReader, PreloadedColumn, StoredColumn
-from prebake.store.entries import Entries, fits_in_memory
+from prebake.store.access import Fetch, choose_method
+from prebake.store.entries import Entries
 from prebake.store.schema import Column, Content
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
@@ -38,6 +39,7 @@ class Reading:
     method: str = "auto"
     checksums: bool = True
     unconditional: str = "auto"
+    copies: bool = True  # keep local copies of a remote cache's files
 
 
 def default_names(content: Content) -> list[str]:
@@ -72,9 +74,10 @@ class Gatherer:
         self.columns = [column for column in content.columns if column.name in names]
         records = [each for each in content.encoders if any(column.encoder == each.name for column in self.columns)]
         indexes = [snapshot.index(record) for record in records]
-        mapped = reading.method == "mmap" or (reading.method == "auto" and fits_in_memory(indexes))
+        self.method = choose_method(snapshot.storage, indexes, reading.method, reading.copies)
+        self.remote = snapshot.storage.root is None
         self._entries = {
-            record.name: Entries(snapshot, record, index, mapped, reading.checksums)
+            record.name: Entries(snapshot, record, index, self.method, reading.checksums)
             for record, index in zip(records, indexes, strict=True)
         }
         self._empty_slots = {record.name: record.slots - 1 for record in records if record.empty_key}
@@ -85,13 +88,27 @@ class Gatherer:
         self._texts: dict[str, Array] = {}
 
     def preload(self, rows: Array, device: torch.device) -> None:
-        wanted = np.zeros(len(self._rows), bool)
-        wanted[rows] = True
         for column in self.columns:
-            slots = np.flatnonzero(np.repeat(wanted, np.diff(self._rows.slots.starts(column.varies))))
-            if column.encoder in self._empty_slots:
-                slots = np.append(slots, self._empty_slots[column.encoder])
+            slots = self._all_slots(column, np.unique(rows))
             self._readers[column.name] = PreloadedColumn(self._entries[column.encoder], column, slots, device)
+        self.remote = False
+
+    def expect(self, rows: Array, dropout: bool) -> list[Fetch]:
+        """The fetches that would have all these rows' variants at hand."""
+        rows, fetches = np.unique(rows), []
+        for encoder, entries in self._entries.items() if self.remote else ():
+            columns = [column for column in self.columns if column.encoder == encoder]
+            fetches += entries.expect([each.field for each in columns], self._all_slots(columns[0], rows, dropout))
+        return fetches
+
+    def _all_slots(self, column: Column, rows: Array, empty: bool = True) -> Array:
+        firsts, ends = (self._rows.slots.slot(column.varies, rows.astype(np.int64) + n, None, None) for n in (0, 1))
+        counts = ends - firsts
+        slots: Array = np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum())
+        if empty and column.encoder in self._empty_slots:
+            # Twice, since it is shared.
+            return np.append(slots, [self._empty_slots[column.encoder]] * 2)
+        return slots
 
     def lengths(self, column: Column, draws: Draws) -> Array:
         field = self._entries[column.encoder].field(column.field)

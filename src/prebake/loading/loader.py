@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import Any
+from contextlib import closing, nullcontext
+from typing import Any, Literal
 
 import torch
 
 from prebake._devices import resolve_device
 from prebake.errors import InputError, fraction, one_of, whole_number
 from prebake.loading import options
+from prebake.loading.blocks import Blocks
 from prebake.loading.combine import Combiner
 from prebake.loading.dataset import Readable
 from prebake.loading.gather import Reading, chosen_names
 from prebake.loading.order import Epoch, step_counts
 from prebake.loading.prefetch import Mover, prefetched
+from prebake.loading.readahead import ReadAhead
 from prebake.loading.state import Position, check_settings
 from prebake.loading.steps import Steps
 from prebake.store.tensor import Array
@@ -29,7 +31,8 @@ class Loader:
     Args:
         cache: From `prebake.open` or `prebake.mix`.
         batch_size: Rows for each rank.
-        shuffle: Variants and dropout are drawn either way.
+        shuffle: True, False, or "blocks" for a remote cache that outgrows the local disk. Variants and dropout
+            are drawn in any case.
         seed: Decides the order and every draw. Give all ranks the same.
         drop_last: Leave out each bucket's short last batch.
         caption_dropout: The chance that a row's text is replaced by the unconditional value.
@@ -43,6 +46,8 @@ class Loader:
         read: "mmap", "pread", or "auto" to map a cache that fits in memory.
         checksums: Check each entry the first time that it is read.
         prefetch: Batches made ahead, on threads. With 0, each is made when it is asked for.
+        block_bytes: How much "blocks" shuffles together, and how far a remote cache is read ahead. By default a
+            quarter of the cache's `local_bytes`, and at most 4 GiB.
     """
 
     def __init__(
@@ -50,7 +55,7 @@ class Loader:
         cache: Readable,
         batch_size: int,
         *,
-        shuffle: bool = True,
+        shuffle: bool | Literal["blocks"] = True,
         seed: int = 0,
         drop_last: bool = False,
         caption_dropout: float = 0.0,
@@ -65,11 +70,14 @@ class Loader:
         read: str = "auto",
         checksums: bool = True,
         prefetch: int = 4,
+        block_bytes: int | None = None,
     ) -> None:
         if not isinstance(cache, Readable):
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
         self.cache, self.batch_size = cache, whole_number("batch_size", batch_size)
-        self._shuffle, self._seed, self._drop_last = bool(shuffle), whole_number("seed", seed, 0), bool(drop_last)
+        self._shuffle = one_of("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else bool(shuffle)
+        self._block_bytes = options.block_bytes(block_bytes, cache._snapshots)
+        self._seed, self._drop_last = whole_number("seed", seed, 0), bool(drop_last)
         self._dropout = fraction("caption_dropout", caption_dropout)
         self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
         self._device, self._ranks = None if device is None else resolve_device(device), (rank, world_size)
@@ -91,6 +99,11 @@ class Loader:
         self._casts = options.casts(dtype, cache._content)
         if preload and len(cache):
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
+        if self._shuffle is True and "extents" in self._combiner.remote:
+            _log.warning('The cache is larger than local_bytes, so each row costs requests. Try shuffle="blocks".')
+        self._blocks = None
+        if self._shuffle == "blocks" or self._combiner.remote:
+            self._blocks = Blocks.of(cache._snapshots, cache._reachable, self._block_bytes)
         self._position = Position()
         self._grouped: tuple[int, list[Array]] | None = None
         self._warned_at: int | None = None
@@ -105,16 +118,20 @@ class Loader:
         # A generator, so that an iterator which is made but never used does not cost an epoch.
         position = self._position = self._position.begin(self._length)
         rank, world_size = options.ranks(*self._ranks)
-        groups, size = self._groups(position.epoch), self.batch_size * world_size
-        places = [] if self._shuffle or len(groups) < 2 else self.cache._places(self._seed, position.epoch)
-        epoch = Epoch(groups, places, size, self._shuffle, self._drop_last, self._seed, position.epoch)
+        epoch = self._epoch(position.epoch)
+        ahead = (
+            ReadAhead(self._combiner, epoch, bool(self._dropout), rank * 0.618 % 1) if self._combiner.remote else None
+        )
         mover = Mover(self._device, side_stream=self._prefetch > 0)
         steps = Steps(
             *(self._combiner, epoch, self._seed, self.batch_size, rank, world_size, self._dropout),
-            *(self._reports_dropped, self._transforms, self._casts, self._device, mover),
+            *(self._reports_dropped, self._transforms, self._casts, self._device, mover, ahead),
         )
         remaining = range(position.batch, len(epoch))
-        with closing(prefetched(steps.make, remaining, self._prefetch, self._threads)) as batches:
+        with (
+            closing(ahead) if ahead else nullcontext(),
+            closing(prefetched(steps.make, remaining, self._prefetch, self._threads)) as batches,
+        ):
             for batch, mark in batches:
                 if mark is not None:
                     mover.receive(batch, mark)
@@ -122,6 +139,13 @@ class Loader:
                 yield batch
         if self._position is position:
             self._position = Position(position.epoch + 1)
+
+    def _epoch(self, number: int) -> Epoch:
+        groups, seed = self._groups(number), self._seed
+        places = [] if self._shuffle or len(groups) < 2 else self.cache._places(seed, number)
+        dealt = self._blocks.deal(groups, seed, number) if self._blocks and self._shuffle == "blocks" else []
+        order = bool(self._shuffle), self._drop_last, seed, number
+        return Epoch(groups, places, self._global_size(), *order, dealt, self._blocks.count if self._blocks else 1)
 
     def forever(self) -> Iterator[Batch]:
         """Epoch after epoch, without end."""
@@ -162,6 +186,7 @@ class Loader:
             "global_batch_size": self._global_size(),
             "seed": self._seed,
             "shuffle": self._shuffle,
+            **({"block_bytes": self._block_bytes} if self._shuffle == "blocks" else {}),
             "drop_last": self._drop_last,
             "caption_dropout": self._dropout,
             "unconditional": self._unconditional,

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from prebake.errors import InputError, whole_number
+from prebake.loading.blocks import LARGEST_BLOCK
+from prebake.store.remote import RemoteStorage
 from prebake.store.schema import Column, Content
+from prebake.store.snapshot import Snapshot
 from prebake.transforms.base import NO_POSTERIOR, BatchFunction, Roles, Transform
 
 
@@ -22,6 +25,14 @@ def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if whole_number("rank", rank, 0) >= world_size:
         raise InputError(f"rank is {rank}, but must be below world_size, {world_size}.")
     return int(rank), world_size
+
+
+def block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:
+    """The local copies must hold the last block, this one and the next, and what they share."""
+    if given is not None:
+        return whole_number("block_bytes", given)
+    limits = [each.storage.mirror.limit for each in snapshots if isinstance(each.storage, RemoteStorage)]
+    return min([LARGEST_BLOCK, *(max(limit // 4, 1) for limit in limits)])
 
 
 def check_dropout(columns: Sequence[Column], unconditional: str) -> None:

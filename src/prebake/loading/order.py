@@ -34,10 +34,20 @@ def step_counts(groups: Sequence[Array], size: int, drop_last: bool) -> list[int
     return [len(rows) // size if drop_last else -(-len(rows) // size) for rows in groups]
 
 
+def _stages(blocks: Array, count: int, size: int) -> Array:
+    """A batch belongs to its last row's block. One that began in an earlier block goes first, while that is at hand."""
+    starts = np.arange(count) * size
+    lasts = blocks[np.minimum(starts + size, len(blocks)) - 1].astype(np.int64)
+    stages: Array = 2 * lasts + (blocks[starts] == lasts)
+    return stages
+
+
 class Epoch:
     """Global batches of `size` rows, each from one of `groups`.
 
     Unshuffled, batches come in the order of their first rows' `places`, which are grouped as the rows are.
+    With each row's block in `blocks`, the epoch goes through them in turn. `windows` has the steps at which it passes
+    from one block to the next or, without blocks, at which it is cut into that many equal parts.
     """
 
     def __init__(
@@ -49,16 +59,27 @@ class Epoch:
         drop_last: bool,
         seed: int,
         number: int,
+        blocks: Sequence[Array] = (),
+        windows: int = 1,
     ) -> None:
         self.number, self._size, self._groups = number, size, groups
         counts = step_counts(groups, size, drop_last)
         homes = np.repeat(np.arange(len(groups)), counts)
         starts = np.concatenate([np.arange(count) * size for count in counts] or [homes])
+        self.windows = np.unique(np.arange(windows + 1) * len(homes) // windows)
         if shuffle:
-            self._groups = [
-                rows[permutation(len(rows), seed, number, "rows", home)] for home, rows in enumerate(groups)
-            ]
+            self._groups, stages = [], []
+            for home, rows in enumerate(groups):
+                order = permutation(len(rows), seed, number, "rows", home)
+                if blocks:
+                    order = order[np.argsort(blocks[home][order], kind="stable")]
+                    stages.append(_stages(blocks[home][order], counts[home], size))
+                self._groups.append(rows[order])
             steps = permutation(len(homes), seed, number, "steps")
+            if blocks:
+                stage = np.concatenate(stages)
+                steps = steps[np.argsort(stage[steps], kind="stable")]
+                self.windows = np.flatnonzero(np.diff(stage[steps] // 2, prepend=-1, append=-1))
         elif len(groups) > 1:
             firsts = [each[: count * size : size] for each, count in zip(places, counts, strict=True)]
             steps = np.argsort(np.concatenate(firsts), kind="stable")

@@ -12,6 +12,7 @@ from prebake.loading.combine import Combiner
 from prebake.loading.gather import Draws
 from prebake.loading.order import Epoch
 from prebake.loading.prefetch import Mover
+from prebake.loading.readahead import ReadAhead
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch, BatchFunction
 from prebake.transforms.random import Random, words
@@ -31,9 +32,12 @@ class Steps:
     casts: dict[str, torch.dtype]
     device: torch.device | None
     mover: Mover
+    read_ahead: ReadAhead | None
 
     def make(self, step: int) -> tuple[Batch, Any]:
         """The batch, and what its consumer must wait for on CUDA."""
+        if self.read_ahead:
+            self.read_ahead.reach(step)
         rows = self.epoch.rows(step)
         draws = self._draw(rows, step) if self.dropout or self.combiner.has_variants else Draws(rows)
         valid = len(rows)

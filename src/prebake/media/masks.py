@@ -12,11 +12,9 @@ from prebake.media.sizing import Placement
 from prebake.store.tensor import Array, RawTensor
 
 
-def decode_mask(
-    content: Content | None, placements: list[Placement], stride: int, turn: int | None = None
-) -> list[Array]:
+def mask_cells(shares: Array | None, placements: list[Placement], stride: int, turn: int | None = None) -> list[Array]:
     """float32 (height / stride, width / stride) for each placement. A missing mask covers nothing."""
-    values = np.zeros((1, 1), np.float32) if content is None else mask_shares(content)
+    values = np.zeros((1, 1), np.float32) if shares is None else shares
     if turn:
         values = np.asarray(upright(Image.fromarray(values), turn))
     return [_cells(values, placement, stride) for placement in placements]

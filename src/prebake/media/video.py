@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
@@ -40,9 +40,10 @@ class Video:
     """A file that is never read whole, or the bytes of one that came in an archive."""
 
     source: str | bytes
+    opener: Callable[[str], IO[bytes]] = lambda path: open(path, "rb")  # noqa: SIM115
 
     def open(self) -> IO[bytes]:
-        return io.BytesIO(self.source) if isinstance(self.source, bytes) else open(self.source, "rb")
+        return io.BytesIO(self.source) if isinstance(self.source, bytes) else self.opener(self.source)
 
 
 def as_video(content: object) -> Video | None:

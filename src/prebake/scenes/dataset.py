@@ -22,7 +22,7 @@ from prebake.scenes.processes import Renderers
 from prebake.scenes.render import RENDERER, render_sample, sample_layout
 from prebake.scenes.textures import Picture
 from prebake.sources.base import Item, Promised, Scan, Source, failure
-from prebake.sources.walk import Tree, existing_folder
+from prebake.sources.walk import Tree, local_folder
 from prebake.store.documents import digest_of
 from prebake.store.storage import PathLike
 from prebake.store.tensor import RawTensor
@@ -139,7 +139,7 @@ def _fovy(given: Any) -> tuple[float, float]:
 def _pictures(folder: PathLike) -> tuple[Picture, ...]:
     """In order of their digests, so that renaming or copying one changes no scene."""
     found, skipped = {}, []
-    for _, extension, name, file in Tree(existing_folder("The folder of textures", folder), Scan()):
+    for _, extension, name, file in Tree(local_folder("The folder of textures", folder), Scan()):
         if extension in images.EXTENSIONS:
             try:
                 record = make_record(content := file.load(), content_digest(content))

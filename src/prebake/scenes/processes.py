@@ -5,7 +5,6 @@ They are plain subprocesses: multiprocessing would import the user's script, and
 
 import json
 import math
-import os
 import queue
 import subprocess
 import sys
@@ -16,13 +15,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from prebake._processes import start_python
 from prebake.errors import EncoderError
 from prebake.scenes.layout import Settings
 from prebake.scenes.render import render_sample, sample_layout
 from prebake.scenes.textures import Picture
 from prebake.store.tensor import Array
-
-_MAIN = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from prebake.scenes.processes import serve; serve()"
 
 
 class Renderers:
@@ -60,14 +58,7 @@ class Renderers:
             self._idle.put(process)
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        process = subprocess.Popen(
-            [sys.executable, "-c", _MAIN, json.dumps(list(map(str, sys.path)))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the builder, which seals its work
-        )
+        process = start_python(__name__, quiet=True, env={"OPENBLAS_NUM_THREADS": "1"})
         with suppress(OSError):
             _send(process.stdin, asdict(self._settings))
         return process
@@ -99,12 +90,12 @@ def _end(process: "subprocess.Popen[bytes]") -> int:
     return process.wait()
 
 
-def serve() -> None:
+def serve(replies: IO[bytes]) -> None:
     given = json.loads(sys.stdin.readline())
     pictures = tuple(Picture(bytes.fromhex(digest), path) for digest, path in given.pop("pictures"))
     settings = Settings(**given, pictures=pictures)
     for line in sys.stdin:
         sample = render_sample(settings, int(line))
         for name in sample_layout(settings):
-            sys.stdout.buffer.write(sample[name].data)
-        sys.stdout.buffer.flush()
+            replies.write(sample[name].data)
+        replies.flush()

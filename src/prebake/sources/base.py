@@ -13,7 +13,9 @@ from prebake.media import limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.video import Video
+from prebake.sources.places import Place, open_file, read_range
 from prebake.store.memo import Memo
+from prebake.store.objects import is_remote
 
 
 class Input(Protocol):
@@ -33,10 +35,17 @@ class File:
     stamp: bytes | None
 
     def load(self) -> bytes:
+        if (content := self.read(limits.PICTURE_BYTES)) is None:
+            raise Unusable(f"the file is larger than {limits.PICTURE_BYTES >> 20:,} MiB. Scale it down")
+        return content
+
+    def read(self, most: int) -> bytes | None:
+        """None if there is more."""
+        if is_remote(self.path):
+            content = read_range(self.path, 0, most + 1)
+            return None if len(content) > most else content
         with open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > limits.PICTURE_BYTES:
-                raise Unusable(f"the file is larger than {limits.PICTURE_BYTES >> 20:,} MiB. Scale it down")
-            return file.read()
+            return None if os.fstat(file.fileno()).st_size > most else file.read()
 
 
 @dataclass(slots=True)
@@ -45,7 +54,7 @@ class VideoFile:
     stamp: bytes | None
 
     def load(self) -> Video:
-        return Video(self.path)
+        return Video(self.path, open_file)
 
 
 @dataclass(slots=True)
@@ -94,13 +103,13 @@ class Scan:
     """What a source found. Each thing found ends up in `items` or in `rejected`."""
 
     memo: Memo = field(default_factory=Memo)
-    cache: Path | None = None  # never to be read as data
+    cache: Path | None = None  # if it is local, since it must never be read as data
     items: list[Item] = field(default_factory=list)
     rejected: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how the layout was understood
     classes: list[str] = field(default_factory=list)
-    root: Path | None = None  # the folder that ids are relative to, if they are
+    root: Place | None = None  # the folder that ids are relative to, if they are
     pixels_by_default: bool = False  # with no encoder named, store the pictures themselves
     stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
     views: tuple[int, ...] | None = None  # the shape of `color`, if all of `stored` have an axis of views first

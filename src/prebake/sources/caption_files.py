@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +13,7 @@ from prebake.sources import fields
 from prebake.sources.base import Input, Scan
 from prebake.sources.delimited import parse_delimited, typed
 from prebake.sources.json_text import parse_json_or_lines
+from prebake.sources.places import Place
 
 DETECTED = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "metadata.tsv", "metadata.json", "captions.json")
 
@@ -29,7 +29,7 @@ class Entry:
     fault: str | None = None
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Place) -> bytes:
     try:
         return path.read_bytes()
     except FileNotFoundError as error:
@@ -38,7 +38,7 @@ def read_bytes(path: Path) -> bytes:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
 
 
-def read_text(path: Path, scan: Scan) -> str:
+def read_text(path: Place, scan: Scan) -> str:
     """Raises Unusable."""
     content = read_bytes(path)
     if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
@@ -49,7 +49,7 @@ def read_text(path: Path, scan: Scan) -> str:
     return text
 
 
-def read_entries(path: Path, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:
+def read_entries(path: Place, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:
     """With `guess`, the only text column is the caption whatever its name."""
     try:
         if path.suffix.lower() == ".parquet":
@@ -106,7 +106,7 @@ def _records(parsed: Any) -> list[dict[str, Any]]:
 
 
 def _from_records(
-    records: list[dict[str, Any]], path: Path, scan: Scan, caption_column: str | None, guess: bool
+    records: list[dict[str, Any]], path: Place, scan: Scan, caption_column: str | None, guess: bool
 ) -> list[Entry]:
     if not records:
         raise Unusable("it has no rows")

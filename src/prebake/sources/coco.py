@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import xxhash
@@ -16,8 +15,9 @@ from prebake.sources.base import Scan, Source
 from prebake.sources.caption_files import Entry, coco_captions, is_coco, read_text
 from prebake.sources.json_text import parse_json
 from prebake.sources.listing import Listing
+from prebake.sources.places import Place, place_at
 from prebake.sources.walk import existing_folder
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage import PathLike
 from prebake.store.tensor import RawTensor
 
 Files: TypeAlias = PathLike | Sequence[PathLike] | None
@@ -106,12 +106,12 @@ def _box(box: list[float]) -> list[list[float]]:
     return [[left, top, left + width, top, left + width, top + height, left, top + height]]
 
 
-def _paths(files: Files) -> list[Path]:
+def _paths(files: Files) -> list[Place]:
     several = files if isinstance(files, list | tuple) else [] if files is None else [files]
-    return [local_path("A COCO file", each) for each in several]  # type: ignore[arg-type]
+    return [place_at("A COCO file", each) for each in several]  # type: ignore[arg-type]
 
 
-def _entries(path: Path, scan: Scan, read: Any) -> list[Entry]:
+def _entries(path: Place, scan: Scan, read: Any) -> list[Entry]:
     try:
         parsed = parse_json(read_text(path, scan))
         if not is_coco(parsed):

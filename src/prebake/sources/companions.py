@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from operator import itemgetter
-from pathlib import Path
 
 from prebake.errors import InputError, counted
 from prebake.media.masks import decode_alpha
 from prebake.sources.base import Input, derived_stamp
 from prebake.sources.fields import MEDIA
 from prebake.sources.listing import Listing
+from prebake.sources.places import Place
 from prebake.sources.walk import Tree, as_input, shared_folder
 from prebake.store.tensor import RawTensor
 
@@ -33,7 +33,7 @@ class Alpha:
         return RawTensor.of(decode_alpha(self.picture.load()))
 
 
-def attach_folder(listing: Listing, role: str, root: Path) -> None:
+def attach_folder(listing: Listing, role: str, root: Place) -> None:
     """By relative stem, with or without the folder that all the pictures share."""
     owners, shared = defaultdict(list), shared_folder(listing.stems.values())
     for id, stem in listing.stems.items():

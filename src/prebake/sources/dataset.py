@@ -85,6 +85,25 @@ class _Field:
     def load(self) -> Content:
         return self.reader.content(self.index, self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the sample, since a data set may be huge, or a stream."""
+        try:
+            return _Sent, (self.load(), "")
+        except Unusable as error:
+            return _Sent, (None, str(error))
+
+
+@dataclass(slots=True)
+class _Sent:
+    content: Content | None
+    fault: str
+    stamp: None = None
+
+    def load(self) -> Content:
+        if self.content is None:
+            raise Unusable(self.fault)
+        return self.content
+
 
 class Dataset(Source):
     """A torch or Hugging Face data set, indexed or streamed, or a dict of them by split.

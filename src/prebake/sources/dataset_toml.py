@@ -1,9 +1,7 @@
 """A trainer's dataset TOML: sd-scripts', and the folders of musubi's and diffusion-pipe's."""
 
-import os
 import tomllib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from prebake.errors import InputError, NotFoundError, counted, gist, listed, whole_number
@@ -12,7 +10,8 @@ from prebake.sources.base import Scan, Source, UniqueIds
 from prebake.sources.caption_files import read_text
 from prebake.sources.folder import Folder
 from prebake.sources.names import inside, tidy
-from prebake.store.storage import PathLike, local_path
+from prebake.sources.places import Place, Remote, full_name, place_at
+from prebake.store.storage import PathLike
 
 _SPELLINGS = {
     **dict.fromkeys(("image_directory", "video_directory", "path"), "image_dir"),
@@ -37,7 +36,7 @@ class DatasetToml(Source):
         return str(self.path)
 
     def _scan(self, scan: Scan) -> None:
-        path, ids = local_path("The source", self.path), UniqueIds()
+        path, ids = place_at("The source", self.path), UniqueIds()
         subsets = _subsets(path, scan)
         scan.note(f"a dataset config of {counted(len(subsets), 'subset')}")
         if unused := sorted({name for subset in subsets for name in subset} - _TYPES.keys()):
@@ -62,7 +61,7 @@ class DatasetToml(Source):
             scan.warnings += [(f"{prefix}/{id}", why) for id, why in part.warnings]
         scan.items.sort(key=lambda item: item.id)
 
-    def _folder(self, path: Path, folder: Path, subset: dict[str, Any]) -> Folder:
+    def _folder(self, path: Place, folder: Place, subset: dict[str, Any]) -> Folder:
         captions, masks, control = (
             _located(path, subset[name]) if name in subset else None
             for name in ("metadata_file", "mask_path", "conditioning_data_dir")
@@ -81,16 +80,16 @@ class DatasetToml(Source):
         )
 
 
-def _located(config: Path, name: str) -> Path:
+def _located(config: Place, name: str) -> Place:
     """Beside the config or, as the trainers have it, from the working folder."""
-    given = Path(tidy(name)).expanduser()
-    for path in (config.parent / given, given):
+    given = place_at(name, tidy(name) or ".")
+    for path in [given] if isinstance(given, Remote) else (config.parent / given, given):
         if path.exists():
-            return Path(os.path.abspath(path))
+            return place_at(name, full_name(path))
     raise NotFoundError(f"{config}: {name} does not exist. Check the path.")
 
 
-def _subsets(path: Path, scan: Scan) -> list[dict[str, Any]]:
+def _subsets(path: Place, scan: Scan) -> list[dict[str, Any]]:
     """Each with what it inherits from its dataset and from [general]."""
     try:
         table = tomllib.loads(read_text(path, scan))

@@ -2,9 +2,9 @@
 
 import inspect
 import os
+import pathlib
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from prebake.errors import InputError, listed, one_of
@@ -16,8 +16,9 @@ from prebake.sources.dataset_toml import DatasetToml
 from prebake.sources.fields import MEDIA
 from prebake.sources.folder import Folder
 from prebake.sources.parquet import Parquet
+from prebake.sources.places import Place, place_at, read_range
 from prebake.sources.walk import Tree
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage import PathLike
 
 LAYOUTS: dict[str, Any] = {
     "folder": Folder,
@@ -42,7 +43,7 @@ def as_source(source: Source | PathLike) -> Source:
 
 
 def detect_source(source: PathLike, layout: str | None = None, **options: Any) -> Source:
-    path = local_path("The source", source)
+    path = place_at("The source", source)
     found = _coco_files(path) if layout in (None, "coco") else {}
     if layout is None:
         coco = "instances" in options or "categories" in options or (found and options.keys() <= _options("coco"))
@@ -58,8 +59,8 @@ def _options(layout: str) -> set[str]:
     return set(inspect.signature(LAYOUTS[layout]).parameters)
 
 
-def _layout(path: Path) -> str:
-    if is_cifar(path):
+def _layout(path: Place) -> str:
+    if isinstance(path, pathlib.Path) and is_cifar(path):
         return "cifar"
     names = [path.name.lower()]
     if path.is_dir():
@@ -74,12 +75,13 @@ def _layout(path: Path) -> str:
     return "toml" if path.suffix.lower() == ".toml" and not path.is_dir() else "folder"
 
 
-def _coco_files(folder: Path) -> dict[str, list[Path]]:
+def _coco_files(folder: Place) -> dict[str, list[Place]]:
     """COCO's files in a folder or its `annotations`, for the pictures that are there."""
-    found: dict[str, list[Path]] = {}
+    found: dict[str, list[Place]] = {}
     for kind in ("captions", "instances") if folder.is_dir() else ():
-        files = [folder / f"{kind}.json", folder / "annotations" / f"{kind}.json"]
-        for file in sorted(folder.glob(f"annotations/{kind}_*.json")):
+        files: list[Place] = [folder / f"{kind}.json", folder / "annotations" / f"{kind}.json"]
+        parts: list[Place] = [*folder.glob(f"annotations/{kind}_*.json")]
+        for file in sorted(parts, key=str):
             part = file.stem.partition("_")[2]
             if (folder / part).is_dir() or (folder / "images" / part).is_dir():
                 files.append(file)
@@ -88,7 +90,7 @@ def _coco_files(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _is_coco(path: Path) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return bool(_COCO_START.search(file.read(4096).replace(b"\0", b"")))
+def _is_coco(path: Place) -> bool:
+    with suppress(OSError):
+        return bool(_COCO_START.search(read_range(os.fspath(path), 0, 4096).replace(b"\0", b"")))
     return False

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from prebake.errors import InputError, NotFoundError, counted, one_of
@@ -11,12 +10,12 @@ from prebake.sources import arrangement, companions, sidecars
 from prebake.sources.base import Item, Scan, Source
 from prebake.sources.caption_files import Entry, read_entries, read_text
 from prebake.sources.delimited import find_header
-from prebake.sources.faint import warn_of_faint_masks
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.listing import Listing
+from prebake.sources.places import Place, place_at
 from prebake.sources.sidecars import Sidecars
 from prebake.sources.walk import Tree, existing_folder
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage import PathLike
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Folder(Source):
         }
         texts = Sidecars(scan, self.lines, self.caption_extension)
         listing = Listing(root, scan, self.allow_outside)
-        apart = given is not None and given.is_dir() and not given.samefile(root)
+        apart = given is not None and given.is_dir() and given.resolve() != root.resolve()
         listing.walk([given, *beside.values()], None if apart else texts, self._named_files())
         for stem, extension, relative, file in Tree(given, scan) if given and apart else ():
             if extension in texts.extensions:
@@ -92,10 +91,8 @@ class Folder(Source):
             _read_sidecars(listing, texts)
         if items := listing.finish():
             scan.items += self._arrange(items, root, scan)
-        if self.masks != "alpha":
-            warn_of_faint_masks(scan)
 
-    def _caption_path(self) -> Path | None:
+    def _caption_path(self) -> Place | None:
         if (
             self.captions is None
             or self.captions is False
@@ -103,15 +100,15 @@ class Folder(Source):
             or callable(self.captions)
         ):
             return None
-        path = local_path("captions", self.captions)
+        path = place_at("captions", self.captions)
         if not path.exists():
             raise NotFoundError(f"The captions, {path}, do not exist. Check the path.")
         return path
 
-    def _named_files(self) -> list[Path]:
+    def _named_files(self) -> list[Place]:
         return [path] if (path := self._caption_path()) else []
 
-    def _describe(self, listing: Listing, given: Path | None, texts: Sidecars) -> None:
+    def _describe(self, listing: Listing, given: Place | None, texts: Sidecars) -> None:
         scan, tables = listing.scan, sorted(listing.tables)
         if self.captions is not None:
             scan.warnings += [(path.name, "ignored: other captions were asked for") for path in tables]
@@ -134,7 +131,7 @@ class Folder(Source):
                 (path.name, path.parent, read_entries(path, scan, self.caption_column, guess[path])) for path in tables
             )
 
-    def _arrange(self, items: list[Item], root: Path, scan: Scan) -> list[Item]:
+    def _arrange(self, items: list[Item], root: Place, scan: Scan) -> list[Item]:
         paths = arrangement.assign_splits(items, scan, self.splits)
         described = self.repeats or any(item.captions or item.metadata for item in items)
         if self.classes or (self.classes is None and not described):
@@ -149,7 +146,7 @@ class Folder(Source):
         return items
 
 
-def _plain_lines(path: Path, scan: Scan) -> str | None:
+def _plain_lines(path: Place, scan: Scan) -> str | None:
     """The text of a file of one line for each picture, or None if it is a table."""
     if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"):
         return None
@@ -169,6 +166,7 @@ def _is_table(text: str, delimiter: str) -> bool:
 
 def _read_sidecars(listing: Listing, texts: Sidecars) -> None:
     count = 0
+    texts.fetch()
     for id in sorted(listing.items) if texts else ():
         item = listing.items[id]
         try:

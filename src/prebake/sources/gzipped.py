@@ -6,6 +6,8 @@ from bisect import bisect_right
 from operator import itemgetter
 from typing import Any
 
+from prebake.sources.places import open_file
+
 _SPACING = 1 << 20
 _GZIP = 16 + zlib.MAX_WBITS
 
@@ -23,7 +25,7 @@ class GzipRanges:
             at, packed, inflater = self._marks[bisect_right(self._marks, start, key=itemgetter(0)) - 1]
             inflater = inflater.copy()
         pieces = []
-        with open(self._path, "rb") as file:
+        with open_file(self._path) as file:
             file.seek(packed)
             # Small bites, since one can swell a thousandfold.
             while at < start + size and (data := file.read(1 << 14)):

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from prebake.errors import InputError, counted, listed
@@ -14,6 +13,7 @@ from prebake.sources import fields
 from prebake.sources.base import File, Input, Item, Scan
 from prebake.sources.caption_files import DETECTED, Entry
 from prebake.sources.names import OUTSIDE, Names, natural_key, tidy
+from prebake.sources.places import Place, full_name, read_range
 from prebake.sources.sidecars import Sidecars
 from prebake.sources.walk import Tree, as_input, file_at, match_key
 
@@ -23,17 +23,17 @@ _HINTS |= dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions
 
 
 class Listing:
-    def __init__(self, root: Path, scan: Scan, allow_outside: bool) -> None:
+    def __init__(self, root: Place, scan: Scan, allow_outside: bool) -> None:
         self.root, self.scan, self._allow_outside = root, scan, allow_outside
         scan.root = root
         self.items: dict[str, Item] = {}
         self.stems: dict[str, str] = {}  # by id
-        self.tables: list[Path] = []
+        self.tables: list[Place] = []
         self._faults: dict[str, str] = {}
 
-    def walk(self, skip: Iterable[Path | None], sidecars: Sidecars | None, named: Iterable[Path]) -> None:
+    def walk(self, skip: Iterable[Place | None], sidecars: Sidecars | None, named: Iterable[Place]) -> None:
         """`named` are files that the user gave, which are therefore not strays."""
-        known, items, stems = {os.path.abspath(path) for path in named}, self.items, self.stems
+        known, items, stems = {full_name(path) for path in named}, self.items, self.stems
         for stem, extension, relative, file in Tree(self.root, self.scan, skip):
             if extension in images.EXTENSIONS or (not extension and _is_picture(file)):
                 items[relative], stems[relative] = Item(relative, {"image": file}), stem
@@ -57,7 +57,7 @@ class Listing:
     def reject(self, id: str, reason: str) -> None:
         self._faults.setdefault(id, reason)
 
-    def describe(self, files: Iterable[tuple[str, Path, list[Entry]]]) -> None:
+    def describe(self, files: Iterable[tuple[str, Place, list[Entry]]]) -> None:
         """Apply the entries of some files, each given with its label and its folder."""
         names, described, helpers, labels = Names(self.root, self.items), set(), set(), []
         for label, folder, entries in files:
@@ -79,7 +79,7 @@ class Listing:
         reason = f"it has no row in {listed(list(dict.fromkeys(labels)), 2)}"
         self.scan.warnings += [(id, reason) for id in self.items if id not in described]
 
-    def _find(self, names: Names, entry: Entry, folder: Path, label: str) -> list[str]:
+    def _find(self, names: Names, entry: Entry, folder: Place, label: str) -> list[str]:
         try:
             ids = names.find(entry.name, folder)
         except Unusable as error:
@@ -104,7 +104,7 @@ class Listing:
             self.reject(item.id, f"in {label}, {error}")
         item.metadata = entry.metadata | (item.metadata or {}) or None
 
-    def _attach(self, item: Item, entry: Entry, names: Names, folder: Path) -> set[str]:
+    def _attach(self, item: Item, entry: Entry, names: Names, folder: Place) -> set[str]:
         used = set()
         for role, given in entry.companions.items():
             if not isinstance(given, str):
@@ -155,6 +155,6 @@ class Listing:
 
 
 def _is_picture(file: File) -> bool:
-    with suppress(OSError), open(file.path, "rb") as opened:
-        return bool(_SIGNATURE.match(opened.read(16)))
+    with suppress(OSError):
+        return bool(_SIGNATURE.match(read_range(file.path, 0, 16)))
     return False

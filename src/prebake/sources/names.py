@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 
 from prebake.media.limits import Unusable
+from prebake.sources.places import Place
 from prebake.sources.walk import match_key
 
 OUTSIDE = "its path leads outside the data set's folder. To allow that, pass allow_outside (--allow-outside)"
@@ -18,7 +18,7 @@ def tidy(name: str) -> str:
     return name.strip().replace("\\", "/").replace("\0", "\ufffd")
 
 
-def inside(root: Path, path: str) -> str | None:
+def inside(root: Place, path: str) -> str | None:
     """`path` relative to `root`, by its spelling alone, or None if it leads outside."""
     path = os.path.abspath(path)
     for base in (os.path.abspath(root), os.path.realpath(root)):
@@ -28,12 +28,12 @@ def inside(root: Path, path: str) -> str | None:
 
 
 class Names:
-    def __init__(self, root: Path, ids: Iterable[str]) -> None:
+    def __init__(self, root: Place, ids: Iterable[str]) -> None:
         self._root, self._ids = root, dict.fromkeys(ids)
         self._strangers: set[str] = set()
         self._rivals: dict[str, str] = {}
 
-    def compare_origins(self, names: Iterable[str], folder: Path) -> None:
+    def compare_origins(self, names: Iterable[str], folder: Place) -> None:
         """Settle which folders of another machine, among those that one file names, became `folder`."""
         claims: dict[str, set[str]] = defaultdict(set)
         for name in filter(_is_foreign, map(tidy, names)):
@@ -47,7 +47,7 @@ class Names:
             if len(rivals := sorted(claimants - self._strangers)) > 1:
                 self._rivals |= {origin: rivals[origin == rivals[0]] for origin in rivals}
 
-    def find(self, name: str, folder: Path) -> list[str]:
+    def find(self, name: str, folder: Place) -> list[str]:
         """The ids that `name` stands for, in a file that is in `folder`: one, or all that share its stem.
 
         Raises Unusable if it could be any of several, or leads outside the root.
@@ -76,7 +76,7 @@ class Names:
         key = match_key(place)
         return next(filter(None, (table.get(key) or table.get(key.casefold()) for table in self._loose)), [])
 
-    def _moved(self, name: str, folder: Path) -> tuple[list[str], str]:
+    def _moved(self, name: str, folder: Place) -> tuple[list[str], str]:
         """The ids whose whole path, from the root or from `folder`, ends `name`; and what `folder` was called there."""
         parts, within = name.split("/"), (inside(self._root, os.path.join(folder, "_")) or "_")[:-1]
         for at in range(1, len(parts)):

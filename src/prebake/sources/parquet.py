@@ -4,10 +4,9 @@ import json
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -16,32 +15,33 @@ from prebake.errors import InputError, PrebakeError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Input, Item, Scan, Source, UniqueIds, derived_stamp
-from prebake.sources.faint import warn_of_faint_masks
 from prebake.sources.names import OUTSIDE, inside, tidy
 from prebake.sources.patterns import Paths, find_files, label_of
+from prebake.sources.places import Place, full_name, open_file, place_at, stamp_of, state_of
 from prebake.sources.walk import file_at
-from prebake.store.memo import settled_stamp
+from prebake.store.objects import is_remote
 
 _lock = threading.Lock()
 
 
-def _opened(path: str) -> Any:
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
     from pyarrow import parquet
 
-    return parquet.ParquetFile(path)
+    with open_file(path) if is_remote(path) else nullcontext(path) as file, parquet.ParquetFile(file) as opened:
+        yield opened
 
 
 @lru_cache(maxsize=4)
-def _group(path: str, leaf: str, number: int, *_: int) -> Any:
+def _group(path: str, leaf: str, number: int, _: object) -> Any:
     """Pictures are read in row order, so a few row groups at a time are enough."""
     with _opened(path) as file:
         return file.read_row_group(number, columns=[leaf]).flatten().column(0)
 
 
-def _cells(path: str, leaf: str, number: int) -> Any:
-    state = os.stat(path)
+def _cells(path: str, leaf: str, number: int, stamp: bytes | None) -> Any:
     with _lock:
-        return _group(path, leaf, number, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+        return _group(path, leaf, number, state_of(path) or stamp)
 
 
 @dataclass(slots=True)
@@ -51,10 +51,11 @@ class _Cell:
     group: int
     row: int
     stamp: bytes | None
+    file: bytes | None  # its stamp
 
     def load(self) -> bytes:
         try:
-            return bytes(_cells(self.path, self.leaf, self.group)[self.row].as_py() or b"")
+            return bytes(_cells(self.path, self.leaf, self.group, self.file)[self.row].as_py() or b"")
         except (pa.ArrowException, IndexError) as error:
             raise Unusable(f"its Parquet file is damaged ({gist(error)})") from error
 
@@ -85,8 +86,8 @@ class Parquet(Source):
         scan.note(f"Parquet, in {counted(len(files), 'file')}")
         for name, path in files.items():
             try:
-                stamp = settled_stamp(str(path))
-                with _opened(str(path)) as file:
+                stamp = stamp_of(path, settled=True)
+                with _opened(os.fspath(path)) as file:
                     classes = _class_names(file.schema_arrow) or classes
                     found = list(self._items(file, name, path, stamp, scan))
             except PrebakeError:
@@ -101,7 +102,6 @@ class Parquet(Source):
                 else:
                     scan.items.append(item)
         arrangement.labels_from_metadata(scan.items, scan, classes)
-        warn_of_faint_masks(scan)
 
     def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], str | None, list[str]]:
         """The picture columns by role, the caption column, and the rest."""
@@ -123,7 +123,7 @@ class Parquet(Source):
         return roles, caption, rest
 
     def _items(
-        self, file: Any, name: str, path: Path, stamp: bytes | None, scan: Scan
+        self, file: Any, name: str, path: Place, stamp: bytes | None, scan: Scan
     ) -> Iterator[tuple[Item, str | None]]:
         roles, caption, rest = self._roles(file.schema_arrow, name, scan)
         leaves = {role: _leaf(file.schema_arrow.field(column)) for role, column in roles.items()}
@@ -140,7 +140,7 @@ class Parquet(Source):
                     for role, leaf in leaves.items():
                         if row not in empty[role]:
                             item.inputs[role] = _Cell(
-                                str(path), leaf, group, row, derived_stamp(stamp, leaf, group, row)
+                                os.fspath(path), leaf, group, row, derived_stamp(stamp, leaf, group, row), stamp
                             )
                         elif linked := paths[role][row]:
                             item.inputs[role] = self._linked(path.parent, linked)
@@ -149,11 +149,11 @@ class Parquet(Source):
                     yield item, str(error)
             first += count
 
-    def _linked(self, folder: Path, name: str) -> Input:
+    def _linked(self, folder: Place, name: str) -> Input:
         path = os.path.join(folder, tidy(name))
         if not self.allow_outside and inside(folder, path) is None:
             raise Unusable(OUTSIDE)
-        return file_at(Path(os.path.abspath(path)))
+        return file_at(place_at(name, full_name(path)))
 
 
 def _leaf(column: Any) -> str:
@@ -171,7 +171,7 @@ def _paths(file: Any, group: int, column: str) -> list[str | None] | None:
     return list(file.read_row_group(group, columns=[f"{column}.path"]).flatten().column(0).to_pylist())
 
 
-def _nulls(file: Any, path: Path, stamp: bytes | None, group: int, leaf: str, scan: Scan) -> set[int]:
+def _nulls(file: Any, path: Place, stamp: bytes | None, group: int, leaf: str, scan: Scan) -> set[int]:
     """The rows without bytes. The statistics usually say that there are none."""
     described = file.metadata.row_group(group)
     for chunk in map(described.column, range(described.num_columns)):
@@ -180,7 +180,7 @@ def _nulls(file: Any, path: Path, stamp: bytes | None, group: int, leaf: str, sc
             return set()
 
     def find() -> bytes:
-        flags = _cells(str(path), leaf, group).is_null().to_pylist()
+        flags = _cells(os.fspath(path), leaf, group, stamp).is_null().to_pylist()
         return json.dumps([row for row, null in enumerate(flags) if null]).encode()
 
     return set(json.loads(scan.memo.recall(derived_stamp(stamp, leaf, group, "nulls"), find)))

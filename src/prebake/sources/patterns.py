@@ -4,13 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TypeAlias
 
 from prebake.errors import InputError, NotFoundError
 from prebake.sources.base import Scan
-from prebake.sources.walk import Tree
-from prebake.store.storage import PathLike, local_path
+from prebake.sources.places import Place, Remote, place_at
+from prebake.sources.walk import Tree, shared_folder
+from prebake.store.storage import PathLike
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", re.ASCII)
@@ -34,23 +34,32 @@ def expand_braces(pattern: str) -> Iterator[str]:
             yield pattern[: found.start()] + choice + rest
 
 
-def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, Path]:
+def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, Place]:
     """The files, by their path below the folder that they share. A folder gives those with one of `endings`."""
-    found: list[Path] = []
+    found: list[Place] = []
     for given in paths if isinstance(paths, list | tuple) else [paths]:
-        whole = local_path("The source", given)  # type: ignore[arg-type]
-        for path in [whole] if whole.exists() else map(Path, expand_braces(str(whole))):
+        whole = place_at("The source", given)  # type: ignore[arg-type]
+        spelled = [os.fspath(whole)] if whole.exists() else expand_braces(os.fspath(whole))
+        for path in (place_at("The source", each) for each in spelled):
             if path.is_dir():
                 inner = sorted(file.path for *_, file in Tree(path, scan) if file.path.lower().endswith(endings))
             else:
-                inner = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))
+                inner = [os.fspath(path)] if path.exists() else sorted(_matches(path))
             if not inner:
                 raise NotFoundError(f"{path} is not a {endings[0]} file, and holds or matches none. Check the path.")
-            found += (Path(each).absolute() for each in inner)
+            found += (place_at("The source", each).absolute() for each in inner)
     if not found:
         raise InputError("No files were given.")
-    root = os.path.commonpath([path.parent for path in found])
-    return {path.relative_to(root).as_posix(): path for path in found}
+    names = [os.fspath(path).replace(os.sep, "/") for path in found]
+    return {
+        name.removeprefix(shared): path
+        for shared in [shared_folder(names)]
+        for name, path in zip(names, found, strict=True)
+    }
+
+
+def _matches(pattern: Place) -> list[str]:
+    return pattern.matches() if isinstance(pattern, Remote) else glob.glob(str(pattern), recursive=True)
 
 
 def label_of(paths: Paths) -> str:

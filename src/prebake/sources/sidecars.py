@@ -1,11 +1,14 @@
 """Captions in text files that share a picture's stem."""
 
 import os
+from contextlib import suppress
 
+from prebake._threads import ahead
 from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources.base import File, Scan, failure
+from prebake.store.objects import REQUESTS, is_remote
 
 LINES = {
     "alternatives": "each line is an alternative caption",
@@ -33,6 +36,16 @@ class Sidecars:
             relative, file = both[0]
         self._files[stem] = relative, file
 
+    def fetch(self) -> None:
+        """Read remote caption files many at a time, into the memo."""
+
+        def attempt(file: File) -> None:
+            with suppress(OSError, Unusable):  # `read` will say why
+                self._load(file)
+
+        files = [file for _, file in self._files.values() if file.stamp and is_remote(file.path)]
+        list(ahead(attempt, [file for file in files if self._scan.memo.get(file.stamp) is None], 0, threads=REQUESTS))
+
     def has(self, stem: str, id: str) -> bool:
         return stem in self._files or stem + os.path.splitext(id)[1] in self._files
 
@@ -59,9 +72,7 @@ class Sidecars:
         return split_captions(text, self._lines)
 
     def _load(self, file: File) -> bytes:
-        with open(file.path, "rb") as opened:
-            content = opened.read(limits.CAPTION_BYTES + 1)
-        if len(content) > limits.CAPTION_BYTES:
+        if (content := file.read(limits.CAPTION_BYTES)) is None:
             raise Unusable(f"it is larger than {limits.CAPTION_BYTES:,} bytes. Shorten it")
         self._scan.memo.put(file.stamp, content)
         return content

@@ -2,12 +2,12 @@
 
 import gzip
 import json
+import os
 import tarfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from prebake.errors import InputError, gist
@@ -16,7 +16,7 @@ from prebake.media.limits import Unusable
 from prebake.media.text import storable
 from prebake.sources.base import Scan, derived_stamp
 from prebake.sources.gzipped import GzipRanges
-from prebake.store.memo import settled_stamp
+from prebake.sources.places import Place, open_file, read_range, stamp_of, state_of
 
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError, RecursionError)
 
@@ -47,25 +47,23 @@ class Packed:
     offset: int
     size: int
     stamp: bytes | None
+    archive: bytes | None  # its stamp
 
     @classmethod
     def of(cls, tar: Tar, member: Member) -> "Packed":
-        return cls(tar.path, tar.packed, member.offset, member.size, derived_stamp(tar.stamp, member.offset))
+        return cls(tar.path, tar.packed, member.offset, member.size, derived_stamp(tar.stamp, member.offset), tar.stamp)
 
     def load(self) -> bytes:
         if not self.gzipped:
-            with open(self.path, "rb") as file:
-                file.seek(self.offset)
-                return file.read(self.size)
+            return read_range(self.path, self.offset, self.size)
         try:
-            state = Path(self.path).stat()
-            return _ranges(self.path, state.st_size, state.st_mtime_ns, state.st_ctime_ns).read(self.offset, self.size)
+            return _ranges(self.path, state_of(self.path) or self.archive).read(self.offset, self.size)
         except zlib.error as error:
             raise Unusable(f"its archive is damaged ({error})") from error
 
 
 @lru_cache(maxsize=2)
-def _ranges(path: str, *_: int) -> GzipRanges:
+def _ranges(path: str, _: object) -> GzipRanges:
     return GzipRanges(path)
 
 
@@ -81,19 +79,25 @@ class _Guarded:
         return self._file.read(size)
 
 
-def read_tar(path: Path, scan: Scan, is_text: Callable[[str], bool]) -> Tar:
+def read_tar(path: Place, scan: Scan, is_text: Callable[[str], bool]) -> Tar:
     try:
-        stamp = settled_stamp(str(path))
+        stamp = stamp_of(path, settled=True)
         listing = scan.memo.recall(derived_stamp(stamp, "members"), lambda: json.dumps(_list(path, is_text)).encode())
     except OSError as error:
-        return Tar(str(path), None, False, [], f"it cannot be read ({error.strerror}). The next build tries again")
+        return Tar(
+            os.fspath(path),
+            None,
+            False,
+            [],
+            f"it cannot be read ({error.strerror or error}). The next build tries again",
+        )
     packed, members, fault = json.loads(listing)
-    return Tar(str(path), stamp, packed, [Member(*each) for each in members], fault)
+    return Tar(os.fspath(path), stamp, packed, [Member(*each) for each in members], fault)
 
 
-def _list(path: Path, is_text: Callable[[str], bool]) -> tuple[bool, list[Member], str | None]:
+def _list(path: Place, is_text: Callable[[str], bool]) -> tuple[bool, list[Member], str | None]:
     members: list[Member] = []
-    with open(path, "rb") as raw:
+    with open_file(path) as raw:
         magic = raw.read(6)
         raw.seek(0)
         if magic.startswith((b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):

@@ -7,20 +7,24 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from prebake._threads import ahead
 from prebake.errors import InputError, NotFoundError
 from prebake.media import video
 from prebake.media.text import storable
 from prebake.sources.base import File, Input, Scan, VideoFile
-from prebake.store.destination import BUILD_RECORD, MANIFEST
-from prebake.store.memo import file_stamp, settled_stamp, stamp_now
-from prebake.store.storage import PathLike, local_path
+from prebake.sources.places import Place, Remote, object_stamp, place_at, stamp_of
+from prebake.store.destination import BUILD_RECORD
+from prebake.store.memo import file_stamp
+from prebake.store.objects import REQUESTS
+from prebake.store.storage import MANIFEST, PathLike, local_path
 
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
+_MARKS = {MANIFEST, BUILD_RECORD}  # of a cache
 _LITTER_FILES = {"Thumbs.db", "desktop.ini", "metadata_cache.json"}
 
 
-def existing_folder(what: str, path: PathLike) -> Path:
-    folder = local_path(what, path)
+def existing_folder(what: str, path: PathLike) -> Place:
+    folder = place_at(what, path)
     if not folder.exists():
         raise NotFoundError(f"{what}, {folder}, does not exist. Check the path.")
     if not folder.is_dir():
@@ -28,18 +32,22 @@ def existing_folder(what: str, path: PathLike) -> Path:
     return folder
 
 
+def local_folder(what: str, path: PathLike) -> Path:
+    return Path(existing_folder(what, local_path(what, path)))
+
+
 def as_input(file: File, extension: str) -> Input:
     if extension not in video.EXTENSIONS:
         return file
     with suppress(OSError):  # reading it will say why
-        file.stamp = file.stamp or settled_stamp(file.path)
+        file.stamp = file.stamp or stamp_of(file.path, settled=True)
     return VideoFile(file.path, file.stamp)
 
 
-def file_at(path: Path) -> Input:
-    file = File(str(path), None)
+def file_at(path: Place) -> Input:
+    file = File(os.fspath(path), None)
     with suppress(OSError):
-        file.stamp = stamp_now(file.path)
+        file.stamp = stamp_of(file.path)
     return as_input(file, path.suffix[1:].lower())
 
 
@@ -56,15 +64,38 @@ def shared_folder(names: Collection[str]) -> str:
     return folder
 
 
+def _found(name: str, relative: str, file: File) -> list[tuple[str, str, str, File]]:
+    stem, _, extension = relative.rpartition(".") if "." in name else (relative, "", "")
+    return [] if extension == "npz" else [(match_key(stem), extension.lower(), relative, file)]
+
+
 class Tree:
     """The files under one folder, as (relative stem, lower-case extension, relative path, file)."""
 
-    def __init__(self, root: Path, scan: Scan, skip: Iterable[Path | None] = ()) -> None:
+    def __init__(self, root: Place, scan: Scan, skip: Iterable[Place | None] = ()) -> None:
         self._root, self._scan = root, scan
         self._skip = {os.path.realpath(path) for path in (*skip, scan.cache) if path is not None}
         self._now = time.time_ns()
 
     def __iter__(self) -> Iterator[tuple[str, str, str, File]]:
+        return self._objects(self._root) if isinstance(self._root, Remote) else self._files()
+
+    def _objects(self, root: Remote) -> Iterator[tuple[str, str, str, File]]:
+        folders = [""]
+        while folders:
+            level, folders = folders, []
+            listings = ahead(lambda prefix: (root / prefix).listing(), level, 0, threads=REQUESTS)
+            for prefix, listing in zip(level, listings, strict=True):
+                for name, stat in listing.items() if not prefix or not listing.keys() & _MARKS else ():
+                    url, relative = os.fspath(root / (prefix + name)), prefix + storable(name)
+                    if name[:1] in ("", ".") or name in _LITTER_FILES:
+                        continue
+                    if not stat.folder:
+                        yield from _found(name, relative, File(url, object_stamp(url, stat)))
+                    elif self._enters(relative, os.path.realpath(url), ()):
+                        folders.append(f"{prefix}{name}/")
+
+    def _files(self) -> Iterator[tuple[str, str, str, File]]:
         above: tuple[str, ...] = (os.path.realpath(self._root),)
         pending = [("", os.path.abspath(self._root), above)]
         while pending:
@@ -80,9 +111,7 @@ class Tree:
                 except OSError:  # a dangling link; reading it will say so
                     regular, stamp = True, None
                 if regular:
-                    stem, _, extension = relative.rpartition(".") if "." in name else (relative, "", "")
-                    if extension != "npz":
-                        yield match_key(stem), extension.lower(), relative, File(entry.path, stamp)
+                    yield from _found(name, relative, File(entry.path, stamp))
                 elif not entry.is_dir():
                     self._scan.warnings.append((relative, "ignored: not a regular file"))
                 elif self._enters(relative, real := os.path.realpath(entry.path), ancestors):
@@ -100,7 +129,7 @@ class Tree:
 
     def _enters(self, relative: str, real: str, ancestors: tuple[str, ...]) -> bool:
         name = relative.rpartition("/")[2]
-        ours = any(os.path.exists(os.path.join(real, mark)) for mark in (MANIFEST, BUILD_RECORD))
+        ours = any(os.path.exists(os.path.join(real, mark)) for mark in _MARKS)
         if ours or real in self._skip or name in _LITTER_FOLDERS:
             return False
         if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):

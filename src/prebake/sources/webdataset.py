@@ -11,7 +11,6 @@ from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, Scan, Source, UniqueIds
-from prebake.sources.faint import warn_of_faint_masks
 from prebake.sources.json_text import parse_json
 from prebake.sources.patterns import Paths, find_files, label_of
 from prebake.sources.sidecars import LINES
@@ -72,7 +71,6 @@ class WebDataset(Source):
                 except Unusable as error:
                     scan.rejected.append((item.id, str(error)))
         arrangement.labels_from_metadata(scan.items, scan)
-        warn_of_faint_masks(scan)
 
     def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> None:
         texts = {}

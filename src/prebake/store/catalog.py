@@ -59,17 +59,22 @@ class Catalog:
 
 
 def read_catalogs(
-    storage: Storage, fingerprints: Collection[str]
+    storage: Storage, fingerprints: Collection[str], known: dict[str, Shard | None] | None = None
 ) -> tuple[dict[str, Catalog], dict[str, CorruptCacheError]]:
-    """A catalog for each fingerprint, and the shards that could not be read."""
+    """A catalog for each fingerprint, and the shards that could not be read.
+
+    `known` has what earlier calls read, and is added to. A shard never changes, so it is not read twice.
+    """
     found: dict[str, list[Shard]] = {fingerprint: [] for fingerprint in fingerprints}
-    unreadable = {}
-    for path in shard_paths(storage):
+    known, paths, unreadable = {} if known is None else known, list(shard_paths(storage)), {}
+
+    def read(path: str) -> None:
         try:
-            shard = read_shard(storage, path, found)
+            known[path] = read_shard(storage, path, found)
         except CorruptCacheError as error:
             unreadable[path] = error
-            continue
-        if shard is not None:
-            found[shard.fingerprint].append(shard)
+
+    list(storage.each(read, [path for path in paths if path not in known]))
+    for shard in filter(None, map(known.get, paths)):
+        found[shard.fingerprint].append(shard)
     return {fingerprint: Catalog(shards) for fingerprint, shards in found.items()}, unreadable

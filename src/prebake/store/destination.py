@@ -1,11 +1,11 @@
 """Telling a cache from someone else's folder, and claiming an empty one."""
 
 from prebake.errors import CorruptCacheError, InputError, NotFoundError, listed
+from prebake.store.beacons import NOTE
 from prebake.store.documents import parsing, read_document, write_document
 from prebake.store.shard import shard_paths
-from prebake.store.storage import LOCK, TEMPORARY, Storage
+from prebake.store.storage import LOCK, MANIFEST, TEMPORARY, Storage
 
-MANIFEST = "prebake.json"
 BUILD_RECORD = "prebake-build.json"
 # What systems leave in a folder that its owner would call empty.
 _HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".gitignore"}
@@ -24,14 +24,19 @@ def require_cache(storage: Storage) -> None:
 
 
 def check_destination(storage: Storage) -> None:
-    if storage.root.exists() and not storage.root.is_dir():
+    storage.require_listing("build it")
+    if (
+        storage.exists("")
+        and not storage.names()
+        and (storage.is_file("") or (storage.root and not storage.root.is_dir()))
+    ):
         raise InputError(f"{storage.label} is a file. Give a new or empty folder for the cache.")
     if is_cache(storage):
         return
     names = set(storage.names()) - _HARMLESS
-    if LOCK in names:  # a build that died just as it began
+    if LOCK in names or any(map(NOTE.fullmatch, storage.names(TEMPORARY))):  # a build that has only just begun
         names -= {LOCK, TEMPORARY}
-    if names:
+    if names and not is_cache(storage):  # which another builder may have made it by now
         raise InputError(
             f"{storage.label} is not a prebake cache and holds other files ({listed(sorted(names), 3)}). "
             "Give a new or empty folder for the cache."

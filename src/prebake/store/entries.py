@@ -1,36 +1,19 @@
 """Reading one encoder's entries by slot, each checked the first time that it is read."""
 
 import math
-import os
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from prebake.errors import CorruptCacheError, printable
+from prebake.store.access import Access, Fetch, Method
 from prebake.store.documents import REMEDY, damaged
 from prebake.store.index import FieldIndex, Index, index_path
-from prebake.store.readers import MappedReader, PositionedReader, Reader
 from prebake.store.schema import EncoderRecord
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import DTYPES, Array, Shape
-
-_MOST_MAPS = 16_000  # Linux allows a process 65,530
-
-
-def fits_in_memory(indexes: list[Index]) -> bool:
-    shards = [size for index in indexes for _, size in index.shards]
-    return len(shards) <= _MOST_MAPS and sum(shards) <= _memory() // 2
-
-
-def _memory() -> int:
-    total = 8 << 30
-    with suppress(AttributeError, ValueError, OSError):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(ValueError, OSError), open(limit) as file:
-            total = min(total, int(file.read()))
-    return total
 
 
 class _Field:
@@ -44,17 +27,22 @@ class _Field:
 class _Located:
     """All that depends on one index, so that a reload swaps it in a single step."""
 
-    def __init__(self, snapshot: Snapshot, index: Index, mapped: bool) -> None:
-        self.index = index
-        self.fields = {name: _Field(field) for name, field in index.fields.items()}
-        paths = [path for path, _ in index.shards]
-        self.reader: Reader = (MappedReader if mapped else PositionedReader)(snapshot.storage, paths)
+    def __init__(self, snapshot: Snapshot, index: Index, method: Method) -> None:
+        self.index, self.access = index, Access(snapshot.storage, index, method)
+        self.fields, self.reader = {name: _Field(field) for name, field in index.fields.items()}, self.access.reader
 
 
 class Entries:
-    def __init__(self, snapshot: Snapshot, record: EncoderRecord, index: Index, mapped: bool, checksums: bool) -> None:
-        self._snapshot, self._record, self._mapped, self._checksums = snapshot, record, mapped, checksums
-        self._located = _Located(snapshot, index, mapped)
+    def __init__(
+        self, snapshot: Snapshot, record: EncoderRecord, index: Index, method: Method, checksums: bool
+    ) -> None:
+        self._snapshot, self._record, self._method = snapshot, record, method
+        self._checksums = checksums or method == "extents"
+        self._located = _Located(snapshot, index, method)
+
+    def expect(self, names: Sequence[str], slots: Array) -> list[Fetch]:
+        """The fetches that would have these fields of these slots at hand."""
+        return self._located.access.expect(names, slots)
 
     def field(self, name: str) -> FieldIndex:
         return self._located.index.fields[name]
@@ -65,17 +53,25 @@ class Entries:
 
     def read(self, name: str, slots: Array, length: int | None = None) -> tuple[Array, Shape]:
         """A new uint8 row for each slot, and their shape. `length` pads the first axis with zeros."""
-        try:
-            return self._read(self._located, name, slots, length)
-        except FileNotFoundError:
-            pass
+        # A local copy that has gone bad is dropped, and fetched once more.
+        for last in (True,) if self._snapshot.storage.root else (False, False, True):
+            try:
+                return self._read(self._located, name, slots, length)
+            except FileNotFoundError:
+                break
+            except CorruptCacheError:
+                if last:
+                    raise
+                if self._method != "extents":
+                    self._located = _Located(self._snapshot, self._located.index, self._method)
         # gc or a repair may have moved the entries. Failing that, the shards themselves have the last word.
         self._snapshot.require()
-        for locate in (self._snapshot.index, self._snapshot.index, self._snapshot.reindex, self._snapshot.index):
-            self._located = _Located(self._snapshot, locate(self._record), self._mapped)
+        index, reindex = self._snapshot.index, self._snapshot.reindex
+        for locate in (index, index, reindex, index) if self._snapshot.storage.lists else (index,):
+            self._located = _Located(self._snapshot, locate(self._record), self._method)
             with suppress(FileNotFoundError):
                 return self._read(self._located, name, slots, length)
-        raise CorruptCacheError(f"{self._snapshot.storage.label}: shards keep vanishing. Run the build again.")
+        raise CorruptCacheError(f"{self._snapshot.storage.label}: a shard of {self._record.name} is missing. {REMEDY}")
 
     def _read(self, located: _Located, name: str, slots: Array, length: int | None) -> tuple[Array, Shape]:
         field = located.fields[name]
@@ -98,7 +94,7 @@ class Entries:
         if fresh is not None:
             if self._checksums:
                 self._check_sums(located, field, out, fresh, slots[fresh])
-            field.checked[slots[fresh]] = True
+            field.checked[slots[fresh]] = self._method != "extents"  # whose next read is of another copy
         return out, shape
 
     def _require(self, condition: object) -> None:
@@ -116,6 +112,7 @@ class Entries:
         limits = np.array([located.reader.open(number) for number in numbers.tolist()])[places]
         beyond = field.index.offsets[slots] + field.sizes[field.index.shape_ids[slots]] > limits
         if beyond.any():
+            located.access.forget(shards[beyond.argmax()], 0)
             raise self._damage(located, slots[beyond.argmax()], "lies past the end of the file")
 
     def _check_sums(self, located: _Located, field: _Field, out: Array, rows: Array, slots: Array) -> None:
@@ -124,6 +121,8 @@ class Entries:
         sums = np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in bounds], np.uint64)
         wrong = sums != field.index.checksums[slots]
         if wrong.any():
+            for slot in slots[wrong].tolist():
+                located.access.forget(located.index.shard_ids[slot], field.index.offsets[slot])
             raise self._damage(located, slots[wrong.argmax()], "fails its checksum")
 
     def _damage(self, located: _Located, slot: int, cause: str) -> CorruptCacheError:

@@ -13,11 +13,15 @@ from prebake.store.memo import Memo, stamp_now
 from prebake.store.storage import Storage
 
 
-def relative_hints(storage: Storage, places: Mapping[str, Path | None]) -> dict[str, str]:
+def relative_hints(storage: Storage, places: Mapping[str, object]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, place in places.items():
         with suppress(ValueError):  # on another drive
-            found |= {name: Path(os.path.relpath(place, storage.root)).as_posix()} if place else {}
+            found |= (
+                {name: Path(os.path.relpath(place, storage.root)).as_posix()}
+                if isinstance(place, Path) and storage.root
+                else {}
+            )
     return found
 
 
@@ -29,7 +33,7 @@ class Hints:
 
     def known_file(self, hint: str, name: str) -> Path | None:
         with suppress(OSError, PrebakeError, LookupError, TypeError, ValueError):
-            path = os.path.abspath(os.path.join(self._storage.root, self._hints[hint], name))
+            path = os.path.abspath(os.path.join(self._storage.root or "", self._hints[hint], name))
             return Path(path) if self._memo.get(stamp_now(path)) else None
         return None
 

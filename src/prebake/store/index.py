@@ -13,7 +13,7 @@ from prebake.store.catalog import Catalog
 from prebake.store.container import entry_bytes, make_header, parse_header
 from prebake.store.documents import parsing
 from prebake.store.shard import SHARD_PATH, FieldTable
-from prebake.store.storage import Storage
+from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
 
 
@@ -105,7 +105,7 @@ def write_index(storage: Storage, digest: str, index: Index) -> None:
 def read_index(storage: Storage, digest: str, slots: int) -> Index:
     """The index as views of the mapped file, which the ranks of one machine share."""
     with parsing(storage, index_path(digest)):
-        content = checked_body(storage.map(index_path(digest)))
+        content = storage.load(index_path(digest), lambda path: checked_body(mapped(path)))
         header = parse_header(content)
         if header.metadata["keys"] != digest:
             raise ValueError("it indexes other keys")

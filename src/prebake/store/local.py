@@ -1,36 +1,22 @@
-"""The files of one cache, addressed by names relative to its root."""
+"""A cache in a folder."""
 
-import logging
 import os
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeVar
 
-import pyarrow as pa
+from prebake.errors import StorageError
+from prebake.store.storage import LOCK, TEMPORARY, PathLike, Storage, local_path
 
-from prebake.errors import InputError, PrebakeError, StorageError, printable
-
-PathLike: TypeAlias = str | os.PathLike[str]
-LOCK = "prebake.lock"
-TEMPORARY = "tmp"
-
-_log = logging.getLogger("prebake")
+_Loaded = TypeVar("_Loaded")
 
 
-def local_path(what: str, path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InputError(f"{what} must be a path, not {path!r}.")
-    if "://" in os.fspath(path):
-        raise InputError(f"{path}: URLs are not supported. Give a local or mounted path.")
-    return Path(path).expanduser()
-
-
-class Storage:
-    """A local folder. Reads raise FileNotFoundError for an absent file, and StorageError otherwise."""
+class LocalStorage(Storage):
+    root: Path
 
     def __init__(self, path: PathLike) -> None:
         self.label = str(local_path("The cache", path))
@@ -40,18 +26,11 @@ class Storage:
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
 
-    def describe(self, name: str) -> str:
-        return os.path.join(self.label, name)
-
     def exists(self, name: str) -> bool:
         return os.path.exists(self.path(name))
 
     def is_file(self, name: str) -> bool:
         return os.path.isfile(self.path(name))
-
-    def changes(self) -> list[Any]:
-        """A value that differs once a shard or a snapshot has come or gone."""
-        return [self.names(folder) for folder in ("snapshots", *(f"shards/{name}" for name in self.names("shards")))]
 
     def size(self, name: str) -> int:
         with self.reading(name):
@@ -73,16 +52,15 @@ class Storage:
             file.seek(start if left else 0)
             return file.read(left if length < 0 else min(length, left))
 
-    def map(self, name: str) -> Any:
-        """The file as a read-only Arrow buffer, which unlike `mmap` keeps no descriptor open."""
+    def load(self, name: str, use: Callable[[str], _Loaded]) -> _Loaded:
         self.size(name)
-        with self.reading(name), pa.memory_map(self.path(name)) as file:
-            return file.read_buffer()
+        with self.reading(name):
+            return use(self.path(name))
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
-        """Write all of a file or none of it, durably."""
         target = Path(self.path(name))
-        partial = self.root / TEMPORARY / f"{uuid.uuid4().hex}.partial"
+        # gc clears away .partial files, and a builder that waits for it goes on writing its notes.
+        partial = self.root / TEMPORARY / f"{uuid.uuid4().hex}.{'note' if name.startswith(TEMPORARY) else 'partial'}"
         try:
             with self.writing(name):
                 _make_folder(self._inside(partial.parent))
@@ -97,11 +75,6 @@ class Storage:
         finally:
             with suppress(OSError):
                 partial.unlink()
-
-    def ensure(self, name: str, content: bytes) -> None:
-        """Write a file unless it already holds exactly `content`."""
-        if not (self.is_file(name) and self.read(name) == content):
-            self.write(name, [content])
 
     def delete(self, name: str) -> None:
         target = Path(self.path(name))
@@ -121,8 +94,8 @@ class Storage:
         return tempfile.SpooledTemporaryFile(4 << 20, dir=self.path(TEMPORARY))
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Exclude other writers. The system releases the lock of a process that dies."""
+    def lock(self, quiet: bool = False) -> Iterator[None]:
+        """The system releases the lock of a process that dies."""
         import filelock
 
         lock = filelock.FileLock(self._inside(self.root / LOCK))
@@ -131,39 +104,12 @@ class Storage:
             try:
                 lock.acquire(blocking=False)
             except filelock.Timeout:
-                _log.warning("%s: another build or gc is running. Waiting for it.", printable(self.label))
+                self.announce_wait(quiet)
                 lock.acquire()
         try:
             yield
         finally:
             lock.release()
-
-    @contextmanager
-    def reading(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (FileNotFoundError, PrebakeError):
-            raise
-        except NotADirectoryError as error:
-            raise FileNotFoundError(self.describe(name)) from error
-        except OSError as error:
-            raise StorageError(f"{self.describe(name)}: cannot be read ({_cause(error)}).") from error
-
-    @contextmanager
-    def writing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except PrebakeError:
-            raise
-        except OSError as error:
-            raise StorageError(
-                f"{self.describe(name)}: cannot be written ({_cause(error)}). "
-                "Free space or fix the permissions, then run again: finished work is kept."
-            ) from error
-
-
-def _cause(error: OSError) -> str:
-    return error.strerror or str(error)
 
 
 def _make_folder(folder: Path) -> None:

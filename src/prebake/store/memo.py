@@ -77,6 +77,17 @@ class Memo:
             self.put(key, value)
         return value
 
+    def branch(self) -> "Memo":
+        """A memo that knows what this one does, and keeps apart what it is asked for, until `merge`."""
+        return Memo(self._known)
+
+    def merge(self, branch: "Memo") -> "Memo":
+        """Returns a memo of the branch's own part alone."""
+        self._known |= branch._used
+        self._used |= branch._used
+        self._changed |= branch._changed
+        return Memo(dict(branch._used))
+
     def save(self, storage: Storage) -> None:
         if self._changed:
             columns = {"key": list(self._used), "value": list(self._used.values())}

@@ -1,6 +1,6 @@
 """Tables stored as content-addressed Arrow files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from prebake.store.checks import check_rows
 from prebake.store.documents import parsing
 from prebake.store.schema import SPLITS, Content, Part
 from prebake.store.slots import Slots
-from prebake.store.storage import Storage
+from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
 
 PART_ROWS = 1 << 16  # on average
@@ -48,11 +48,13 @@ def write_part(storage: Storage, batch: Any) -> str:
 
 
 def read_part(storage: Storage, digest: str) -> Any:
-    with parsing(storage, part_path(digest)):
-        content = storage.map(part_path(digest))
-        if xxhash.xxh3_128_hexdigest(content) != digest:
+    def checked(path: str) -> Any:
+        if xxhash.xxh3_128_hexdigest(content := mapped(path)) != digest:
             raise ValueError("wrong checksum")
-        return parse_arrow(content)
+        return content
+
+    with parsing(storage, part_path(digest)):
+        return parse_arrow(storage.load(part_path(digest), checked))
 
 
 def write_problems(storage: Storage, rejected: Sequence[tuple[str, str]], warnings: Sequence[tuple[str, str]]) -> str:
@@ -85,13 +87,15 @@ class Rows:
         """`require` raises if the snapshot is gone, which is a better reason than that a part is."""
         self._storage, self._content, self._require = storage, content, require
         require()
-        for part in content.parts:
-            with parsing(storage, part_path(part.digest)):
-                if sum(part.splits) > storage.size(part_path(part.digest)):
-                    raise ValueError("it is too small for its rows")
+        list(storage.each(self._check_size, content.parts))
         self._starts = np.cumsum([0, *(sum(part.splits) for part in content.parts)])
         self._parts: dict[int, Any] = {}
         self._numbers: dict[str, Array] = {}
+
+    def _check_size(self, part: Part) -> None:
+        with parsing(self._storage, part_path(part.digest)):
+            if sum(part.splits) > self._storage.size(part_path(part.digest)):
+                raise ValueError("it is too small for its rows")
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -107,7 +111,12 @@ class Rows:
         return self._parts[number]
 
     def table(self) -> Any:
-        return pa.Table.from_batches([self.part(number) for number in range(len(self._content.parts))])
+        self._load(range(len(self._content.parts)))
+        return pa.Table.from_batches([self._parts[number] for number in range(len(self._content.parts))])
+
+    def _load(self, numbers: Iterable[int]) -> None:
+        if absent := [number for number in numbers if number not in self._parts]:
+            list(self._storage.each(self.part, absent))
 
     def numbers(self, name: str) -> Array:
         """A whole numeric column; lists of fixed length become a second axis."""
@@ -126,7 +135,8 @@ class Rows:
         # Part by part, because a take across chunks joins them first.
         homes = np.searchsorted(self._starts, rows, "right") - 1
         values: list[Any] = [None] * len(rows)
-        for number in np.unique(homes).tolist():
+        self._load(numbers := np.unique(homes).tolist())
+        for number in numbers:
             places = np.flatnonzero(homes == number)
             chosen = None if elements is None else elements[places]
             taken = self._take(number, name, rows[places] - self._starts[number], chosen)

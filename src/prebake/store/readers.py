@@ -4,20 +4,22 @@ import mmap
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable
 from io import FileIO
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from prebake.store.storage import Storage
+from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
 
 _OPEN_FILES = 64
 _LARGEST_UNIT = 1 << 16
+_Out = TypeVar("_Out")
 
 
 class Reader(Protocol):
@@ -32,11 +34,16 @@ class Reader(Protocol):
         """A new (ranges, length x unit) array: `counts` units from each offset, and then zeros."""
 
 
+class Lend(Protocol):
+    def __call__(self, shard: int, use: Callable[[str], _Out], /) -> _Out:
+        """Call `use` with the path of a local file that is this shard."""
+
+
 class MappedReader:
-    def __init__(self, storage: Storage, paths: Sequence[str]) -> None:
-        self._storage, self._paths = storage, paths
+    def __init__(self, lend: Lend, shards: int) -> None:
+        self._lend = lend
         self._views: dict[int, memoryview] = {}
-        self._addresses = np.zeros(len(paths), np.int64)
+        self._addresses = np.zeros(shards, np.int64)
         self._zeros = pa.py_buffer(mmap.mmap(-1, _LARGEST_UNIT))  # a map, so that it lies near the others
         self._span = self._zeros.address, self._zeros.address + _LARGEST_UNIT
         self._windows: dict[int, tuple[int, Array]] = {}
@@ -45,7 +52,7 @@ class MappedReader:
     def open(self, shard: int) -> int:
         with self._lock:
             if shard not in self._views:
-                buffer = self._storage.map(self._paths[shard])
+                buffer = self._lend(shard, mapped)
                 if buffer.size:
                     low, high = self._span
                     self._span = min(low, buffer.address), max(high, buffer.address + buffer.size)
@@ -98,25 +105,30 @@ class MappedReader:
         return out
 
 
-class PositionedReader:
-    """Reads only what is asked for, which a map does not, and survives a file that shrinks."""
-
-    def __init__(self, storage: Storage, paths: Sequence[str]) -> None:
-        self._storage, self._paths = storage, paths
-        self._sizes: dict[int, int] = {}
-        weakref.finalize(self, _POOL.release, id(self))
-
-    def open(self, shard: int) -> int:
-        if shard not in self._sizes:
-            self._sizes[shard] = self._storage.size(self._paths[shard])
-        return self._sizes[shard]
-
+class CopyingReader(ABC):
     def gather(self, shards: Array, offsets: Array, size: int) -> Array:
         out = np.empty((len(shards), size), np.uint8)
         return self._fill(out, shards, offsets, np.full(len(shards), size))
 
     def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
         return self._fill(np.zeros((len(shards), length * unit), np.uint8), shards, offsets, counts * unit)
+
+    @abstractmethod
+    def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array: ...
+
+
+class PositionedReader(CopyingReader):
+    """Reads only what is asked for, which a map does not, and survives a file that shrinks."""
+
+    def __init__(self, storage: Storage, lend: Lend) -> None:
+        self._storage, self._lend = storage, lend
+        self._sizes: dict[int, int] = {}
+        weakref.finalize(self, _POOL.release, id(self))
+
+    def open(self, shard: int) -> int:
+        if shard not in self._sizes:
+            self._sizes[shard] = self._lend(shard, os.path.getsize)
+        return self._sizes[shard]
 
     def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array:
         target, width = out.reshape(-1).data, out.shape[1]
@@ -130,7 +142,7 @@ class PositionedReader:
             group = numbers[first : first + _OPEN_FILES // 2].tolist()
             stop = int(np.count_nonzero(shards <= group[-1]))
             with self._storage.reading("shards"):
-                files = {shard: _POOL.get(self._storage.path(self._paths[shard]), id(self)) for shard in group}
+                files = {shard: _POOL.get(id(self), shard, self._lend) for shard in group}
                 late = [each for each in ranges[start:stop] if not _read_cached(files[each[1]], target, width, *each)]
                 # Announcing them all first lets the disk work on them together.
                 for _, shard, offset, size in late if hasattr(os, "posix_fadvise") else ():
@@ -177,18 +189,17 @@ class _FilePool:
 
     def reset(self) -> None:
         self.lock = threading.RLock()
-        self._files: OrderedDict[tuple[int, str], FileIO] = OrderedDict()
+        self._files: OrderedDict[tuple[int, int], FileIO] = OrderedDict()
 
-    def get(self, path: str, owner: int) -> FileIO:
-        key = owner, path
+    def get(self, owner: int, shard: int, lend: Lend) -> FileIO:
+        key = owner, shard
+        file = self._files.get(key) or lend(shard, _Descriptor)  # outside the lock, since it may be a download
         with self.lock:
-            if key in self._files:
-                self._files.move_to_end(key)
-            else:
-                self._files[key] = _Descriptor(path)
-                if len(self._files) > _OPEN_FILES:
-                    self._files.popitem(last=False)
-            return self._files[key]
+            self._files[key] = file
+            self._files.move_to_end(key)
+            if len(self._files) > _OPEN_FILES:
+                self._files.popitem(last=False)
+        return file
 
     def release(self, owner: int) -> None:
         with self.lock:

@@ -11,7 +11,7 @@ import xxhash
 
 from prebake.store.container import Header, entry_bytes, header_length, parse_header
 from prebake.store.documents import DIGEST, checked_digest, parsing
-from prebake.store.storage import Storage
+from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
 
 NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"  # of an encoder; safe as a folder's name everywhere
@@ -58,10 +58,28 @@ def read_shard(storage: Storage, path: str, fingerprints: Collection[str] | None
             return None
         if whole and storage.size(path) != header.size:
             raise ValueError(f"it should have {header.size:,} bytes")
-        front = storage.read(path, 0, _table_end(header))
-        if not path.endswith(f"/{xxhash.xxh3_128_hexdigest(front)}.safetensors"):
-            raise ValueError("its table does not match its name")
-        return parse_shard(path, front)
+        return _named(path, storage.read(path, 0, _table_end(header)))
+
+
+def check_copy(path: str, copy: str) -> None:
+    """Raise ValueError unless the local file `copy` is the shard `path`, in every byte."""
+    content = memoryview(mapped(copy)).cast("B")
+    try:
+        shard = _named(path, bytes(content[: _table_end(parse_header(content))]))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError("its header is damaged") from error
+    if len(content) != shard.size:
+        raise ValueError(f"it should have {shard.size:,} bytes")
+    for table in shard.fields.values():
+        spans = zip(table.offsets.tolist(), entry_bytes(table.shapes, table.dtype).tolist(), strict=True)
+        if [xxhash.xxh3_64_intdigest(content[at : at + size]) for at, size in spans] != table.checksums.tolist():
+            raise ValueError("an entry fails its checksum")
+
+
+def _named(path: str, front: bytes) -> Shard:
+    if not path.endswith(f"/{xxhash.xxh3_128_hexdigest(front)}.safetensors"):
+        raise ValueError("its table does not match its name")
+    return parse_shard(path, front)
 
 
 def _table_end(header: Header) -> int:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
 from prebake.store.catalog import Keys, key_array, key_bytes, read_catalogs
 from prebake.store.checks import parse_as, parse_content
-from prebake.store.destination import MANIFEST, require_cache
+from prebake.store.destination import require_cache
 from prebake.store.documents import (
     DIGEST,
     REMEDY,
@@ -25,7 +25,7 @@ from prebake.store.documents import (
 from prebake.store.index import Index, make_index, read_index
 from prebake.store.parts import Rows
 from prebake.store.schema import Content, EncoderRecord, Notes
-from prebake.store.storage import Storage
+from prebake.store.storage import MANIFEST, Storage
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Snapshot:
         try:
             return self._fitting(encoder, read_index(self.storage, encoder.keys, encoder.slots))
         except CorruptCacheError:
+            if not self.storage.lists:
+                raise
             return self.reindex(encoder)
 
     def reindex(self, encoder: EncoderRecord) -> Index:
@@ -120,6 +122,8 @@ def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
     """The current snapshot, or the one whose id starts with `prefix`."""
     if prefix is None:
         return _read(storage, current_id(storage))
+    if re.fullmatch(DIGEST, str(prefix)) and storage.exists(snapshot_path(prefix)):
+        return _read(storage, prefix)
     known = snapshot_ids(storage) or [current_id(storage)]
     matches = [id for id in known if id.startswith(str(prefix))]
     if len(matches) != 1:

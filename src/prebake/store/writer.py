@@ -16,7 +16,7 @@ from prebake.store.container import make_header
 from prebake.store.documents import FORMAT
 from prebake.store.shard import Shard, parse_shard
 from prebake.store.storage import TEMPORARY, Storage
-from prebake.store.tensor import DTYPES, RawTensor, Shape
+from prebake.store.tensor import DTYPES, Array, RawTensor, Shape
 
 SHARD_BYTES = 256 << 20
 SHARD_SECONDS = 30.0
@@ -50,7 +50,8 @@ class ShardWriter:
         self._fields: dict[str, _Field] = {}
         self.discard()
 
-    def add(self, key: bytes, tensors: Mapping[str, RawTensor], note: str = "") -> None:
+    def add(self, key: bytes, tensors: Mapping[str, RawTensor], note: str = "", place: int = 0) -> None:
+        """A shard holds its entries in order of `place`, so that a run of rows is one range of bytes."""
         self._check_layout(tensors)
         with self._storage.writing(TEMPORARY):
             for name, tensor in tensors.items():
@@ -62,6 +63,7 @@ class ShardWriter:
                 target.checksums.append(xxhash.xxh3_64_intdigest(tensor.data.data))
                 self._bytes += len(tensor.data)
         self._entries.append((key, note))
+        self._places.append(place)
         self._grew()
 
     def reject(self, key: bytes, reason: str) -> None:
@@ -77,9 +79,10 @@ class ShardWriter:
             return
         # Widest type first, so that every tensor is aligned.
         names = sorted(self._fields, key=lambda name: -DTYPES[self._fields[name].dtype].size)
-        front = self._front(names)
+        order = np.argsort(self._places, kind="stable")
+        front = self._front(names, order)
         path = f"shards/{self._name}/{xxhash.xxh3_128_hexdigest(front)}.safetensors"
-        self._storage.write(path, self._chunks(front, names))
+        self._storage.write(path, self._chunks(front, names, order))
         self.sealed.append(parse_shard(path, front))
         self.discard()
 
@@ -91,6 +94,7 @@ class ShardWriter:
         self._fields = {}
         self._entries: list[tuple[bytes, str]] = []
         self._rejected: list[tuple[bytes, str]] = []
+        self._places: list[int] = []
         self._bytes = 0
         self._deadline = math.inf
 
@@ -109,17 +113,17 @@ class ShardWriter:
                 f"but {self._layout} was followed by {layout}."
             )
 
-    def _front(self, names: list[str]) -> bytes:
+    def _front(self, names: list[str], order: Array) -> bytes:
         texts: dict[str, int] = {"": 0}
-        table = {}
-        for prefix, pairs in (("", self._entries), ("rejected_", self._rejected)):
+        table: dict[str, Array] = {}
+        for prefix, pairs in (("", [self._entries[at] for at in order.tolist()]), ("rejected_", self._rejected)):
             keys = np.frombuffer(b"".join(key for key, _ in pairs), np.uint8)
             notes = [texts.setdefault(note, len(texts)) for _, note in pairs]
             table[f"{prefix}keys"] = keys.reshape(-1, 16)
             table[f"{prefix}notes"] = np.array(notes, np.int64)
         for name, spooled in self._fields.items():
-            table[f"{name}.shapes"] = np.array(spooled.shapes, np.int64)
-            table[f"{name}.checksums"] = np.array(spooled.checksums, np.uint64)
+            table[f"{name}.shapes"] = np.array(spooled.shapes, np.int64)[order]
+            table[f"{name}.checksums"] = np.array(spooled.checksums, np.uint64)[order]
         tensors: dict[str, tuple[str, Shape]] = {name: (array.dtype.name, array.shape) for name, array in table.items()}
         for name in names:
             tensors[f"{name}.data"] = (self._fields[name].dtype, self._fields[name].stored_shape())
@@ -127,10 +131,12 @@ class ShardWriter:
         header = make_header(tensors, self._metadata | metadata)
         return header + b"".join(array.tobytes() for array in table.values())
 
-    def _chunks(self, front: bytes, names: list[str]) -> Iterator[bytes]:
+    def _chunks(self, front: bytes, names: list[str], order: Array) -> Iterator[bytes]:
         yield front
-        for name in names:
-            spool = self._fields[name].spool
-            spool.seek(0)
-            while chunk := spool.read(1 << 20):
-                yield chunk
+        runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+        for spooled in (self._fields[name] for name in names):
+            starts = np.cumsum([0, *map(math.prod, spooled.shapes)]) * DTYPES[spooled.dtype].size
+            for start, stop in (starts[[run[0], run[-1] + 1]].tolist() for run in runs):
+                spooled.spool.seek(start)
+                for at in range(start, stop, 1 << 20):
+                    yield spooled.spool.read(min(stop - at, 1 << 20))

@@ -54,7 +54,7 @@ class Gallery:
         self._snapshot, self._rows, self._originals, self._decoders = snapshot, rows, originals, decoders
         self._columns = [each for each in snapshot.content.columns if _shown(each)]
         self.damage: list[tuple[str, str]] = []
-        self._gatherer = Gatherer(snapshot, [column.name for column in self._columns], Reading("pread"))
+        self._gatherer = Gatherer(snapshot, [column.name for column in self._columns], Reading("pread", copies=False))
         self.samples: dict[str, list[torch.Tensor]] = defaultdict(list)  # vectors, by column
         for row in rows:
             self._sample(row)

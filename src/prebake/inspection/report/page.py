@@ -16,18 +16,20 @@ from prebake.inspection.report.markup import Html, tag
 from prebake.inspection.report.originals import Decoder, Originals
 from prebake.inspection.report.problems import find_problems
 from prebake.store.hints import Hints
+from prebake.store.locate import storage_at
 from prebake.store.snapshot import Snapshot, open_snapshot
-from prebake.store.storage import PathLike, Storage
+from prebake.store.storage import PathLike
 
 
 def write_report(
     cache: PathLike, output: Path, count: int, source: str | None, vae: str | None, snapshot_id: str | None
 ) -> int:
     """Returns the page's size."""
-    snapshot = open_snapshot(Storage(cache), snapshot_id)
+    snapshot = open_snapshot(storage_at(cache), snapshot_id)
     if output.is_dir() or not output.parent.is_dir():
         raise InputError(f"{output} cannot be written: give a file's name, in a folder that exists.")
-    if output.resolve().is_relative_to(snapshot.storage.root.resolve()) and output.suffix not in (".html", ".htm"):
+    root = snapshot.storage.root
+    if root and output.resolve().is_relative_to(root.resolve()) and output.suffix not in (".html", ".htm"):
         raise InputError(f"{output} could be one of the cache's own files. Give a name that ends in .html.")
     hints, problems = Hints(snapshot.storage), find_problems(snapshot)
     decoders = {
@@ -51,12 +53,16 @@ def write_report(
         tag("div.panels", summaries),
         tag("section", _filters(snapshot, len(cards)), tag("div.cards", cards), id="rows"),
     )
-    content = _document(f"{snapshot.storage.root.name} · prebake", body).encode()
+    content = _document(f"{_title(snapshot)} · prebake", body).encode()
     try:
         output.write_bytes(content)
     except OSError as error:
         raise StorageError(f"{output}: cannot be written ({error.strerror}).") from error
     return len(content)
+
+
+def _title(snapshot: Snapshot) -> str:
+    return (snapshot.storage.root or Path(snapshot.storage.label)).name
 
 
 def _header(snapshot: Snapshot, stored: int) -> Html:
@@ -72,7 +78,7 @@ def _header(snapshot: Snapshot, stored: int) -> Html:
     about += dict.fromkeys(snapshot.notes.origins.values())
     return tag(
         "header",
-        tag("div", tag("p.brand", "prebake"), tag("h1", snapshot.storage.root.name), tag("p.note", " · ".join(about))),
+        tag("div", tag("p.brand", "prebake"), tag("h1", _title(snapshot)), tag("p.note", " · ".join(about))),
         tag("ul.figures", (tag("li", tag("b", figure), label) for figure, label in figures)),
     )
 

@@ -1,0 +1,31 @@
+"""The contract between a build and whatever runs its encoders."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+
+from prebake.builder.blueprint import Blueprint
+from prebake.builder.plan import Plan, Task
+from prebake.encoders.precision import has_native_bf16
+from prebake.store.storage import Storage
+from prebake.store.tensor import Array
+
+
+class Executor(ABC):
+    """It starts nothing until there is work."""
+
+    device: torch.device  # that the plan is made for
+
+    def native_bf16(self) -> bool:
+        return has_native_bf16(self.device)
+
+    def bind(self, blueprint: Blueprint, storage: Storage) -> None:
+        self._blueprint, self._storage = blueprint, storage
+
+    @abstractmethod
+    def run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> None:
+        """Store or reject these slots, and tell their tasks. It may stop once over `allowed` rows are rejected."""
+
+    def close(self) -> None:  # noqa: B027
+        pass

@@ -1,0 +1,74 @@
+"""A pass cut into runs of rows, each of which a worker can encode knowing nothing else."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from prebake.builder.jobs import WINDOW
+from prebake.builder.plan import Plan, Task
+from prebake.builder.survey import Survey
+from prebake.errors import InputError, gist
+from prebake.store.catalog import key_bytes
+from prebake.store.storage import Storage
+from prebake.store.tensor import Array
+
+_LARGEST = 128 << 20  # bytes, for rows that carry their content
+_FEWEST = 32  # rows, since each chunk ends a shard
+
+
+@dataclass(frozen=True)
+class Chunk:
+    survey: Survey
+    wanted: dict[str, bytes]  # keys, by encoder
+    together: list[str]  # the encoders of its pass
+    allowed: float
+
+
+@dataclass
+class Outcome:
+    """What the driver cannot learn from the shards."""
+
+    failed: dict[str, dict[bytes, str]] = field(default_factory=dict)
+    rejected: set[str] = field(default_factory=set)
+
+    def add(self, other: "Outcome") -> None:
+        for name, failed in other.failed.items():
+            self.failed.setdefault(name, {}).update(failed)
+        self.rejected |= other.rejected
+
+    def apply(self, plan: Plan, missing: Mapping[Task, Array], storage: Storage) -> None:
+        plan.reread(storage)
+        for task, slots in missing.items():
+            task.failed |= self.failed.get(task.encoder.name, {})
+            task.encoded += int((task.entries[slots] >= 0).sum())
+
+
+def packed(value: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:  # a user's object may raise anything
+        raise InputError(
+            f"Something in the encoders or the source cannot be sent to the workers ({gist(error)}). "
+            "Give models by name, and let a Function open its own files and connections."
+        ) from error
+
+
+def chunks(plan: Plan, missing: Mapping[Task, Array], workers: int, allowed: float) -> Iterator[tuple[bytes, int]]:
+    """Each packed, with its number of entries. They shrink towards the end, so that the workers finish together."""
+    last = len(plan.survey.items) - 1
+    owners = {task: np.minimum(task.owners(slots), last) for task, slots in missing.items()}
+    rows, together = np.unique(np.concatenate(list(owners.values()))), [task.encoder.name for task in missing]
+    inputs = {read.input for task in missing for read in task.encoder.reads}
+    most = min(WINDOW, max(1, _LARGEST // len(packed(plan.survey.part(rows[:1].tolist(), inputs)))))
+    fewest = min(_FEWEST, -(-len(rows) // workers))
+    while len(rows):
+        count = min(most, max(fewest, len(rows) // (2 * workers)))
+        taken, rows, wanted = rows[:count], rows[count:], {}
+        for task, slots in missing.items():
+            first, end = np.searchsorted(owners[task], [taken[0], taken[-1] + 1])
+            wanted[task.encoder.name] = key_bytes(task.keys.take(slots[first:end]))
+        chunk = Chunk(plan.survey.part(taken.tolist(), inputs), wanted, together, allowed)
+        yield packed(chunk), sum(map(len, wanted.values())) // 16

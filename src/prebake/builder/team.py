@@ -1,0 +1,152 @@
+"""One of several builders of a plan, which meet only through small files in the cache."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import xxhash
+
+from prebake.builder.executors.base import Executor
+from prebake.builder.passes import encode_missing
+from prebake.builder.plan import Plan
+from prebake.builder.recipe import Recipe
+from prebake.builder.run import terminate_gently
+from prebake.builder.shares import Seat, Shares
+from prebake.errors import IncompleteCacheError, gist, listed
+from prebake.store.beacons import NOTE, Beacon, Sighting, Watcher
+from prebake.store.catalog import key_bytes
+from prebake.store.storage import TEMPORARY, Storage
+
+GRACE_SECONDS = 10.0  # for the others to appear, before their shares are taken over
+_log = logging.getLogger("prebake")
+
+
+def _identity(plan: Plan, recipe: Recipe, world_size: int) -> str:
+    hasher = xxhash.xxh3_128(repr((world_size, recipe.val, recipe.seed)).encode())
+    for task in plan.tasks:
+        hasher.update(task.encoder.name.encode() + key_bytes(task.keys))
+    for item in plan.survey.items:
+        hasher.update(repr((item.id, item.captions, item.split, item.label, item.repeats)).encode())
+    return hasher.hexdigest()
+
+
+class Team:
+    def __init__(self, plan: Plan, storage: Storage, recipe: Recipe, executor: Executor, seat: Seat) -> None:
+        self._plan, self._storage, self._recipe, self._executor, self._seat = plan, storage, recipe, executor, seat
+        self._id, self._shares = _identity(plan, recipe, seat.world_size), Shares(plan, seat.world_size)
+        self._watcher, self._beacon = Watcher(storage, f"builder-{self._id}"), Beacon(storage, f"builder-{self._id}")
+        self._unfinished: set[int] = set()
+
+    def work(self, begin: Callable[[], None], commit: Callable[[], str], wait: bool) -> str | None:
+        """Returns the snapshot, whoever commits it. `begin` and `commit` are called under the lock."""
+        self._watcher.look()  # whoever is dead by now belongs to an earlier run
+        with terminate_gently(), self._beacon:
+            try:
+                return self._work(begin, commit, wait)
+            except BaseException as error:
+                # One that merely saw another fail leaves quietly, so that the rest name the real cause.
+                with suppress(OSError):
+                    if not isinstance(error, IncompleteCacheError):
+                        self._beacon.update(error=gist(error) if isinstance(error, Exception) else "interrupted")
+                raise
+
+    def _work(self, begin: Callable[[], None], commit: Callable[[], str], wait: bool) -> str | None:
+        with self._storage.lock(quiet=True):
+            begin()
+            self._storage.delete(self._done_path(self._seat.rank))
+            mine = self._claim({self._seat.rank}, 1)
+        self._plan.refresh(self._storage)
+        due, done = time.monotonic() + GRACE_SECONDS, None
+        while True:
+            if mine:
+                encode_missing(
+                    self._plan, self._executor, self._recipe.max_rejected, partial(self._shares.missing, mine)
+                )
+                for share in mine:
+                    self._storage.write(self._done_path(share), [b"{}"])
+            # In this order: a builder marks its share before it leaves, and announces a commit before it clears up.
+            seen, marked, mine = self._watcher.look(), self._done(), set()
+            if snapshot := self._committed():
+                return snapshot
+            if marked != done:
+                self._plan.refresh(self._storage)
+                self._unfinished = (
+                    set(range(self._seat.world_size)) if self._recipe.rehash else self._shares.unfinished()
+                )
+                if done is None and wait and self._unfinished - marked:
+                    _log.info("waiting for builders %s", listed([str(n) for n in sorted(self._unfinished - marked)]))
+                done = marked
+            if not (pending := self._unfinished - marked):
+                with self._storage.lock(quiet=True):
+                    return self._committed() or self._commit(commit)
+            if not wait:
+                return None
+            absent = pending - self._check(seen, pending)
+            if absent and time.monotonic() > due:
+                with self._storage.lock(quiet=True):
+                    mine = self._claim(absent - self._done(), math.ceil(len(absent) / len(_living(seen) or [0])))
+                if mine:
+                    _log.info(
+                        "builders %s have not come, so this one does their part", listed([*map(str, sorted(mine))])
+                    )
+            else:
+                time.sleep(min(0.1 * self._seat.world_size, 10))
+
+    def _claim(self, wanted: set[int], most: int) -> set[int]:
+        others = _living(self._watcher.look()).values()
+        free = wanted - {share for each in others if each.lived for share in each.facts.get("shares", ())}
+        self._beacon.update(shares=sorted(free)[:most])
+        return set(sorted(free)[:most])
+
+    def _check(self, seen: dict[str, Sighting], pending: set[int]) -> set[int]:
+        """The shares that living builders have. Raises if one that is needed died with its builder."""
+        held = {share for each in _living(seen).values() if each.lived for share in each.facts.get("shares", ())}
+        for each in seen.values():
+            if each.dead and each.lived and (lost := pending.intersection(each.facts.get("shares", ())) - held):
+                how = f"failed ({each.facts['error']})" if "error" in each.facts else "has died"
+                host = each.facts.get("host")
+                raise IncompleteCacheError(
+                    f"{self._storage.label}: builder {min(lost)} of {self._seat.world_size}, on {host}, "
+                    f"{how}, so nothing was committed. Run the build again: finished work is kept."
+                )
+        return held
+
+    def _done_path(self, share: int) -> str:
+        return f"{TEMPORARY}/share-{self._id}-{share}.json"
+
+    def _done(self) -> set[int]:
+        names = {f"{TEMPORARY}/{name}" for name in self._storage.names(TEMPORARY)}
+        return {share for share in range(self._seat.world_size) if self._done_path(share) in names}
+
+    def _commit(self, commit: Callable[[], str]) -> str:
+        self._plan.settle(self._storage)
+        # What another builder could not read is tried once more.
+        encode_missing(self._plan, self._executor, self._recipe.max_rejected)
+        snapshot = commit()
+        failed = [{key.hex(): why for key, why in task.failed.items()} for task in self._plan.tasks]
+        notice = json.dumps({"snapshot": snapshot, "failed": failed}).encode()
+        for path in set(self._watcher.sweep()) - {self._beacon.name}:
+            self._storage.write(path.replace("/builder-", "/committed-"), [notice])
+        for name in self._storage.names(TEMPORARY):
+            if name.startswith(f"share-{self._id}") and NOTE.fullmatch(name):
+                self._storage.delete(f"{TEMPORARY}/{name}")
+        return snapshot
+
+    def _committed(self) -> str | None:
+        if not self._storage.is_file(path := self._beacon.name.replace("/builder-", "/committed-")):
+            return None
+        notice = json.loads(self._storage.read(path))
+        for task, failed in zip(self._plan.tasks, notice["failed"], strict=True):
+            task.failed = {bytes.fromhex(key): why for key, why in failed.items()}
+        self._plan.settle(self._storage)
+        for name in (path, self._done_path(self._seat.rank)):
+            self._storage.delete(name)
+        return str(notice["snapshot"])
+
+
+def _living(seen: dict[str, Sighting]) -> dict[str, Sighting]:
+    return {path: each for path, each in seen.items() if not each.dead}

@@ -1,0 +1,132 @@
+"""Local copies of remote files, up to a size, shared by a machine's processes. The least recently used go first."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+
+from prebake.errors import PrebakeError, StorageError, whole_number
+from prebake.store.storage import PathLike, local_path
+
+LOCAL_BYTES = 32 << 30
+_SPARE = 1 << 29  # of the disk, left to others
+_COPY = re.compile(r"[0-9a-f]{32}\.(?:copy|(\d+)\.partial)")
+_ATTEMPTS = 4
+_Out = TypeVar("_Out")
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "prebake"
+
+
+class Mirror:
+    def __init__(self, folder: PathLike | None, limit: int) -> None:
+        self.folder = str((default_folder() if folder is None else local_path("local_cache", folder)).absolute())
+        self.limit = whole_number("local_bytes", limit)
+
+    def use(
+        self,
+        key: str,
+        size: Callable[[], int],
+        fetch: Callable[[str], None],
+        use: Callable[[str], _Out],
+    ) -> _Out:
+        """Call `use` with the path of a copy, which `fetch` first writes if nobody has.
+
+        Either raises ValueError for a damaged copy, which is then fetched again.
+        """
+        path, faults = self._path(key), 0
+        while True:
+            try:
+                with suppress(FileNotFoundError):  # not here yet, or just evicted
+                    os.utime(path)
+                    return use(path)
+                with self._locked(os.path.basename(path)[:2]):
+                    if not os.path.exists(path):
+                        self._add(path, size(), fetch)
+                    return use(path)  # nothing is evicted while its lock is held
+            except ValueError as error:
+                self.forget(key)
+                if (faults := faults + 1) == _ATTEMPTS or isinstance(error, PrebakeError):
+                    raise
+
+    def forget(self, key: str) -> None:
+        _remove(self._path(key))
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.folder, f"{xxhash.xxh3_128_hexdigest(key.encode())}.copy")
+
+    def _add(self, path: str, size: int, fetch: Callable[[str], None]) -> None:
+        # The name tells others how much room it has been promised.
+        partial = f"{path.removesuffix('.copy')}.{size}.partial"
+        with self._locked("room"):
+            self._make_room(size)
+            Path(partial).touch()
+        try:
+            fetch(partial)
+            os.replace(partial, path)
+        finally:
+            _remove(partial)
+
+    def _make_room(self, size: int) -> None:
+        """A running total, which can only be too high, spares listing the folder for each file."""
+        ledger, used = Path(self.folder, "locks", "used"), self.limit
+        with suppress(OSError, ValueError):
+            used = int(ledger.read_text())
+        free = shutil.disk_usage(self.folder).free - _SPARE
+        if used + size > self.limit or size > free:
+            copies = sorted(self._copies())
+            used = sum(each for _, each, _ in copies)
+            # A little more than is needed, so that the next few files fit too.
+            goal = min(self.limit, used + free) * 0.95 - size
+            for _, each, path in copies:
+                if used > goal and self._evict(path):
+                    used -= each
+        ledger.write_text(str(used + size))
+
+    def _evict(self, path: str) -> bool:
+        import filelock
+
+        with suppress(filelock.Timeout), filelock.FileLock(self._lock_path(os.path.basename(path)[:2]), timeout=0):
+            return _remove(path)
+        return False
+
+    def _copies(self) -> Iterator[tuple[int, int, str]]:
+        with os.scandir(self.folder) as entries:
+            for entry in entries:
+                if found := _COPY.fullmatch(entry.name):
+                    with suppress(FileNotFoundError):
+                        state = entry.stat()
+                        yield state.st_mtime_ns, int(found[1] or state.st_size), entry.path
+
+    def _lock_path(self, name: str) -> str:
+        return os.path.join(self.folder, "locks", name)
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        import filelock
+
+        lock = filelock.FileLock(self._lock_path(name))
+        try:
+            os.makedirs(os.path.dirname(lock.lock_file), exist_ok=True)
+            lock.acquire(poll_interval=0.002)
+        except OSError as error:
+            raise StorageError(
+                f"{self.folder} cannot hold the local copies ({error.strerror}). Give another local_cache."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def _remove(path: str) -> bool:
+    with suppress(OSError):  # Windows keeps a file that is open
+        os.unlink(path)
+        return True
+    return False

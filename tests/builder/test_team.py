@@ -1,0 +1,153 @@
+"""Independent builders of one cache."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.files import assert_same, cli, fill, put, rows
+from support.functions import colour, letters
+
+import prebake
+from prebake import IncompleteCacheError, InputError, encoders
+from prebake.builder import inputs, team
+from prebake.builder.shares import Seat, find_seat
+from prebake.errors import EncoderError
+from prebake.inspection.collect import collect
+
+
+@pytest.fixture
+def alone(src, tmp_path):
+    """The report of one builder, on pictures with duplicates, a shared caption and a broken file."""
+    fill(src, 20, (16, 16))
+    put(src / "copy.png", 4, (16, 16), caption="shared")
+    (src / "001-cut.png").write_bytes((src / "000.png").read_bytes()[:300])
+    (src / "001-cut.txt").write_text("shared")
+    return build(src, tmp_path / "one")
+
+
+def build(src, cache, picture=None, **options):
+    return prebake.build(src, cache, encoders=[picture or colour(), letters()], flip=True, val=3, **options)
+
+
+def after(event):
+    return encoders.Function("colour", lambda image: event() and image.float().mean((2, 3)))
+
+
+@pytest.mark.parametrize("ranks", [(0, 1), (1, 0), (2, 0, 1)])
+def test_builders_that_run_one_after_another_give_one_builders_cache(src, cache, tmp_path, alone, ranks):
+    reports = [build(src, cache, rank=rank, world_size=len(ranks), wait=False) for rank in ranks]
+    assert [report.committed for report in reports] == [False] * (len(ranks) - 1) + [True]
+    assert (reports[-1].snapshot, reports[-1].rejected) == (alone.snapshot, alone.rejected)
+    assert sum(report.encoded["colour"] for report in reports) == alone.encoded["colour"]
+    assert min(report.encoded["colour"] for report in reports) >= 10
+    assert_same(rows(cache), rows(tmp_path / "one"))
+    assert not list((cache / "tmp").iterdir())
+
+
+def test_a_waiting_builder_does_the_share_of_one_that_has_not_come(src, cache, alone, monkeypatch):
+    monkeypatch.setattr(team, "GRACE_SECONDS", 0.1)
+    first, second = (build(src, cache, rank=rank, world_size=3) for rank in range(2))
+    assert first.snapshot == second.snapshot == alone.snapshot
+    assert (first.encoded["colour"], second.encoded["colour"]) == (alone.encoded["colour"], 0)
+
+
+@pytest.mark.parametrize("rehash", [False, True])
+def test_all_return_after_the_one_commit(src, cache, alone, monkeypatch, rehash):
+    commits, publish = [], prebake.build.__globals__["publish"]
+    monkeypatch.setitem(prebake.build.__globals__, "publish", lambda *given: commits.append(1) or publish(*given))
+    meeting = threading.Barrier(3)
+
+    def run(rank):
+        met = []
+        picture = after(lambda: met or met.append(meeting.wait(60)) or time.sleep(0.2 * rank) or True)
+        report = build(src, cache, picture, rank=rank, world_size=3, rehash=rehash)
+        return report.snapshot, report.rows, report.rejected, prebake.open(cache).snapshot
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(3))) == [(alone.snapshot, alone.rows, alone.rejected, alone.snapshot)] * 3
+    assert (commits, list((cache / "tmp").iterdir())) == ([1], [])
+
+
+def test_a_file_that_one_builder_cannot_read_does_not_stop_the_commit(src, cache, alone, monkeypatch):
+    values = inputs._values
+
+    def flaky(survey, row, *rest):
+        if survey.items[row].id in ("004.png", "005.png"):
+            raise OSError(5, "Input/output error")
+        return values(survey, row, *rest)
+
+    monkeypatch.setattr(inputs, "_values", flaky)
+    *_, last = (build(src, cache, rank=rank, world_size=2, wait=False) for rank in range(2))
+    assert (last.committed, [id for id, _ in last.rejected]) == (
+        True,
+        ["001-cut.png", "004.png", "005.png", "copy.png"],
+    )
+
+
+def test_a_builders_failure_is_every_builders_error_and_a_rerun_succeeds(src, cache, alone, monkeypatch):
+    began, failed = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(build, src, cache, after(lambda: began.set() or failed.wait(60)), rank=0, world_size=2)
+        began.wait(60)
+        with pytest.raises(EncoderError):
+            build(src, cache, after(lambda: 1 / 0), rank=1, world_size=2)
+        failed.set()
+        with pytest.raises(IncompleteCacheError, match=r"builder 1 of 2, on .*, failed .*ZeroDivisionError"):
+            waiting.result()
+    monkeypatch.setattr(team, "GRACE_SECONDS", 0)
+    assert build(src, cache, rank=0, world_size=2).snapshot == alone.snapshot
+
+
+def test_a_killed_builder_is_noticed_and_gc_waits_for_a_living_one(src, cache, caplog):
+    fill(src, 8)
+    code = """import sys, time, prebake
+stuck = prebake.encoders.Function("colour", lambda _: print(flush=True) or time.sleep(200))
+prebake.build(sys.argv[1], sys.argv[2], encoders=stuck)"""
+    command, env = [sys.executable, "-c", code, src, cache], os.environ | {"RANK": "1", "WORLD_SIZE": "2"}
+    caplog.set_level("INFO", "prebake")
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as other, ThreadPoolExecutor(2) as pool:
+        other.stdout.readline()
+        waiting = pool.submit(prebake.build, src, cache, encoders=colour(), rank=0, world_size=2)
+        while "waiting for builders 1" not in caplog.text and not waiting.done():
+            time.sleep(0.02)
+        collecting = pool.submit(collect, cache, unfinished=True)
+        time.sleep(1)
+        assert not waiting.done()
+        assert not collecting.done()
+        other.kill()
+        with pytest.raises(IncompleteCacheError, match=r"builder 1 of 2, on .*, has died"):
+            waiting.result()
+        assert collecting.result().freed_bytes > 0
+
+
+@pytest.mark.servers
+def test_under_torchrun(src, cache, tmp_path):
+    fill(src, 12)
+    launch = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 -m prebake"
+    command = [sys.executable, *launch.split(), "build", src, cache, "--pixels"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
+    assert result.returncode == 0, result.stderr
+    snapshot = json.loads(cli("build", src, tmp_path / "one", "--pixels", "--json").stdout)["snapshot"]
+    assert result.stdout.count(f"Snapshot {snapshot[:12]}") == result.stdout.count(" 6 entries encoded") == 2
+
+
+def test_the_command_says_that_a_share_is_done(src, cache):
+    fill(src, 4)
+    assert "share is done" in cli("build", src, cache, "--pixels", "--rank", 1, "--world-size", 2, "--no-wait").stdout
+    assert cli("build", src, cache, "--pixels", "--rank", 2, "--world-size", 2).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("array", "seat"), [((5, 4, 1, 7, 2), Seat(2, 4)), ((3, 3, 1, 3, 1), Seat(2, 3)), ((7, 2, 3, 7, 1), Seat(0, 1))]
+)
+def test_a_seat_in_a_slurm_array(monkeypatch, array, seat):
+    for name, value in zip(("ID", "COUNT", "MIN", "MAX", "STEP"), array, strict=True):
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+    assert (find_seat(None, None), find_seat(None, 1)) == (seat, Seat(0, 1))
+    with pytest.raises(InputError, match="needs a rank"):
+        find_seat(None, 9)

@@ -1,0 +1,173 @@
+"""Worker processes and Ray give what one process gives."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from support.files import assert_same, cli, fill, put, rows, shards
+from support.functions import colour, letters
+from support.layouts import SOURCES
+
+import prebake
+from prebake import IncompleteCacheError, InputError, encoders
+from prebake.builder.executors.chunks import packed
+from prebake.errors import EncoderError
+from prebake.sources.base import Scan
+from prebake.sources.detect import as_source
+
+RAY = pytest.param("ray", marks=[pytest.mark.servers, pytest.mark.filterwarnings("ignore::ResourceWarning")])
+
+
+@pytest.fixture(scope="module")
+def running_ray():
+    from prebake.builder.executors.ray_session import local_ray
+
+    with local_ray():
+        yield
+
+
+@pytest.fixture(params=["local", RAY])
+def two(request):
+    if request.param == "local":
+        return {"device": "cpu,cpu"}
+    request.getfixturevalue("running_ray")
+    return {"executor": "ray", "workers": 2, "device": "cpu"}
+
+
+def recorded(log, then=None):
+    """Notes each process and picture that it sees."""
+
+    def encode(image):
+        with open(log, "a") as file:
+            file.writelines(f"{os.getpid()} {int(each.sum())}\n" for each in image)
+        if then:
+            then()
+        return image.float().mean((2, 3))
+
+    return encoders.Function("colour", encode)
+
+
+def calls(log):
+    return [line.split() for line in log.read_text().splitlines()]
+
+
+def test_two_workers_give_what_one_process_gives(src, tmp_path, saved, two):
+    fill(src, 70, (32, 32))
+    put(src / "copy.png", 3, (32, 32), caption="photo 3\nanother")
+    put(src / "wide.png", 1, (64, 16), caption="wide")
+    (src / "cut.png").write_bytes((src / "000.png").read_bytes()[:900])
+    chosen = [encoders.Latents(saved / "vae", precision="fp32"), letters(), recorded(tmp_path / "log")]
+    options = {"encoders": chosen, "size": prebake.Buckets(32, 16), "flip": True, "val": 5}
+    spread = prebake.build(src, tmp_path / "two", **options, **two)
+    assert len(calls(tmp_path / "log")) == spread.encoded["colour"] == 142
+    assert str(os.getpid()) not in (pids := {pid for pid, _ in calls(tmp_path / "log")})
+    assert len(pids) == 2 or "executor" in two  # an actor that starts late may find nothing left
+    assert spread == prebake.build(src, tmp_path / "one", **options)
+    assert_same(rows(tmp_path / "two"), rows(tmp_path / "one"), atol=2e-3, rtol=2e-3)
+
+
+def test_a_failure_in_a_worker_is_the_builds_error(src, cache, two):
+    fill(src, 4)
+    with pytest.raises(EncoderError, match=r"broken failed on 00.\.png.*ZeroDivisionError"):
+        prebake.build(src, cache, encoders=encoders.Function("broken", lambda _: 1 / 0), **two)
+
+
+@pytest.mark.parametrize("executor", ["local", RAY])
+def test_a_killed_worker_costs_only_its_unsealed_shard(src, cache, tmp_path, executor, request):
+    fill(src, 24, (16, 16))
+    log, once = tmp_path / "log", tmp_path / "killed"
+
+    def die():
+        own = [pid for pid, *_ in map(str.split, log.read_text().splitlines()) if pid == str(os.getpid())]
+        time.sleep(0.05)
+        if len(own) >= 8 and not os.path.lexists(once):
+            os.symlink(log, once)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"encoders": recorded(log, die), "batch_size": 1, "shard_bytes": 200, "device": "cpu"}
+    if executor == "ray":
+        request.getfixturevalue("running_ray")
+        assert prebake.build(src, cache, executor="ray", workers=1, **options).encoded == {"colour": 24}
+    else:
+        with pytest.raises(EncoderError, match="worker on cpu ended with status -9"):
+            prebake.build(src, cache, workers=2, **options)
+        prebake.build(src, cache, **options)
+    assert once.exists()
+    assert 24 < len(calls(log)) <= 24 + (3 if executor == "ray" else 7)
+    prebake.build(src, tmp_path / "one", encoders=colour())
+    assert_same(rows(cache), rows(tmp_path / "one"))
+
+
+@pytest.mark.servers
+def test_the_command_starts_a_local_ray(src, tmp_path):
+    fill(src, 5)
+    command = [sys.executable, "-m", "prebake", "build", "src", "cache", "--pixels", "--executor", "ray", "--json"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240, check=False)
+    assert result.returncode == 0, result.stderr
+    assert (json.loads(result.stdout)["encoded"], len(rows(tmp_path / "cache"))) == ({"pixels": 5}, 5)
+
+
+def test_ctrl_c_makes_the_workers_seal_and_end(src, cache, tmp_path):
+    fill(src, 40, (16, 16))
+    log = tmp_path / "log"
+
+    def interrupt():
+        while not log.exists() or len(calls(log)) < 6:
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        prebake.build(src, cache, encoders=recorded(log, lambda: time.sleep(0.2)), workers=2, batch_size=1)
+    for pid in {pid for pid, _ in calls(log)}:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
+    with pytest.raises(IncompleteCacheError):
+        prebake.open(cache)
+    assert prebake.build(src, cache, encoders=colour()).reused["colour"] >= len(calls(log)) - 2
+
+
+@pytest.mark.parametrize("kind", [*SOURCES, "scenes"])
+def test_every_sources_inputs_can_be_sent(src, kind):
+    source = prebake.scenes.Scenes(2, width=8, height=8, processes=1) if kind == "scenes" else SOURCES[kind](src)
+    as_source(source)._scan(scan := Scan())
+    for given in scan.items[1].inputs.values():
+        ours, theirs = given.load(), pickle.loads(packed(given)).load()
+        assert ours == theirs if isinstance(ours, bytes) else ours.digest() == theirs.digest()
+
+
+def test_nothing_is_started_without_work_and_wrong_calls_are_explained(src, cache, monkeypatch):
+    fill(src, 2)
+    lock = threading.Lock()
+    locked = encoders.Function("colour", lambda image: lock and image)
+    with pytest.raises(InputError, match="cannot be sent to the workers"):
+        prebake.build(src, cache, encoders=locked, workers=2)
+    prebake.build(src, cache, encoders=locked, device="all")
+    monkeypatch.setattr(subprocess, "Popen", None)
+    for options in ({"workers": 2}, {"executor": "ray"}):
+        assert prebake.build(src, cache, encoders=locked, **options).committed
+    assert len(shards(cache)) == 1
+    for options, message in [
+        ({"device": "cpu,cuda:99"}, "'cuda:99' is not available"),
+        ({"device": ["cpu", "cpu"], "workers": 1}, "need one each"),
+        ({"executor": "ray", "device": "cuda:0"}, "Ray assigns the GPUs"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            prebake.build(src, cache, encoders=locked, **options)
+    assert cli("build", src, cache, "--executor", "spark").exit_code == 2
+
+
+@pytest.mark.cuda
+def test_a_worker_on_each_gpu(src, tmp_path, saved):
+    fill(src, 8)
+    options = {"encoders": encoders.Latents(saved / "vae", precision="fp32")}
+    prebake.build(src, tmp_path / "gpus", device="all", workers=max(2, torch.cuda.device_count()), **options)
+    prebake.build(src, tmp_path / "cpu", device="cpu", **options)
+    assert_same(rows(tmp_path / "gpus"), rows(tmp_path / "cpu"), atol=2e-2, rtol=2e-2)
