@@ -20,9 +20,11 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/encode.py
 	$(BIN)/python benchmarks/plan.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/cifar.py
 	$(BIN)/python benchmarks/scenes.py
 	$(BIN)/python benchmarks/geometry.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/verify.py
 	$(BIN)/python benchmarks/kills.py
 
@@ -35,6 +37,7 @@ gpu: .venv/ready
 	$(BIN)/python benchmarks/encode.py --device cuda
 	$(BIN)/python benchmarks/load.py --device cuda --no-peers
 	$(BIN)/python benchmarks/geometry.py --device cuda
+	$(BIN)/python benchmarks/training.py --device cuda
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -75,11 +75,15 @@ def bare(vae: Any, dtype: torch.dtype, count: int, size: int, device: str) -> Ca
     return partial(run, int(min(trials, key=lambda batch: trials[batch])), count)
 
 
+def stable_vae() -> Any:
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks).eval()
+
+
 def latents(work: Path, device: str, rounds: int) -> None:
     count, size = (32, 256) if device == "cpu" else (512, 512)
     paths = photographs(work / "ordinary", count, (1024, 768))
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    vae = AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks).eval().to(device)
+    vae = stable_vae().to(device)
     rivals = {"plain": plain(paths, lambda some: vae.encode(read(some, size, device)).latent_dist.parameters)}
     for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         rivals[name] = ours(paths, encoders.Latents(vae, precision=name), size, device)

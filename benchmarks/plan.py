@@ -5,11 +5,12 @@ import io
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
-from harness import interleave, memory, rate, ratio, scratch
+from harness import interleave, memory, rate, ratio, scratch, timed
 from PIL import Image
 
 import prebake
@@ -54,15 +55,18 @@ def writer_peak(source: Path) -> int:
     return memory("VmHWM")
 
 
-def main(items: int) -> None:
+def main(sizes: list[int]) -> None:
     with scratch() as work, ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-        source = lay_out(work / "many", items)
-        build(source)
-        assert sum(build(source).encoded.values()) == 0
-        seconds = interleave({"rebuild": lambda: build(source), "walk": lambda: walk_and_stat(source)}, 5)
-        print(f"{items:,} unchanged captioned files: {items / rate(items, seconds['rebuild']):.2f} s to rebuild,")
-        print(f"  {ratio(seconds['walk'], seconds['rebuild'])} times as long as a walk-and-stat")
-        print(f"  the planner's peak: {fresh.submit(planner_peak, source).result() / items:,.0f} bytes an item")
+        for items in sizes:
+            source = lay_out(work / f"many-{items}", items)
+            first = timed(partial(build, source))
+            rivals = {"rebuild": partial(build, source), "walk": partial(walk_and_stat, source)}
+            assert sum(build(source).encoded.values()) == 0
+            seconds = interleave(rivals, 3, warm=False)
+            rebuild, peak = items / rate(items, seconds["rebuild"]), fresh.submit(planner_peak, source).result()
+            print(f"{items:,} captioned files: {first:.0f} s to build, {rebuild:.1f} s to rebuild unchanged,")
+            print(f"  {ratio(seconds['walk'], seconds['rebuild'])} times as long as a walk-and-stat")
+            print(f"  the planner's peak: {peak / items:,.0f} bytes an item", flush=True)
         for rows in (400, 4000):
             peak = fresh.submit(writer_peak, lay_out(work / f"wide-{rows}", rows)).result()
             print(f"{rows:,} rows of 1 MiB: peak memory {peak >> 20} MiB")
@@ -70,5 +74,5 @@ def main(items: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--items", type=int, default=100_000)
+    parser.add_argument("--items", type=int, nargs="+", default=[100_000, 1_000_000])
     main(parser.parse_args().items)

@@ -150,7 +150,8 @@ def test_nothing_is_started_without_work_and_wrong_calls_are_explained(src, cach
     with pytest.raises(InputError, match="cannot be sent to the workers"):
         prebake.build(src, cache, encoders=locked, workers=2)
     prebake.build(src, cache, encoders=locked, device="all")
-    monkeypatch.setattr(subprocess, "Popen", None)
+    for starter in ("processes.start_python", "ray.session"):
+        monkeypatch.setattr(f"prebake.builder.executors.{starter}", None)
     for options in ({"workers": 2}, {"executor": "ray"}):
         assert prebake.build(src, cache, encoders=locked, **options).committed
     assert len(shards(cache)) == 1

@@ -16,7 +16,7 @@ import prebake
 from prebake.errors import StorageError
 from prebake.inspection.collect import collect
 from prebake.inspection.repair import verify
-from prebake.store import storage
+from prebake.store import local
 from prebake.store.local import LocalStorage
 
 
@@ -65,7 +65,7 @@ def failing(at, mode):
         real(path)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage, "open", lambda path, how: File(path, "x") if how == "xb" else io.FileIO(path), False)
+        patch.setattr(local, "open", lambda path, how: File(path, "x") if how == "xb" else io.FileIO(path), False)
         patch.setattr(LocalStorage, "spool", lambda _: Spool())
         for function in (fsync, replace, unlink):
             patch.setattr(os, function.__name__, function)

@@ -25,6 +25,14 @@ def vae(seed=0, **options):
     return seeded(lambda: AutoencoderKL(**config | {"scaling_factor": 0.7, "shift_factor": 0.1} | options), seed)
 
 
+def narrow_vae():
+    """Its posterior is as narrow as a trained one's, so that noise does not hide its mean."""
+    model = vae()
+    with torch.no_grad():
+        model.quant_conv.bias[model.config.latent_channels :] -= 12
+    return model
+
+
 def clip_tokenizer(length=24):
     from transformers import CLIPTokenizer
 

@@ -83,7 +83,10 @@ def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:
     sizes = {name: row_bytes(name) for name in scan.stored}
     batch = min(4 if scan.views else 1024, max(1, (4 << 20) // (sum(sizes.values()) or 1 << 17)))
     return [
-        supplied(name, Traits(role, views=bool(scan.views)), sizes[name], batch) for name, role in scan.stored.items()
+        supplied(
+            name, Traits(role, views=bool(scan.views) and name not in scan.viewless), sizes[name], batch, scan.imported
+        )
+        for name, role in scan.stored.items()
     ]
 
 

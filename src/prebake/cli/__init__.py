@@ -6,6 +6,7 @@ import typer
 
 import prebake
 from prebake.cli.build import build
+from prebake.cli.importing import import_
 from prebake.cli.info import info
 from prebake.cli.maintain import gc, report, verify
 from prebake.cli.scenes import scenes
@@ -18,8 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (build, scenes, info, verify, gc, report):
-    app.command()(command)
+for command in (build, scenes, import_, info, verify, gc, report):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _version(asked: bool) -> None:

@@ -65,6 +65,7 @@ def _column(column: dict[str, Any]) -> tuple[str, ...]:
         remarks.append(f"{'padded to' if padding['exact'] else 'up to'} {padding['length']} long")
         remarks += [f"with {padding['mask']}"] * bool(padding["mask"])
     remarks += ["dropout gives zeros"] * (column["unconditional"] == "zeros")
+    remarks += ["imported: its origin cannot be checked"] * bool(column["imported"])
     shape = " x ".join("*" if side is None else str(side) for side in column["shape"])
     return column["name"], column["dtype"], shape or "scalar", ", ".join(remarks)
 

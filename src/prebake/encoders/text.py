@@ -54,7 +54,7 @@ class Text(Encoder):
         length = self._length(tokens["limit"], facts["positions"])
         precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup)
         storage = text_storage(self.dtype, precision)
-        trimmed, skip = not facts["clip"], int(self.clip_skip or 0)
+        (trimmed, masked), skip = self._padding(facts), int(self.clip_skip or 0)
         if skip and not facts["clip"]:
             raise InputError(f"{self.name}: clip_skip is only for CLIP.")
         if skip and skip > facts["layers"]:
@@ -72,7 +72,7 @@ class Text(Encoder):
                 mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).to(setup.device)
                 result = _encoder_of(network)(
                     input_ids=ids.to(setup.device),
-                    attention_mask=mask.long() if facts["masked"] else None,
+                    attention_mask=mask.long() if masked else None,
                     **({"output_hidden_states": True} if skip else {}),
                 )
                 fields = {MAIN: result.last_hidden_state}
@@ -95,7 +95,8 @@ class Text(Encoder):
             self.name,
             "text",
             {**facts["identity"], "tokenizer": tokens["digest"], "precision": precision, "max_length": length}
-            | ({"clip_skip": skip} if skip else {}),
+            | ({"clip_skip": skip} if skip else {})
+            | ({"masked": masked} if masked != facts["masked"] else {}),
             (Read("caption", "caption"),),
             open,
             {
@@ -108,6 +109,10 @@ class Text(Encoder):
             model_bytes=facts["bytes"],
             origin=model.label,
         )
+
+    def _padding(self, facts: dict[str, Any]) -> tuple[bool, bool]:
+        """Whether entries are stored without their padding, and whether the model is given a mask."""
+        return not facts["clip"], facts["masked"]
 
     def _tokenizer(self, model: Model) -> Any:
         if self.tokenizer is not None:

@@ -97,14 +97,22 @@ def load_vae(folder: Path, variant: str | None) -> Any:
         return load_pretrained(getattr(diffusers, kind), folder, variant)
 
 
-def inspect_vae(vae: Any) -> dict[str, Any]:
+def _kind(vae: Any) -> str:
     kind = next((each.__name__ for each in type(vae).__mro__ if each.__name__ in RULES), None)
     if kind is None:
         raise _unsupported(type(vae).__name__)
+    return kind
+
+
+def rule_of(vae: Any) -> Rule:
+    return RULES[_kind(vae)](vae)
+
+
+def inspect_vae(vae: Any) -> dict[str, Any]:
     return {
-        "kind": kind,
+        "kind": _kind(vae),
         "identity": {"weights": weights_digest(vae), "config": config_digest(vae)},
-        "rule": vars(RULES[kind](vae)),
+        "rule": vars(rule_of(vae)),
         "plain": {"scale": [vae.config.get("scaling_factor")], "shift": [vae.config.get("shift_factor") or 0.0]},
         "tiled": bool(vae.use_tiling),
         "cutting": {name: value for name, value in sorted(vars(vae).items()) if _CUTTING.fullmatch(name)},

@@ -25,6 +25,7 @@ def describe(cache: PathLike) -> dict[str, Any]:
     for path in set(shard_paths(storage)) - sizes.keys():
         with suppress(FileNotFoundError):
             sizes[path] = storage.size(path)
+    tools = {record.name: record.identity.get("imported") for record in content.encoders}
     return {
         "format": FORMAT,
         "snapshot": snapshot.id,
@@ -33,7 +34,7 @@ def describe(cache: PathLike) -> dict[str, Any]:
         "captions": content.captions if content.captioned else 0,
         "recipe": content.recipe,
         "encoders": encoders,
-        "columns": [asdict(column) for column in content.columns],
+        "columns": [asdict(column) | {"imported": tools[column.encoder]} for column in content.columns],
         "buckets": [asdict(bucket) for bucket in content.buckets],
         "classes": content.classes,
         "metadata": content.metadata,

@@ -129,7 +129,7 @@ class Gatherer:
 
     def _zeroes(self, column: Column) -> bool:
         chosen = column.unconditional if self._unconditional == "auto" else self._unconditional
-        return column.varies in ("caption", "both") and chosen == "zeros"
+        return column.textual and chosen == "zeros"
 
     def _slots(self, column: Column, draws: Draws) -> Array:
         slots = self._rows.slots.slot(column.varies, draws.rows, draws.captions, draws.variants)

@@ -90,7 +90,7 @@ class Loader:
         if self._dropout:
             options.check_dropout(read_columns, unconditional)
         captioned = "caption" in names and any(each.content.captioned for each in cache._snapshots)
-        texts = any(column.varies in ("caption", "both") for column in read_columns)
+        texts = any(column.textual for column in read_columns)
         self._reports_dropped = bool(self._dropout or captioned or texts or "dropped" in (columns or ()))
         transforms = [transforms] if callable(transforms) else list(transforms)
         self._transforms = options.bind_transforms(transforms, read_columns, cache._content)

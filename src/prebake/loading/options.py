@@ -37,7 +37,7 @@ def block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:
 
 def check_dropout(columns: Sequence[Column], unconditional: str) -> None:
     for column in columns:
-        if column.varies in ("caption", "both") and column.unconditional is None and unconditional != "zeros":
+        if column.textual and column.unconditional is None and unconditional != "zeros":
             raise InputError(
                 f"{column.name} has no entry for the empty caption, so caption dropout cannot replace it. "
                 "Pass unconditional='zeros', or leave it out of columns."

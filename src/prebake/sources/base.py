@@ -113,6 +113,8 @@ class Scan:
     pixels_by_default: bool = False  # with no encoder named, store the pictures themselves
     stored: dict[str, str] = field(default_factory=dict)  # inputs to store as they are, and their roles
     views: tuple[int, ...] | None = None  # the shape of `color`, if all of `stored` have an axis of views first
+    viewless: set[str] = field(default_factory=set)  # the exceptions to that
+    imported: str = ""  # the tool that made `stored`, if it was another
     resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
 
     def note(self, text: str) -> None:

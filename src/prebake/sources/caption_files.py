@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from prebake.errors import InputError, NotFoundError, gist, listed
+from prebake.errors import InputError, NotFoundError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text
 from prebake.sources import fields
@@ -47,6 +47,17 @@ def read_text(path: Place, scan: Scan) -> str:
     if warning:
         scan.warnings.append((path.name, warning))
     return text
+
+
+def one_line_each(text: str, label: str, pictures: int) -> list[str]:
+    """Only a line feed ends a line: a caption may hold U+2028."""
+    lines = text.removesuffix("\n").split("\n")
+    while len(lines) > pictures and not lines[-1].strip():
+        lines.pop()
+    if len(lines) != pictures:
+        found = counted(len(lines), "line")
+        raise InputError(f"{label} has {found} for {counted(pictures, 'picture')}. Give one line for each.")
+    return lines
 
 
 def read_entries(path: Place, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:

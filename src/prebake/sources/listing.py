@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from prebake.errors import InputError, counted, listed
+from prebake.errors import InputError, listed
 from prebake.media import images, video
 from prebake.media.limits import Unusable
 from prebake.sources import fields
 from prebake.sources.base import File, Input, Item, Scan
-from prebake.sources.caption_files import DETECTED, Entry
+from prebake.sources.caption_files import DETECTED, Entry, one_line_each
 from prebake.sources.names import OUTSIDE, Names, natural_key, tidy
 from prebake.sources.places import Place, full_name, read_range
 from prebake.sources.sidecars import Sidecars
@@ -125,12 +125,7 @@ class Listing:
         return used
 
     def caption_by_line(self, text: str, label: str, order: str) -> None:
-        lines, plain = text.removesuffix("\n").split("\n"), sorted(self.items)
-        while len(lines) > len(plain) and not lines[-1].strip():
-            lines.pop()
-        if len(lines) != len(plain):
-            found = counted(len(lines), "line")
-            raise InputError(f"{label} has {found} for {counted(len(plain), 'picture')}. Give one line for each.")
+        lines, plain = one_line_each(text, label, len(self.items)), sorted(self.items)
         natural = sorted(plain, key=natural_key)
         ids, other = (natural, "string") if order == "natural" else (plain, "natural")
         if natural != plain:

@@ -124,7 +124,8 @@ def alone(storage: Storage) -> Iterator[None]:
     watcher, quiet = Watcher(storage, "builder"), False
     while True:
         with storage.lock(quiet):
-            if not watcher.sweep():
+            # The dead are left to be found by those who wait for them.
+            if all(seen.dead for seen in watcher.look().values()) and not watcher.sweep():
                 yield
                 return
         storage.announce_wait(quiet)

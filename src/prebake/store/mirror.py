@@ -69,7 +69,8 @@ class Mirror:
             Path(partial).touch()
         try:
             fetch(partial)
-            os.replace(partial, path)
+            with self._locked("room"):  # or a count that is under way could miss it under both names
+                os.replace(partial, path)
         finally:
             _remove(partial)
 

@@ -57,6 +57,11 @@ class Column:
     views: bool = False  # its first axis is a scene's views
 
     @property
+    def textual(self) -> bool:
+        """Whether caption dropout must replace it. Imported text has no captions to vary with."""
+        return self.varies in ("caption", "both") or self.role in ("text", "text_pooled")
+
+    @property
     def view_shape(self) -> list[int | None]:
         return self.shape[self.views :]
 

@@ -1,0 +1,1 @@
+"""A small normalising flow on dequantised pixels. docs/training.md describes it."""

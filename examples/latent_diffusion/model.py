@@ -1,0 +1,70 @@
+"""The denoiser and its losses."""
+
+import math
+from typing import Any
+
+import torch
+from diffusers import UNet2DConditionModel
+from torch import Tensor, nn
+from torch.nn import functional
+
+from prebake.transforms import Random
+
+Batch = dict[str, Any]
+
+
+def add_noise(batch: Batch, random: Random) -> Batch:
+    """A loader transform, so that the noise follows from a row's place in the epoch and resumes with it."""
+    return batch | {"s": random.normal().sigmoid(), "noise": random.normal(batch["latents"].shape[1:])}
+
+
+def low_pass_loss(error: Tensor, mask: Tensor) -> Tensor:
+    """For each row: the squared 7x7 box mean of (B, C, H, W) errors, averaged within the (B, H, W) mask."""
+    if mask.shape[-2:] != error.shape[-2:]:
+        mask = functional.adaptive_avg_pool2d(mask, (error.shape[-2], error.shape[-1]))
+    blurred = functional.avg_pool2d(functional.pad(error, (3, 3, 3, 3)), 7, stride=1)
+    return (blurred.square().mean(1) * mask).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1)
+
+
+def token_grid(tokens: int, like: Tensor) -> tuple[int, int]:
+    """The shape of that many patches that is nearest to the latents' own."""
+    grids = [(rows, tokens // rows) for rows in range(1, tokens + 1) if tokens % rows == 0]
+    return min(grids, key=lambda grid: abs(math.log(grid[0] / grid[1] * like.shape[-1] / like.shape[-2])))
+
+
+class Denoiser(nn.Module):
+    """With `feature_width`, its middle is also taught to predict the clean picture's features, as in REPA."""
+
+    def __init__(self, channels: int, text_width: int, width: int, feature_width: int = 0) -> None:
+        super().__init__()
+        self.unet = UNet2DConditionModel(
+            in_channels=channels,
+            out_channels=channels,
+            block_out_channels=(width, 2 * width),
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+            layers_per_block=1,
+            norm_num_groups=8,
+            attention_head_dim=4,
+            cross_attention_dim=text_width,
+        )
+        self.projector = None
+        if feature_width:
+            wide = 4 * width
+            self.projector = nn.Sequential(nn.Linear(2 * width, wide), nn.SiLU(), nn.Linear(wide, feature_width))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Each loss, for each row."""
+        clean, noise, s = batch["latents"].float(), batch["noise"], batch["s"].view(-1, 1, 1, 1)
+        noisy, middles = torch.lerp(clean, noise, s), []
+        with self.unet.mid_block.register_forward_hook(lambda _, __, output: middles.append(output)):
+            text, mask = batch["text"].float(), batch.get("text_mask")
+            prediction = self.unet(noisy, 1000 * batch["s"], text, encoder_attention_mask=mask).sample.float()
+        losses = {"flow": (prediction - (noise - clean)).square().mean((1, 2, 3))}
+        if "mask" in batch:
+            losses["low_pass"] = low_pass_loss(noisy - s * prediction - clean, batch["mask"].float())
+        if self.projector is not None:
+            features = batch["features"].float()
+            middle = functional.interpolate(middles[0], token_grid(features.shape[1], clean), mode="bilinear")
+            losses["align"] = 1 - torch.cosine_similarity(self.projector(middle.flatten(2).mT), features, 2).mean(1)
+        return losses

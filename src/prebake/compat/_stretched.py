@@ -1,0 +1,104 @@
+"""A folder as amoe reads it: its own pictures in sorted order, stretched to a square."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prebake.errors import InputError, counted, listed
+from prebake.media import images
+from prebake.media.colour import WHITE
+from prebake.media.limits import Unusable
+from prebake.media.masks import mask_cells, mask_shares
+from prebake.media.sizing import Placement
+from prebake.sources.base import File, Item, Scan, Source, derived_stamp
+from prebake.sources.caption_files import one_line_each, read_text
+from prebake.sources.fields import caption_tuple
+from prebake.sources.places import place_at
+from prebake.sources.walk import Tree, existing_folder, match_key
+from prebake.store.storage import PathLike
+from prebake.store.tensor import RawTensor
+
+
+@dataclass(slots=True)
+class _Square:
+    """A picture or, with a `stride`, a mask as cells of 0 and 1."""
+
+    file: File | None
+    size: int
+    stride: int = 0
+
+    @property
+    def stamp(self) -> bytes | None:
+        return derived_stamp(
+            self.file.stamp if self.file else None, "stretched", images.PREPROCESSING, self.size, self.stride
+        )
+
+    def load(self) -> RawTensor:
+        whole = [Placement((self.size, self.size), (self.size, self.size), 0, 0, False)]
+        if self.file and not self.stride:
+            return RawTensor.of(images.decode_picture(self.file.load(), whole, WHITE)[0].transpose(2, 0, 1))
+        shares = mask_shares(self.file.load()) if self.file else np.zeros((1, 1))
+        covered = (shares > shares.max() / 2).astype(np.float32)
+        return RawTensor.of((mask_cells(covered, whole, self.stride)[0] > 0).astype(np.float32))
+
+
+@dataclass(frozen=True)
+class Stretched(Source):
+    folder: PathLike
+    size: int
+    captions: Any
+    masks: PathLike | None
+    stride: int
+    held_out: int
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def check_count(self, count: int) -> None:
+        if 0 < count <= self.held_out:
+            found = counted(count, "usable picture")
+            raise InputError(f"{self} has {found}, so n_val={self.held_out} would leave none to train on. Lower it.")
+
+    def _scan(self, scan: Scan) -> None:
+        files = _pictures("image_dir", self.folder, scan)
+        self.check_count(len(files))
+        masks = {} if self.masks is None else dict(_pictures("blob_masks", self.masks, Scan()).values())
+        scan.stored = {} if self.masks is None else {"blob": "mask"}
+        try:
+            captions = [caption_tuple(each)[:1] for each in self._captions(files, scan)]
+        except Unusable as error:
+            raise InputError(f"captions: {error}.") from error
+        for (name, (stem, file)), texts in zip(files.items(), captions, strict=True):
+            scan.items.append(Item(name, {"image": _Square(file, self.size)}, texts))
+            if self.masks is not None:
+                scan.items[-1].inputs["blob"] = _Square(masks.get(stem), self.size, self.stride)
+
+    def _captions(self, files: dict[str, tuple[str, File]], scan: Scan) -> list[Any]:
+        if self.captions is None:
+            return [None] * len(files)
+        if isinstance(self.captions, list | tuple):
+            raise InputError(
+                "captions cannot be a list, whose order is unsure. Give a dict from stems, or a text file."
+            )
+        if not isinstance(self.captions, Mapping):
+            path = place_at("captions", self.captions)
+            return one_line_each(read_text(path, scan), path.name, len(files))
+        given = {match_key(str(key)): text for key, text in self.captions.items()}
+        keys = [match_key(name) if match_key(name) in given else stem for name, (stem, _) in files.items()]
+        if shared := [key for key, count in Counter(keys).items() if count > 1 and key in given]:
+            raise InputError(f"Several pictures have the stem {listed(shared)}. Key their captions by file name.")
+        unused, bare = sorted(given.keys() - set(keys)), [key for key in keys if key not in given]
+        if unused and bare:
+            raise InputError(f"captions has {listed(unused, 3)}, which match no picture, and lacks {listed(bare, 3)}.")
+        scan.warnings += [(key, "a caption without a picture") for key in unused]
+        return [given.get(key) for key in keys]
+
+
+def _pictures(what: str, folder: PathLike, scan: Scan) -> dict[str, tuple[str, File]]:
+    """Each one's stem and file, by name."""
+    tree = Tree(existing_folder(what, folder), scan)
+    found = {name: (stem, file) for stem, kind, name, file in tree if kind in images.EXTENSIONS and "/" not in name}
+    return dict(sorted(found.items()))

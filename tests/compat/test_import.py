@@ -1,0 +1,131 @@
+import json
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import safetensors.torch
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from support.files import assert_same, cli, python, tree
+from support.foreign import LAYOUTS, precompute
+
+import prebake
+from prebake import InputError, transforms
+from prebake.compat.importers import import_cache
+from prebake.compat.zeroverse import BevyZeroverseDataset
+
+
+def amoe(rows=5, **more):
+    shapes = {"lat": (4, 8, 8), "ehs": (7, 6), "blob": (8, 8)}
+    splits = (("", rows), ("val_", 2))
+    return {prefix + key: torch.rand(n, *shape) for key, shape in shapes.items() for prefix, n in splits} | more
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_amoe_file_with_validation_rows_and_masks(src, cache, zipped):
+    torch.save(content := amoe(12, blob_empty_count=0), src / "a.pt", _use_new_zipfile_serialization=zipped)
+    before = tree(src)
+    assert "14 rows (12 train, 2 val)" in cli("import", src / "a.pt", cache).stdout
+    for split, prefix in (("train", ""), ("val", "val_")):
+        found = prebake.open(cache, split).to_dict()
+        assert_same(
+            [found[name] for name in ("latents", "text", "mask")], [content[prefix + k] for k in ("lat", "ehs", "blob")]
+        )
+    assert tree(src) == before
+    assert cli("info", cache).stdout.count("imported: its origin cannot be checked") == 3
+    assert {each["imported"] for each in json.loads(cli("info", cache, "--json").stdout)["columns"]} == {"amoe"}
+    assert not any(import_cache(src / "a.pt", cache).encoded.values())
+
+
+def test_caption_dropout_never_passes_over_imported_text(src, cache):
+    torch.save({"lat": torch.ones(4, 1, 2, 2), "ehs": torch.ones(4, 3, 2)}, src / "a.pt")
+    import_cache(src / "a.pt", cache)
+    with pytest.raises(InputError, match="unconditional='zeros'"):
+        prebake.Loader(prebake.open(cache), 4, caption_dropout=0.1)
+    (batch,) = prebake.Loader(prebake.open(cache), 4, caption_dropout=1, unconditional="zeros")
+    assert (batch["text"].any(), batch["latents"].all(), batch["dropped"].all()) == (False, True, True)
+
+
+def test_what_is_no_cache_is_refused_and_nothing_in_it_runs(src, cache):
+    (trap := Trap()).path = src / "ran"
+    contents = {"is never loaded": amoe(x=trap), "not an amoe cache": [1], "same number of rows": amoe(val_ehs=None)}
+    for message, content in contents.items():
+        torch.save(content, src / "a.pt")
+        assert message in cli("import", src / "a.pt", cache).stderr
+    (src / "a.pt").write_bytes((src / "a.pt").read_bytes()[:900])
+    for path, message in ((src / "a.pt", "not a whole torch file"), (src, "holds neither"), (src / "b", "not exist")):
+        result = cli("import", path, cache)
+        assert (result.exit_code, message in result.stderr) == (1, True)
+    assert not trap.path.exists()
+    assert not cache.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_follow_the_file(src, cache):
+    torch.save({"lat": torch.rand(700, 4, 256, 256), "ehs": torch.rand(700, 2, 2)}, src / "a.pt")
+    code = """import re, sys
+from prebake.compat.importers import import_cache
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+before = peak()
+import_cache(*sys.argv[1:])
+print(peak() - before)"""
+    assert int(python(code, src / "a.pt", cache)) < (src / "a.pt").stat().st_size / 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_finetrainers_files_are_paired_by_number(src, cache, layout):
+    samples = precompute(src, layout, 13)
+    lost, empty = (src / LAYOUTS[layout].format(kind="latent", number=number) for number in (1, 3))
+    lost.unlink(), empty.write_bytes(b"")
+    report, kept = import_cache(src, cache), [each for at, each in enumerate(samples) if at not in (1, 3)]
+    assert sorted(why[-12:] for _, why in report.rejected) == ["it is empty)", "f its number"][::-1]
+    assert LAYOUTS[layout].format(kind="condition", number=1) in dict(report.rejected)
+    found = prebake.open(cache).to_dict()
+    posterior = DiagonalGaussianDistribution(torch.cat([each["latents"] for each in kept]).float())
+    assert_same([found["latents"].float(), found["latents_std"]], [posterior.mean, posterior.std])
+    assert_same(found["text"], torch.cat([each["text"] for each in kept]))
+    assert found["text_pooled"][:, 0].tolist() == [0, 2, *range(4, 13)]
+    assert (found["text_mask"].sum(1).tolist(), found["vae_latents_mean"][5].tolist()) == ([3] * 11, [0, 1, 2, 3])
+    assert prebake.open(cache).table["height"].to_pylist() == [each["height"] for each in kept]
+    assert "VAE's own values" in dict(report.warnings)["latents"]
+    (batch,) = prebake.Loader(prebake.open(cache), 11, transforms=[transforms.SamplePosterior()])
+    assert "latents_std" not in batch
+
+
+def test_texts_of_several_lengths_and_cogvideox_latents(src, cache):
+    samples = precompute(src, "0.2.0", 3, lambda number: 4 + number, (13, 32, 2, 2))
+    import_cache(src, cache)
+    found = prebake.open(cache).to_dict()
+    assert (found["text_mask"].sum(1).tolist(), found["attention_mask"].sum(1).tolist()) == ([4, 5, 6], [3] * 3)
+    assert_same(found["latents"][2], samples[2]["latents"][0, :, :16].transpose(0, 1))
+
+
+@pytest.mark.parametrize("layout", ["by sample", "stacked", "lz4", "zstd"])
+def test_zeroverse_chunks_in_numeric_order_with_our_poses(src, cache, tmp_path, layout):
+    dataset = BevyZeroverseDataset(False, True, 2, 12, 8, 13)
+    samples = [dataset[at] for at in range(13)]
+    for number, some in ((2, samples[:12]), (10, samples[12:])):
+        flat = {name: torch.stack([each[name] for each in some]) for name in some[0]}
+        if layout == "by sample":
+            flat = {f"{at}_{name}": each.clone() for name, stack in flat.items() for at, each in enumerate(stack)}
+        codec = layout if layout in ("lz4", "zstd") else None
+        with pa.output_stream(src / f"{number}.safetensors{'.' + codec if codec else ''}", compression=codec) as file:
+            file.write(safetensors.torch.save(flat))
+    (src / "11.safetensors").write_bytes(b"cut")
+    report, true = import_cache(src, cache), list(prebake.scenes.Scenes(13, views=2, width=12, height=8))
+    assert ([id for id, _ in report.rejected], sorted(dict(report.warnings))) == (
+        ["11.safetensors"],
+        ["depth", "normal"],
+    )
+    found = prebake.open(cache).to_dict()
+    for name in ("color", "world_from_view", "view_from_world", "fovy", "intrinsics"):
+        assert_same(found[name], torch.stack([each[name] for each in true]), atol=1e-4, rtol=0)
+    steps = [transforms.RandomWorldRotation(), transforms.SampleViews(1)]
+    assert next(iter(prebake.Loader(prebake.open(cache), 3, transforms=steps)))["depth"].shape == (3, 1, 3, 8, 12)
+    assert cli("report", cache, "-o", tmp_path / "page.html").exit_code == 0
