@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench bench-load gpu
+.PHONY: demo test lint reference bench bench-load gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py demo
@@ -16,6 +16,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/ready
+	$(BIN)/python tests/support/interface.py
 
 bench: .venv/ready
 	$(BIN)/python benchmarks/encode.py

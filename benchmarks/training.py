@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from examples.latent_diffusion import train
 from examples.latent_diffusion.model import Denoiser
 
-SIZE, STEPS = 256, 4
+SIZE, STEPS = 256, {"cache": 12, "live": 1}  # in a round
 
 
 @torch.no_grad()
@@ -51,7 +51,7 @@ def main(device: str) -> None:
     with scratch() as work:
         args = train.parse(["", "", "--align", "0.5"])
         paths, tokenizer = (
-            photographs(work / "photos", 64, (640, 480)),
+            photographs(work / "photos", 32, (640, 480)),
             transformers.AutoTokenizer.from_pretrained("google-t5/t5-small"),
         )
         dtype = torch.bfloat16 if has_native_bf16(torch.device(device)) else torch.float32
@@ -80,10 +80,12 @@ def main(device: str) -> None:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
 
-        seconds = interleave({name: partial(run, name, STEPS) for name in feeds}, 6)
+        rounds = interleave({name: partial(run, name, STEPS[name]) for name in feeds}, 5)
+        seconds = {name: [each / STEPS[name] for each in rounds[name]] for name in feeds}
         print(f"batch {args.batch_size} at {SIZE}, encoders in {dtype}; building {len(paths)} rows took {built:.0f} s")
         for name, each in seconds.items():
-            print(f"{name}: {rate(STEPS, each):.2f} steps a second, {sum(waits[name][STEPS:]) / sum(each):.2%} waiting")
+            waiting = sum(waits[name][STEPS[name] :]) / sum(rounds[name])
+            print(f"{name}: {rate(1, each):.2f} steps a second, {waiting:.2%} of the time waiting for data")
         print(f"the cache is {ratio(seconds['cache'], seconds['live'])} times as fast")
 
 

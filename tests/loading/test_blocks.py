@@ -27,14 +27,14 @@ def test_every_row_comes_once_and_blocks_are_drawn_from_all_over_and_change_by_e
     epochs = [np.concatenate(order(loader)) for _ in range(2)]
     for rows in epochs:
         assert sorted(rows) == list(range(1000))
-        assert abs(np.corrcoef(rows, np.arange(1000))[0, 1]) < 0.15
-        assert len(set(rows[:100] // 100)) >= 9
-    assert len(set(epochs[0][:100]) & set(epochs[1][:100])) < 30
+        assert abs(np.corrcoef(rows, np.arange(1000))[0, 1]) < 0.25
+        assert len(set(rows[:100] // 100)) >= 7
+    assert len(set(epochs[0][:100]) & set(epochs[1][:100])) < 35
 
 
 def test_a_block_is_a_few_runs_of_neighbours(cache):
     rows = np.concatenate(order(Loader(numbered(cache, 4000), 50, shuffle="blocks", block_bytes=400_000)))
-    assert (np.diff(np.sort(rows[:950])) > 1).sum() < 130 < (np.diff(rows[:950]) != 1).sum()
+    assert (np.diff(np.sort(rows[:950])) > 1).sum() < 70 < (np.diff(rows[:950]) != 1).sum()
 
 
 def test_it_resumes_at_another_world_size_and_after_gc(cache):

@@ -7,13 +7,13 @@ import threading
 import pyarrow.compute as pc
 import pytest
 import torch
-from support.files import assert_same, python, shards
+from support.files import assert_same, put, python, shards
 from support.functions import letters
 from torch.utils.data import DataLoader
 
 import prebake
 from prebake import InputError, Loader, sources, transforms
-from prebake.store import access, readers
+from prebake.store import access, parts, readers
 
 WAYS = [{"read": "mmap"}, {"read": "pread"}, {"preload": True}, {"prefetch": 0, "checksums": False}]
 ways = pytest.mark.parametrize("way", WAYS, ids=str)
@@ -186,3 +186,14 @@ def test_cuda_batches_equal_the_cpus(rich, way):
     found = drawn(rich, device="cuda", transforms=steps, **way)
     assert all(value.is_cuda for value in found[0].values() if isinstance(value, torch.Tensor))
     assert_same(found, drawn(rich, transforms=steps), check_device=False)
+
+
+def test_a_large_table_is_read_in_place_and_gives_the_same(src, cache, monkeypatch):
+    monkeypatch.setattr(parts, "PART_ROWS", 4)
+    for number in range(24):
+        put(src / f"{number % 2}/{number}.png", number, (40 + number, 32))
+    prebake.build(src, cache, encoders=prebake.encoders.Pixels(), size=16, crops=3)
+    assert len(list(cache.glob("snapshots/parts/*"))) > 4
+    joined = list(prebake.Loader(prebake.open(cache), 5))
+    monkeypatch.setattr(parts, "_FEW_ROWS", 0)
+    assert_same(list(prebake.Loader(prebake.open(cache), 5)), joined)

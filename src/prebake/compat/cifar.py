@@ -38,6 +38,8 @@ _Batch = TypeVar("_Batch")
 
 @dataclass(frozen=True)
 class DatasetSpec:
+    """The shape of a data set's pictures."""
+
     image_size: int
     in_channels: int
 

@@ -13,7 +13,8 @@ from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import DTYPES, Array
 
 LARGEST_BLOCK = 4 << 30
-_RUNS = 64  # of neighbouring rows, from all over a cache, make a block
+_RUNS = 16, 64  # the fewest and the most runs of neighbouring rows, from all over a cache, that make a block
+_RUN_BYTES = 4 << 20  # below which a request costs more than its bytes
 _SMALLEST_ROW = 1 << 11  # bounds the rows of a block, which are listed in memory
 
 
@@ -41,7 +42,8 @@ class Blocks:
         least = _SMALLEST_ROW * block_bytes / LARGEST_BLOCK
         sizes = [len(part) * max(row_bytes(each.content), least) for part, each in zip(parts, snapshots, strict=True)]
         count = max(1, min(math.ceil(sum(sizes) / block_bytes), len(rows)))
-        runs = [min(count * _RUNS, len(part)) for part in parts]
+        each = min(max(block_bytes // _RUN_BYTES, _RUNS[0]), _RUNS[1])
+        runs = [min(count * each, len(part)) for part in parts]
         return cls(count, [part[np.arange(n) * len(part) // n] for part, n in zip(parts, runs, strict=True) if n])
 
     def deal(self, groups: Sequence[Array], seed: int, epoch: int) -> list[Array]:

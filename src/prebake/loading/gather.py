@@ -158,7 +158,7 @@ class Gatherer:
         return lambda draws: self._rows.take(f"meta:{name}", draws.rows)
 
     def _numbers(self, name: str, draws: Draws) -> torch.Tensor:
-        values = self._rows.numbers(name).take(draws.rows, axis=0)
+        values = self._rows.pick(name, draws.rows)
         # float64 becomes float32, as it does in torch.tensor.
         return torch.from_numpy(values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64)))
 
@@ -187,8 +187,9 @@ class Gatherer:
         return texts
 
     def _corners(self, draws: Draws) -> torch.Tensor:
-        corners = self._rows.numbers("crop_top_left").reshape(len(self._rows), -1, 2)
-        return torch.from_numpy(corners[draws.rows, 0 if draws.variants is None else draws.variants].astype(np.int64))
+        corners = self._rows.pick("crop_top_left", draws.rows).reshape(len(draws.rows), -1, 2)
+        chosen = corners[:, 0] if draws.variants is None else corners[np.arange(len(corners)), draws.variants]
+        return torch.from_numpy(chosen.astype(np.int64))
 
     def _targets(self, draws: Draws) -> torch.Tensor:
         size = self._content.buckets[self._rows.numbers("bucket")[draws.rows[0]]].size

@@ -3,8 +3,9 @@
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -88,12 +89,12 @@ class Mirror:
             for _, each, path in copies:
                 if used > goal and self._evict(path):
                     used -= each
-        ledger.write_text(str(used + size))
+        # In place: ext4 flushes a file that is emptied and written again.
+        with open(os.open(ledger, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+            file.write(f"{used + size:20}")
 
     def _evict(self, path: str) -> bool:
-        import filelock
-
-        with suppress(filelock.Timeout), filelock.FileLock(self._lock_path(os.path.basename(path)[:2]), timeout=0):
+        with suppress(BlockingIOError), self._locked(os.path.basename(path)[:2], wait=False):
             return _remove(path)
         return False
 
@@ -105,25 +106,43 @@ class Mirror:
                         state = entry.stat()
                         yield state.st_mtime_ns, int(found[1] or state.st_size), entry.path
 
-    def _lock_path(self, name: str) -> str:
-        return os.path.join(self.folder, "locks", name)
-
     @contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
+    def _locked(self, name: str, wait: bool = True) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                if not os.path.isdir(folder := os.path.join(self.folder, "locks")):
+                    os.makedirs(folder, exist_ok=True)
+                stack.enter_context(_file_lock(os.path.join(folder, name), wait))
+            except BlockingIOError:
+                raise
+            except OSError as error:
+                raise StorageError(
+                    f"{self.folder} cannot hold the local copies ({error.strerror}). Give another local_cache."
+                ) from error
+            yield
+
+
+@contextmanager
+def _file_lock(path: str, wait: bool) -> Iterator[None]:
+    """filelock waits by polling, in which sixteen fetching threads would spend most of their time."""
+    if sys.platform == "win32":
         import filelock
 
-        lock = filelock.FileLock(self._lock_path(name))
         try:
-            os.makedirs(os.path.dirname(lock.lock_file), exist_ok=True)
-            lock.acquire(poll_interval=0.002)
-        except OSError as error:
-            raise StorageError(
-                f"{self.folder} cannot hold the local copies ({error.strerror}). Give another local_cache."
-            ) from error
-        try:
+            held = filelock.FileLock(path).acquire(poll_interval=0.01, blocking=wait)
+        except filelock.Timeout as error:
+            raise BlockingIOError from error
+        with held:
             yield
-        finally:
-            lock.release()
+    else:
+        import fcntl
+
+        with open(path, "ab", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough once the process has forked
 
 
 def _remove(path: str) -> bool:

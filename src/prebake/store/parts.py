@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from prebake._threads import ahead
 from prebake.store.checks import check_rows
 from prebake.store.documents import parsing
 from prebake.store.schema import SPLITS, Content, Part
@@ -18,6 +19,7 @@ from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
 
 PART_ROWS = 1 << 16  # on average
+_FEW_ROWS = 1 << 20
 
 
 def part_path(digest: str) -> str:
@@ -91,6 +93,7 @@ class Rows:
         self._starts = np.cumsum([0, *(sum(part.splits) for part in content.parts)])
         self._parts: dict[int, Any] = {}
         self._numbers: dict[str, Array] = {}
+        self._views: dict[str, list[Array]] = {}
 
     def _check_size(self, part: Part) -> None:
         with parsing(self._storage, part_path(part.digest)):
@@ -116,17 +119,35 @@ class Rows:
 
     def _load(self, numbers: Iterable[int]) -> None:
         if absent := [number for number in numbers if number not in self._parts]:
-            list(self._storage.each(self.part, absent))
+            threaded = self._storage.root and len(absent) > 2  # checking a part is mostly hashing
+            list(ahead(self.part, absent, 8) if threaded else self._storage.each(self.part, absent))
 
     def numbers(self, name: str) -> Array:
         """A whole numeric column; lists of fixed length become a second axis."""
         if name not in self._numbers:
-            column = self.table()[name]
-            if pa.types.is_fixed_size_list(column.type):
-                self._numbers[name] = pc.list_flatten(column).to_numpy().reshape(len(self), -1)
-            else:
-                self._numbers[name] = column.to_numpy()
+            pieces = self._pieces(name)
+            # Every rank holds its own copy of this one.
+            narrow = np.min_scalar_type(-len(self._content.buckets) - 1) if name == "bucket" else None
+            self._numbers[name] = np.concatenate(pieces, dtype=narrow)
         return self._numbers[name]
+
+    def pick(self, name: str, rows: Array) -> Array:
+        """`numbers(name)[rows]`. A large table is read where it is mapped, so that ranks share it."""
+        if len(self) <= _FEW_ROWS or not len(rows):
+            return self.numbers(name).take(rows, axis=0)
+        pieces, homes = self._pieces(name), np.searchsorted(self._starts, rows, "right") - 1
+        places = zip(homes.tolist(), (rows - self._starts[homes]).tolist(), strict=True)
+        return np.array([pieces[home][row] for home, row in places])
+
+    def _pieces(self, name: str) -> list[Array]:
+        if name not in self._views:
+            self._views[name] = [
+                chunk.flatten().to_numpy().reshape(len(chunk), -1)
+                if pa.types.is_fixed_size_list(chunk.type)
+                else chunk.to_numpy(zero_copy_only=False)
+                for chunk in self.table()[name].chunks
+            ]
+        return self._views[name]
 
     def take(self, name: str, rows: Array, elements: Array | None = None) -> list[Any]:
         """Python values of some rows or, given `elements`, that element of each row's list."""
