@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -10,7 +11,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
-from harness import interleave, memory, rate, ratio, scratch, timed
+from harness import interleave, memory, rate, ratio, scratch
 from PIL import Image
 
 import prebake
@@ -43,7 +44,7 @@ def walk_and_stat(source: Path) -> None:
 
 
 def planner_peak(source: Path) -> int:
-    build(lay_out(source.with_name(f"{source.name}-warm-up"), 10))
+    build(lay_out(Path(tempfile.mkdtemp(dir=source.parent)), 10))
     before = memory("VmRSS")
     build(source)
     return memory("VmHWM") - before
@@ -55,16 +56,16 @@ def writer_peak(source: Path) -> int:
     return memory("VmHWM")
 
 
-def main(sizes: list[int]) -> None:
+def main(sizes: list[int], keep: Path | None) -> None:
     with scratch() as work, ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
         for items in sizes:
-            source = lay_out(work / f"many-{items}", items)
-            first = timed(partial(build, source))
+            source = (keep or work) / f"many-{items}"
+            build(source if source.exists() else lay_out(source, items))
             rivals = {"rebuild": partial(build, source), "walk": partial(walk_and_stat, source)}
             assert sum(build(source).encoded.values()) == 0
             seconds = interleave(rivals, 3, warm=False)
             rebuild, peak = items / rate(items, seconds["rebuild"]), fresh.submit(planner_peak, source).result()
-            print(f"{items:,} captioned files: {first:.0f} s to build, {rebuild:.1f} s to rebuild unchanged,")
+            print(f"{items:,} captioned files: {rebuild:.1f} s to rebuild unchanged,")
             print(f"  {ratio(seconds['walk'], seconds['rebuild'])} times as long as a walk-and-stat")
             print(f"  the planner's peak: {peak / items:,.0f} bytes an item", flush=True)
         for rows in (400, 4000):
@@ -75,4 +76,6 @@ def main(sizes: list[int]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, nargs="+", default=[100_000, 1_000_000])
-    main(parser.parse_args().items)
+    parser.add_argument("--keep", type=Path, help="keep the files and their cache here, and use them again")
+    arguments = parser.parse_args()
+    main(arguments.items, arguments.keep)

@@ -23,7 +23,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=32, help="for each process")
     parser.add_argument("--rate", type=float, default=2e-3, help="of learning, at the start")
     parser.add_argument("--seed", type=int, default=0, help="of the weights, the order and the noise")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.every < 1 or args.steps < 1 or args.root.is_file():
+        parser.error("--every and --steps must be 1 or more, and ROOT a folder")
+    return args
 
 
 @torch.no_grad()
@@ -42,6 +45,8 @@ def main(argv: list[str] | None = None) -> list[float]:
         cache = args.root / "prebake-cifar"
         prebake.build(prebake.sources.Cifar(args.root, download=args.download), cache, device="cpu")
     split = "test" if "test" in prebake.open(cache, None).table["split"].to_pylist() else "val"
+    if any(side % 2 for side in prebake.open(cache)[0].get("pixels", torch.empty(0)).shape[1:]):
+        raise prebake.InputError(f"{cache} has pictures of odd sides. Build it with an even --size.")
     shared = {"columns": ["pixels"], "device": accelerator.device, "seed": args.seed}
     noise = transforms.Dequantize()
     loader = prebake.Loader(prebake.open(cache), args.batch_size, transforms=[transforms.RandomFlip(), noise], **shared)

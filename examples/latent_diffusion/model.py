@@ -27,9 +27,11 @@ def low_pass_loss(error: Tensor, mask: Tensor) -> Tensor:
 
 
 def token_grid(tokens: int, like: Tensor) -> tuple[int, int]:
-    """The shape of that many patches that is nearest to the latents' own."""
+    """The grid of that many patches that has the latents' shape. If none has, the model took a square."""
     grids = [(rows, tokens // rows) for rows in range(1, tokens + 1) if tokens % rows == 0]
-    return min(grids, key=lambda grid: abs(math.log(grid[0] / grid[1] * like.shape[-1] / like.shape[-2])))
+    gaps = {grid: abs(math.log(grid[0] / grid[1] * like.shape[-1] / like.shape[-2])) for grid in grids}
+    best, side = min(gaps, key=lambda grid: gaps[grid]), math.isqrt(tokens)
+    return (side, side) if gaps[best] > 0.15 and side * side == tokens else best
 
 
 class Denoiser(nn.Module):

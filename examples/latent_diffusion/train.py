@@ -28,7 +28,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--low-pass", type=float, default=1.0, help="the weight of the masked low-pass loss")
     parser.add_argument("--align", type=float, default=0.0, help="the weight of the loss on cached features")
     parser.add_argument("--seed", type=int, default=0, help="of the weights, the order and the noise")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.every < 1 or args.width < 8 or args.width % 8 or args.out.is_file():
+        parser.error("--every must be 1 or more, --width a multiple of 8, and OUT a folder")
+    return args
 
 
 def make_loader(cache: prebake.Cache, args: argparse.Namespace, **options: Any) -> prebake.Loader:
@@ -71,10 +74,11 @@ def main(argv: list[str] | None = None) -> list[float]:
         if "val" in every_row.table["split"].unique().to_pylist()
         else None
     )
-    # Imported text has no empty caption to drop to.
-    unconditional = "auto" if any(cache[0]["caption"]) else "zeros"
-    options = {"caption_dropout": args.caption_dropout, "unconditional": unconditional}
-    loader = make_loader(cache, args, device=accelerator.device, **options)
+    options = {"caption_dropout": args.caption_dropout, "device": accelerator.device}
+    try:
+        loader = make_loader(cache, args, **options)
+    except prebake.InputError:  # imported text has no empty caption to drop to
+        loader = make_loader(cache, args, unconditional="zeros", **options)
     checker = make_loader(held_out or cache.select(slice(64)), args, device=accelerator.device, shuffle=False)
 
     torch.manual_seed(args.seed)
@@ -86,9 +90,13 @@ def main(argv: list[str] | None = None) -> list[float]:
     )
     model, optimizer = accelerator.prepare(network, torch.optim.AdamW(network.parameters(), args.rate))
     parts = {"model": network, "optimizer": optimizer, "loader": loader}
+    shape = {"width": args.width, "align": bool(args.align)}
     if saved:
+        if saved["shape"] != shape:
+            raise prebake.InputError(f"{path} is of a model with {saved['shape']}, not {shape}. Give another OUT.")
         for name, part in parts.items():
             part.load_state_dict(saved[name])
+        optimizer.param_groups[0]["lr"] = args.rate
 
     done, history = saved["step"] if saved else 0, [validate(model, checker, accelerator)]
     label = "validation loss" if held_out else "loss on the first training rows"
@@ -103,7 +111,8 @@ def main(argv: list[str] | None = None) -> list[float]:
             accelerator.print(f"step {step}: {label} {history[-1]:.4f}")
             if accelerator.is_main_process:
                 args.out.mkdir(parents=True, exist_ok=True)
-                torch.save({"step": step} | {name: part.state_dict() for name, part in parts.items()}, f"{path}.new")
+                states = {name: part.state_dict() for name, part in parts.items()}
+                torch.save({"step": step, "shape": shape, **states}, f"{path}.new")
                 os.replace(f"{path}.new", path)
     accelerator.end_training()
     return history

@@ -36,6 +36,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = arguments()
     args = parser.parse_args(argv)
     cache, pixels = args.out / "cache", [prebake.encoders.Pixels()]
+    args.val = args.val if args.val < 1 else round(args.val)
     try:
         config = Config(**{each.name: getattr(args, each.name) for each in fields(Config)})
         prebake.build(args.photos, cache, encoders=pixels, size=2 * args.size, flip=True, val=args.val, seed=args.seed)

@@ -59,7 +59,9 @@ class Config:
     gate_at: float = 0.5
 
     def __post_init__(self) -> None:
-        counts = "patch levels eyes width memory_width heads inner_steps trajectory_tokens repeats repeat_chunk"
+        counts = (
+            "patch levels subsamples eyes width memory_width heads inner_steps trajectory_tokens repeats repeat_chunk"
+        )
         rules = {f"{name} must be at least 1": getattr(self, name) >= 1 for name in counts.split()}
         rules |= {
             "policy_updates must be at least 1": self.policy_updates >= 1,
@@ -67,6 +69,8 @@ class Config:
             "backprop_steps and truncate cannot be negative": min(self.backprop_steps, self.truncate) >= 0,
             "set backprop_steps or truncate, not both": not (self.backprop_steps and self.truncate),
             "group must be 0, or 2 or more: a lone rollout has no advantage": self.group == 0 or self.group >= 2,
+            "dropout must be from 0 to 1, and mask_ratio above 0": 0 <= self.dropout < 1 and self.mask_ratio > 0,
+            "a quantile's gate_at must be from 0 to 1": self.gate != "quantile" or 0 <= self.gate_at <= 1,
             "noise must be above 0": self.noise > 0,
             "cross_view needs 2 or more eyes": self.eyes > 1 or not self.cross_view,
             "the polar embedding needs a width of 24 or more": self.width >= 24 or self.location != "polar",

@@ -49,6 +49,12 @@ def test_builders_that_run_one_after_another_give_one_builders_cache(src, cache,
     assert not list((cache / "tmp").iterdir())
 
 
+def test_a_file_that_comes_between_two_builders_plans_is_committed(src, cache, tmp_path, alone):
+    assert not build(src, cache, rank=0, world_size=2, wait=False).committed
+    put(src / "0-first.png", 99, (16, 16))
+    assert build(src, cache, rank=1, world_size=2, wait=False).snapshot == build(src, tmp_path / "one").snapshot
+
+
 def test_a_waiting_builder_does_the_share_of_one_that_has_not_come(src, cache, alone, monkeypatch):
     monkeypatch.setattr(team, "GRACE_SECONDS", 0.1)
     first, second = (build(src, cache, rank=rank, world_size=3) for rank in range(2))

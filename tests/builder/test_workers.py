@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from support import models
 from support.files import assert_same, cli, fill, put, rows, shards
 from support.functions import colour, letters
 from support.layouts import SOURCES
@@ -112,6 +113,22 @@ def test_the_command_starts_a_local_ray(src, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240, check=False)
     assert result.returncode == 0, result.stderr
     assert (json.loads(result.stdout)["encoded"], len(rows(tmp_path / "cache"))) == ({"pixels": 5}, 5)
+
+
+def test_a_loaded_model_gives_its_hidden_states_in_a_worker_that_ignores_sigterm(src, tmp_path):
+    fill(src, 2)
+    deaf = recorded(tmp_path / "log", lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
+    prebake.build(
+        src, tmp_path / "two", encoders=[encoders.Features(models.vision("dinov2"), layer=-2), deaf], workers=2
+    )
+    prebake.build(src, tmp_path / "one", encoders=[encoders.Features(models.vision("dinov2"), layer=-2), colour()])
+    assert_same(rows(tmp_path / "two"), rows(tmp_path / "one"), atol=2e-3, rtol=2e-3)
+
+
+def test_workers_that_cannot_see_the_cache_say_so(src, tmp_path):
+    fill(src, 1)
+    with pytest.raises(InputError, match="a worker cannot see it"):
+        prebake.build(src, f"memory://{tmp_path.name}", encoders=colour(), workers=2)
 
 
 def test_ctrl_c_makes_the_workers_seal_and_end(src, cache, tmp_path):

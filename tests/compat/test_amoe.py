@@ -135,6 +135,13 @@ def test_exif_rotation_is_applied(src, pipe):
     assert standardised(pipe, run(src, pipe)["lat"], [noise(0, (64, 40))]).std() < 1.3
 
 
+def test_a_mask_drawn_on_the_stored_pixels_turns_with_its_picture(src, pipe, tmp_path):
+    exif, mask = Image.Exif(), np.zeros((40, 64), np.uint8)
+    exif[0x0112], mask[:, :32] = 6, 255
+    put(src / "a.png", 0, (64, 40), exif=exif), put(tmp_path / "masks/a.png", mask)
+    assert run(src, pipe, blob_masks=tmp_path / "masks")["blob"][0].tolist() == [[1] * 4] * 2 + [[0] * 4] * 2
+
+
 def test_with_cache_dir_only_changes_are_encoded(src, pipe, cache, caplog):
     fill(src, 3)
     first = run(src, pipe, cache_dir=cache)

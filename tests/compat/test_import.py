@@ -68,7 +68,7 @@ def test_what_is_no_cache_is_refused_and_nothing_in_it_runs(src, cache):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_follow_the_file(src, cache):
-    torch.save({"lat": torch.rand(700, 4, 256, 256), "ehs": torch.rand(700, 2, 2)}, src / "a.pt")
+    torch.save({"lat": torch.rand(180, 4, 512, 512), "ehs": torch.rand(180, 2, 2)}, src / "a.pt")
     code = """import re, sys
 from prebake.compat.importers import import_cache
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
@@ -98,12 +98,48 @@ def test_finetrainers_files_are_paired_by_number(src, cache, layout):
     assert "latents_std" not in batch
 
 
-def test_texts_of_several_lengths_and_cogvideox_latents(src, cache):
-    samples = precompute(src, "0.2.0", 3, lambda number: 4 + number, (13, 32, 2, 2))
+def edit(path, **changes):
+    content = torch.load(path, weights_only=True) | changes
+    torch.save({key: value for key, value in content.items() if value is not None}, path)
+
+
+def test_texts_of_several_lengths(src, cache):
+    precompute(src, "0.2.0", 3, lambda number: 4 + number)
     import_cache(src, cache)
     found = prebake.open(cache).to_dict()
     assert (found["text_mask"].sum(1).tolist(), found["attention_mask"].sum(1).tolist()) == ([4, 5, 6], [3] * 3)
-    assert_same(found["latents"][2], samples[2]["latents"][0, :, :16].transpose(0, 1))
+
+
+@pytest.mark.parametrize(("frames", "cogvideox"), [(8, True), (13, True), (32, True), (32, False)])
+def test_cogvideox_has_its_frames_first(src, cache, frames, cogvideox):
+    (sample,) = precompute(src, "0.2.0", 1, shape=(frames, 32, 2, 2))
+    edit(src / "latent-0-0.pt", latents_mean=None, original_size=torch.ones(1, 2))
+    edit(src / "condition-0-0.pt", **{"pooled_projections": None} if cogvideox else {})
+    import_cache(src, cache)
+    row, moments = prebake.open(cache)[0], sample["latents"][0]
+    assert_same(
+        [row["latents"], row["saved_original_size"]],
+        [(moments.transpose(0, 1) if cogvideox else moments)[:16], torch.ones(2)],
+    )
+
+
+def test_an_odd_file_costs_only_its_own_row(src, cache):
+    samples = precompute(src, "0.2.0", 6)
+    edit(src / "latent-0-0.pt", extra=torch.ones(1, 2))
+    edit(src / "latent-0-1.pt", latents=samples[1]["latents"].float())
+    edit(src / "latent-0-2.pt", latents=samples[2]["latents"] * torch.nan)
+    report = import_cache(src, cache)
+    assert ([id for id, _ in report.rejected], report.rows) == (["0-1", "0-2"], 4)
+    assert "extra is left out" in dict(report.warnings)["0-0"]
+
+
+def test_a_chunk_with_other_views_is_not_padded(src, cache):
+    BevyZeroverseDataset(False, True, 3, 8, 8, 1).chunk_and_save(src / "old")
+    BevyZeroverseDataset(False, True, 2, 8, 8, 2).chunk_and_save(src)
+    (src / "old/000000.safetensors").rename(src / "000001.safetensors")
+    assert import_cache(src, cache).rejected == [
+        ("000001/0", "its color is 3 views of torch.uint8, and most are 2 views of torch.uint8")
+    ]
 
 
 @pytest.mark.parametrize("layout", ["by sample", "stacked", "lz4", "zstd"])

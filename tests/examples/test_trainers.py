@@ -45,6 +45,7 @@ def test_the_low_pass_loss_has_its_worked_values():
     masks[0, 3:5, 3:5] = masks[1, 0, 0] = 1
     assert low_pass_loss(torch.ones(3, 4, 8, 8), masks).tolist() == pytest.approx([1, 0.106622, 0], abs=1e-6)
     assert token_grid(18 * 27, torch.empty(4, 32, 48)) == (18, 27)
+    assert token_grid(256, torch.empty(4, 20, 50)) == (16, 16)
 
 
 def test_the_diffusion_loss_falls(baked, tmp_path):
@@ -62,6 +63,14 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_every_loss_counts(baked, 
     for change in ("--low-pass", "--caption-dropout", "--align"):
         _, other = train(baked, tmp_path / change, "--steps", 11, *flags, change, 1e-9)
         assert not other["model"]["unet.conv_in.weight"].equal(whole["model"]["unet.conv_in.weight"])
+
+
+def test_resuming_takes_a_new_rate_and_refuses_another_model(baked, tmp_path):
+    train(baked, tmp_path, "--steps", 1)
+    saved = train(baked, tmp_path, "--steps", 2, "--rate", 1e-5)[1]
+    assert (saved["optimizer"]["param_groups"][0]["lr"], saved["loader"]["unconditional"]) == (1e-5, "auto")
+    with pytest.raises(prebake.InputError, match="is of a model with"):
+        train(baked, tmp_path, "--steps", 3, "--width", 16)
 
 
 def test_two_processes_learn_what_one_does(baked, tmp_path, monkeypatch):

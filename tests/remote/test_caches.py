@@ -1,5 +1,6 @@
 import json
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from prebake import CorruptCacheError, IncompleteCacheError, InputError, encoder
 from prebake.errors import MissingExtraError, NotFoundError, StorageError
 from prebake.store import objects
 from prebake.store.locate import storage_at
+from prebake.store.snapshot import open_snapshot
 
 pytestmark = pytest.mark.servers
 
@@ -173,3 +175,25 @@ def test_a_dataloaders_forked_worker_reads_a_bucket(bucket):
     prebake.build(prebake.sources.Tensors({"x": torch.arange(6)}), bucket)
     loader = torch.utils.data.DataLoader(prebake.open(bucket), 6, num_workers=1, timeout=60)
     assert [batch["x"].tolist() for batch in loader] == [list(range(6))]
+
+
+def test_verify_looks_past_the_local_copies(bucket):
+    bake(bucket, range(3))
+    content(bucket)
+    storage = storage_at(bucket)
+    part = open_snapshot(storage).content.parts[0].digest
+    storage.write(f"snapshots/parts/{part}.arrow", [b"damaged"])
+    assert cli("verify", bucket).exit_code == 1
+
+
+def test_an_empty_object_is_not_asked_for_again_and_again(bucket, proxy):
+    (storage := storage_at(bucket)).write("empty", [b""])
+    assert storage.read("empty", 0, 9) == b""
+    assert [method for method, *_ in proxy.requests].count("GET") == 1
+
+
+def test_urls_as_paths(tmp_path):
+    bake((tmp_path / "my cache").as_uri(), range(2))
+    assert len(prebake.open(tmp_path / "my cache")) == 2
+    with pytest.raises(InputError, match="lost a slash"):
+        bake(Path("memory://bucket/cache"), range(2))

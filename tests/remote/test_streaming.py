@@ -119,6 +119,17 @@ def test_reading_goes_on_when_gc_moves_the_entries(bucket, tmp_path):
     assert sorted(seen) == list(range(40))
 
 
+def test_a_mix_whose_caches_fit_only_one_at_a_time_is_streamed(bucket, proxy, tmp_path):
+    for number in range(3):
+        prebake.build(prebake.sources.Tensors({"x": torch.rand(32, 8192)}), f"{bucket}/{number}", shard_bytes=1 << 18)
+    proxy.reset()
+    caches = [prebake.open(f"{bucket}/{number}", local_cache=tmp_path, local_bytes=1_300_000) for number in range(3)]
+    for _ in range(2):
+        assert sum(len(batch["id"]) for batch in prebake.Loader(prebake.mix(caches), 4, shuffle="blocks")) == 96
+        assert 1 << 20 < proxy.fetched("/shards/") <= 1.2 * (3 << 20)
+        proxy.reset()
+
+
 def test_the_least_recently_used_copy_goes_and_other_files_stay(tmp_path):
     mirror, fetched = Mirror(tmp_path, 3500), []
     (tmp_path / "notes.txt").write_bytes(bytes(9000))

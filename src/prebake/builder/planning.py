@@ -26,8 +26,9 @@ from prebake.errors import (
     counted,
     printable,
 )
+from prebake.media.limits import Unusable
 from prebake.media.sizing import Framing
-from prebake.sources.base import Held, Promised, Scan, Source, VideoFile
+from prebake.sources.base import Promised, Scan, Source, VideoFile
 from prebake.store.catalog import read_catalogs
 from prebake.store.shard import Shard
 from prebake.store.snapshot import Snapshot, open_snapshot
@@ -77,7 +78,9 @@ def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:
         first = scan.items[0].inputs.get(name)
         if isinstance(first, Promised):
             return first.size
-        return len(first.content.data) if isinstance(first, Held) and isinstance(first.content, RawTensor) else 0
+        with suppress(OSError, Unusable):
+            return len(content.data) if first and isinstance(content := first.load(), RawTensor) else 0
+        return 0
 
     # One batch size for all, or an interrupted build would hold rows that lack only their smallest tensor.
     sizes = {name: row_bytes(name) for name in scan.stored}

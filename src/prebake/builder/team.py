@@ -19,16 +19,24 @@ from prebake.builder.shares import Seat, Shares
 from prebake.errors import IncompleteCacheError, gist, listed
 from prebake.store.beacons import NOTE, Beacon, Sighting, Watcher
 from prebake.store.catalog import key_bytes
+from prebake.store.documents import digest_of
 from prebake.store.storage import TEMPORARY, Storage
 
 GRACE_SECONDS = 10.0  # for the others to appear, before their shares are taken over
 _log = logging.getLogger("prebake")
 
 
-def _identity(plan: Plan, recipe: Recipe, world_size: int) -> str:
-    hasher = xxhash.xxh3_128(repr((world_size, recipe.val, recipe.seed)).encode())
+def _team_id(plan: Plan, recipe: Recipe, world_size: int) -> str:
+    """Not of the rows, so that builders still meet if a file comes or goes between their plans."""
+    options = recipe.size, recipe.flip, recipe.crops, recipe.val, recipe.seed, recipe.background, recipe.clips
+    encoders = [(task.encoder.name, task.encoder.fingerprint) for task in plan.tasks]
+    return digest_of([repr(options), encoders, world_size])
+
+
+def _plan_digest(plan: Plan) -> str:
+    hasher = xxhash.xxh3_128()
     for task in plan.tasks:
-        hasher.update(task.encoder.name.encode() + key_bytes(task.keys))
+        hasher.update(key_bytes(task.keys))
     for item in plan.survey.items:
         hasher.update(repr((item.id, item.captions, item.split, item.label, item.repeats)).encode())
     return hasher.hexdigest()
@@ -37,7 +45,7 @@ def _identity(plan: Plan, recipe: Recipe, world_size: int) -> str:
 class Team:
     def __init__(self, plan: Plan, storage: Storage, recipe: Recipe, executor: Executor, seat: Seat) -> None:
         self._plan, self._storage, self._recipe, self._executor, self._seat = plan, storage, recipe, executor, seat
-        self._id, self._shares = _identity(plan, recipe, seat.world_size), Shares(plan, seat.world_size)
+        self._id, self._shares = _team_id(plan, recipe, seat.world_size), Shares(plan, seat.world_size)
         self._watcher, self._beacon = Watcher(storage, f"builder-{self._id}"), Beacon(storage, f"builder-{self._id}")
         self._unfinished: set[int] = set()
 
@@ -124,11 +132,11 @@ class Team:
 
     def _commit(self, commit: Callable[[], str]) -> str:
         self._plan.settle(self._storage)
-        # What another builder could not read is tried once more.
+        # What another builder could not read, or did not see, is tried once more.
         encode_missing(self._plan, self._executor, self._recipe.max_rejected)
         snapshot = commit()
         failed = [{key.hex(): why for key, why in task.failed.items()} for task in self._plan.tasks]
-        notice = json.dumps({"snapshot": snapshot, "failed": failed}).encode()
+        notice = json.dumps({"snapshot": snapshot, "failed": failed, "plan": _plan_digest(self._plan)}).encode()
         for path in set(self._watcher.sweep()) - {self._beacon.name}:
             self._storage.write(path.replace("/builder-", "/committed-"), [notice])
         for name in self._storage.names(TEMPORARY):
@@ -140,6 +148,8 @@ class Team:
         if not self._storage.is_file(path := self._beacon.name.replace("/builder-", "/committed-")):
             return None
         notice = json.loads(self._storage.read(path))
+        if notice["plan"] != _plan_digest(self._plan):
+            _log.warning("The builder that committed saw other files than this one did. Run the build again.")
         for task, failed in zip(self._plan.tasks, notice["failed"], strict=True):
             task.failed = {bytes.fromhex(key): why for key, why in failed.items()}
         self._plan.settle(self._storage)

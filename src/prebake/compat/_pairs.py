@@ -17,8 +17,8 @@ def find_pairs(root: Path) -> tuple[dict[str, tuple[Path, Path]], list[tuple[str
         for pattern in (f"{kind}s/*.pt", f"{kind}-*.pt", f"{_NESTED}/{kind}-*.pt"):
             for path in sorted(root.glob(pattern)):
                 number = "-".join(str(int(each)) for each in re.findall("[0-9]+", path.stem))
-                # Files with no numbers can only be paired by their order.
-                if not path.name.startswith(".") and side.setdefault(number or f"#{len(side)}", path) != path:
+                number = number or re.sub(f"^{kind}s?", "", path.stem) or "0"
+                if not path.name.startswith(".") and side.setdefault(number, path) != path:
                     faults.append((path.relative_to(root).as_posix(), f"{side[number].name} has the same number"))
     for side, other, lacking in zip(sides, sides[::-1], _KINDS[::-1], strict=True):
         alone = (path for number, path in side.items() if number not in other)

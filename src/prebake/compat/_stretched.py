@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from prebake.builder.frames import borrowed_turn
 from prebake.errors import InputError, counted, listed
 from prebake.media import images
 from prebake.media.colour import WHITE
 from prebake.media.limits import Unusable
 from prebake.media.masks import mask_cells, mask_shares
+from prebake.media.records import make_record
 from prebake.media.sizing import Placement
 from prebake.sources.base import File, Item, Scan, Source, derived_stamp
 from prebake.sources.caption_files import one_line_each, read_text
@@ -24,25 +27,44 @@ from prebake.store.tensor import RawTensor
 
 @dataclass(slots=True)
 class _Square:
-    """A picture or, with a `stride`, a mask as cells of 0 and 1."""
-
-    file: File | None
+    file: File
     size: int
-    stride: int = 0
 
     @property
     def stamp(self) -> bytes | None:
-        return derived_stamp(
-            self.file.stamp if self.file else None, "stretched", images.PREPROCESSING, self.size, self.stride
-        )
+        return derived_stamp(self.file.stamp, "stretched", images.PREPROCESSING, self.size)
+
+    @property
+    def whole(self) -> list[Placement]:
+        return [Placement((self.size, self.size), (self.size, self.size), 0, 0, False)]
 
     def load(self) -> RawTensor:
-        whole = [Placement((self.size, self.size), (self.size, self.size), 0, 0, False)]
-        if self.file and not self.stride:
-            return RawTensor.of(images.decode_picture(self.file.load(), whole, WHITE)[0].transpose(2, 0, 1))
-        shares = mask_shares(self.file.load()) if self.file else np.zeros((1, 1))
+        return RawTensor.of(images.decode_picture(self.file.load(), self.whole, WHITE)[0].transpose(2, 0, 1))
+
+
+@dataclass(slots=True)
+class _Blob:
+    """A mask as cells of 0 and 1."""
+
+    file: File | None
+    picture: _Square
+    stride: int
+
+    @property
+    def stamp(self) -> bytes | None:
+        stamps = self.file and self.file.stamp, self.picture.stamp
+        return derived_stamp(self.picture.stamp, stamps, self.stride) if all(stamps) else None
+
+    def load(self) -> RawTensor:
+        shares, turn = np.zeros((1, 1)), None
+        if self.file:
+            shares = mask_shares(content := self.file.load())
+            with suppress(Unusable, ZeroDivisionError):  # any shape is stretched; a broken picture has no size
+                turn = borrowed_turn(
+                    "mask", *(make_record(each, bytes(16)) for each in (content, self.picture.file.load()))
+                )
         covered = (shares > shares.max() / 2).astype(np.float32)
-        return RawTensor.of((mask_cells(covered, whole, self.stride)[0] > 0).astype(np.float32))
+        return RawTensor.of((mask_cells(covered, self.picture.whole, self.stride, turn)[0] > 0).astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -66,15 +88,15 @@ class Stretched(Source):
         files = _pictures("image_dir", self.folder, scan)
         self.check_count(len(files))
         masks = {} if self.masks is None else dict(_pictures("blob_masks", self.masks, Scan()).values())
-        scan.stored = {} if self.masks is None else {"blob": "mask"}
+        scan.stored = {} if self.masks is None else {"mask": "mask"}
         try:
             captions = [caption_tuple(each)[:1] for each in self._captions(files, scan)]
         except Unusable as error:
             raise InputError(f"captions: {error}.") from error
         for (name, (stem, file)), texts in zip(files.items(), captions, strict=True):
-            scan.items.append(Item(name, {"image": _Square(file, self.size)}, texts))
+            scan.items.append(Item(name, {"image": (picture := _Square(file, self.size))}, texts))
             if self.masks is not None:
-                scan.items[-1].inputs["blob"] = _Square(masks.get(stem), self.size, self.stride)
+                scan.items[-1].inputs["mask"] = _Blob(masks.get(stem), picture, self.stride)
 
     def _captions(self, files: dict[str, tuple[str, File]], scan: Scan) -> list[Any]:
         if self.captions is None:

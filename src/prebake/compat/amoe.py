@@ -23,7 +23,7 @@ from prebake.transforms import SamplePosterior
 
 __all__ = ["build_cache"]
 
-_KEYS = {"latents": "lat", "text": "ehs", "blob": "blob"}
+_KEYS = {"latents": "lat", "text": "ehs", "mask": "blob"}
 _log = logging.getLogger("prebake")
 
 
@@ -66,7 +66,7 @@ def build_cache(
         _Unmasked(pipe.text_encoder, pipe.tokenizer, dtype=torch.float32),
     ]
     with nullcontext(cache_dir) if cache_dir else tempfile.TemporaryDirectory(prefix="prebake-") as place:
-        build(source, place, encoders=encoders, device=device, batch_size=batch, max_rejected=1)
+        build(source, place, encoders=encoders, device=device, batch_size=batch, max_rejected=1, world_size=1)
         rows = open(place)
         source.check_count(len(rows))
         alone: dict[str, Any] = {"rank": 0, "world_size": 1, "prefetch": 0, "read": "pread"}
@@ -79,7 +79,7 @@ def build_cache(
                 {f"val_{key}": drawn[column][cut:].clone()} if n_val else {}
             )
     if blob_masks is not None:
-        empty = [id for id, blob in zip(drawn["id"], drawn["blob"], strict=True) if not blob.any()]
+        empty = [id for id, blob in zip(drawn["id"], drawn["mask"], strict=True) if not blob.any()]
         result["blob_empty_count"] = len(empty)
         if empty:
             _log.warning("%d of %d MASKS ARE MISSING OR EMPTY: %s.", len(empty), len(drawn["id"]), listed(empty))

@@ -110,7 +110,7 @@ def build_cifar10_loader(
         steps.append(ToRange(lowest, 1))
     place = local_path("root", DATA_ROOT if root is None else root)
     cache = cache or (place.parent if place.is_file() else place) / "prebake-cifar10"
-    build(Cifar(place, dataset=DATASET, download=download), cache, device="cpu")
+    build(Cifar(place, dataset=DATASET, download=download), cache, device="cpu", world_size=1)
     rows = open(cache, "train" if train else "test")
     loader = Loader(
         rows, batch_size, shuffle=train, seed=seed, drop_last=drop_last, transforms=steps, columns=["pixels", "label"]

@@ -40,6 +40,7 @@ class Collection:
 def collect(cache: PathLike, keep: int | None = None, unfinished: bool = False, dry_run: bool = False) -> Collection:
     storage = storage_at(cache)
     storage.require_listing("collect its garbage")
+    storage.distrust_copies()
     require_cache(storage)
     keep = None if keep is None else whole_number("--keep", keep)
     with nullcontext() if dry_run else alone(storage):

@@ -25,6 +25,7 @@ from prebake.store.storage import MANIFEST, PathLike, Storage
 def verify(cache: PathLike, repair: bool = False) -> Verdict:
     storage = storage_at(cache)
     storage.require_listing("verify it")
+    storage.distrust_copies()
     require_cache(storage)
     if not repair:
         # Checking takes no lock, so that a read-only cache can be checked. A gc may move files meanwhile.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from prebake.loading.gather import Draws, Gatherer, Reading
+from prebake.loading.gather import Draws, Gatherer, Reading, read_records
 from prebake.store.access import Fetch
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
@@ -16,10 +16,18 @@ def row_offsets(snapshots: Sequence[Snapshot]) -> Array:
     return np.cumsum([0, *(len(snapshot.rows) for snapshot in snapshots)])
 
 
+def _remote_bytes(snapshot: Snapshot, names: Sequence[str]) -> int:
+    records = [] if snapshot.storage.root else read_records(snapshot.content, names)
+    return sum(size for record in records for _, size in snapshot.index(record).shards)
+
+
 class Combiner:
     def __init__(self, snapshots: Sequence[Snapshot], names: Sequence[str], reading: Reading, mixed: bool) -> None:
         self._snapshots, self._offsets, self._mixed = snapshots, row_offsets(snapshots), mixed
-        self._gatherers = [Gatherer(snapshot, names, reading) for snapshot in snapshots]
+        sizes = [_remote_bytes(snapshot, names) if len(snapshots) > 1 else 0 for snapshot in snapshots]
+        self._gatherers = [
+            Gatherer(each, names, reading, sum(sizes) - own) for each, own in zip(snapshots, sizes, strict=True)
+        ]
         self.columns = self._gatherers[0].columns
         self.longest: dict[str, int] = {}
         for column in (column for gatherer in self._gatherers for column in gatherer.columns):

@@ -13,7 +13,7 @@ from prebake.errors import InputError, listed
 from prebake.loading.tensors import ColumnReader, PreloadedColumn, StoredColumn
 from prebake.store.access import Fetch, choose_method
 from prebake.store.entries import Entries
-from prebake.store.schema import Column, Content
+from prebake.store.schema import Column, Content, EncoderRecord
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
@@ -67,14 +67,19 @@ def chosen_names(content: Content, wanted: Sequence[str] | None) -> list[str]:
     return [name for name in dict.fromkeys(names) if name in known]
 
 
+def read_records(content: Content, names: Sequence[str]) -> list[EncoderRecord]:
+    encoders = {column.encoder for column in content.columns if column.name in names}
+    return [record for record in content.encoders if record.name in encoders]
+
+
 class Gatherer:
-    def __init__(self, snapshot: Snapshot, names: Sequence[str], reading: Reading) -> None:
+    def __init__(self, snapshot: Snapshot, names: Sequence[str], reading: Reading, beside: int = 0) -> None:
         content = snapshot.content
         self._rows, self._content, self._unconditional = snapshot.rows, content, reading.unconditional
         self.columns = [column for column in content.columns if column.name in names]
-        records = [each for each in content.encoders if any(column.encoder == each.name for column in self.columns)]
+        records = read_records(content, names)
         indexes = [snapshot.index(record) for record in records]
-        self.method = choose_method(snapshot.storage, indexes, reading.method, reading.copies)
+        self.method = choose_method(snapshot.storage, indexes, reading.method, reading.copies, beside)
         self.remote = snapshot.storage.root is None
         self._entries = {
             record.name: Entries(snapshot, record, index, self.method, reading.checksums)

@@ -10,7 +10,7 @@ import torch
 from prebake._devices import resolve_device
 from prebake.errors import InputError, fraction, one_of, whole_number
 from prebake.loading import options
-from prebake.loading.blocks import Blocks
+from prebake.loading.blocks import LARGEST_BLOCK, Blocks
 from prebake.loading.combine import Combiner
 from prebake.loading.dataset import Readable
 from prebake.loading.gather import Reading, chosen_names
@@ -101,6 +101,9 @@ class Loader:
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
         if self._shuffle is True and "extents" in self._combiner.remote:
             _log.warning('The cache is larger than local_bytes, so each row costs requests. Try shuffle="blocks".')
+        derived = self._shuffle == "blocks" and block_bytes is None and self._block_bytes < LARGEST_BLOCK
+        if derived and options.ranks(*self._ranks)[1] > 1:
+            _log.warning("The order follows from local_bytes here. Give block_bytes, so that all ranks surely agree.")
         self._blocks = None
         if self._shuffle == "blocks" or self._combiner.remote:
             self._blocks = Blocks.of(cache._snapshots, cache._reachable, self._block_bytes)

@@ -23,10 +23,13 @@ _MOST_MAPS = 16_000  # Linux allows a process 65,530
 _Out = TypeVar("_Out")
 
 
-def choose_method(storage: Storage, indexes: Sequence[Index], asked: str, copies: bool) -> Method:
-    """Without `copies`, a remote cache is read entry by entry, as suits a look at a few rows."""
+def choose_method(storage: Storage, indexes: Sequence[Index], asked: str, copies: bool, beside: int) -> Method:
+    """Without `copies`, a remote cache is read entry by entry, as suits a look at a few rows.
+
+    `beside` is the size of the other remote caches that are read with it.
+    """
     shards = [size for index in indexes for _, size in index.shards]
-    if isinstance(storage, RemoteStorage) and (not copies or sum(shards) > 0.9 * storage.mirror.limit):
+    if isinstance(storage, RemoteStorage) and (not copies or sum(shards) + beside > 0.9 * storage.mirror.room()):
         return "extents"
     fits = len(shards) <= _MOST_MAPS and sum(shards) <= _memory() // 2
     return "mmap" if asked == "mmap" or (asked == "auto" and fits) else "pread"

@@ -72,7 +72,8 @@ def read_catalogs(
         try:
             known[path] = read_shard(storage, path, found)
         except CorruptCacheError as error:
-            unreadable[path] = error
+            if storage.exists(path):  # or else a gc has just moved its entries
+                unreadable[path] = error
 
     list(storage.each(read, [path for path in paths if path not in known]))
     for shard in filter(None, map(known.get, paths)):

@@ -18,6 +18,7 @@ LOCAL_BYTES = 32 << 30
 _SPARE = 1 << 29  # of the disk, left to others
 _COPY = re.compile(r"[0-9a-f]{32}\.(?:copy|(\d+)\.partial)")
 _ATTEMPTS = 4
+_LEDGER = "locks/used"
 _Out = TypeVar("_Out")
 
 
@@ -56,6 +57,17 @@ class Mirror:
                 if (faults := faults + 1) == _ATTEMPTS or isinstance(error, PrebakeError):
                     raise
 
+    def room(self) -> int:
+        """The limit or, if that is less, what the disk could hold."""
+        disk = next(each for each in (Path(self.folder), *Path(self.folder).parents) if each.exists())
+        return min(self.limit, shutil.disk_usage(disk).free - _SPARE + (self._used() or 0))
+
+    def _used(self) -> int | None:
+        """A running total, which can only be too high, spares listing the folder for each file."""
+        with suppress(OSError, ValueError):
+            return int(Path(self.folder, _LEDGER).read_text())
+        return None
+
     def forget(self, key: str) -> None:
         _remove(self._path(key))
 
@@ -76,10 +88,7 @@ class Mirror:
             _remove(partial)
 
     def _make_room(self, size: int) -> None:
-        """A running total, which can only be too high, spares listing the folder for each file."""
-        ledger, used = Path(self.folder, "locks", "used"), self.limit
-        with suppress(OSError, ValueError):
-            used = int(ledger.read_text())
+        ledger, used = Path(self.folder, _LEDGER), self._used() or self.limit
         free = shutil.disk_usage(self.folder).free - _SPARE
         if used + size > self.limit or size > free:
             copies = sorted(self._copies())
@@ -117,7 +126,8 @@ class Mirror:
                 raise
             except OSError as error:
                 raise StorageError(
-                    f"{self.folder} cannot hold the local copies ({error.strerror}). Give another local_cache."
+                    f"{self.folder} cannot hold the local copies ({error.strerror}). "
+                    "Give another local_cache, or set XDG_CACHE_HOME."
                 ) from error
             yield
 

@@ -2,19 +2,22 @@
 
 import errno
 import io
+import logging
 import os
 import random
 import re
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
 
-from prebake.errors import InputError, MissingExtraError, gist
+from prebake.errors import InputError, MissingExtraError, gist, printable
 
 REQUESTS = 16  # at once
 PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between attempts
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 _Out = TypeVar("_Out")
+_log = logging.getLogger("prebake")
 _systems: dict[object, Any] = {}
 
 
@@ -47,6 +50,7 @@ def _is_final(error: BaseException) -> bool:
         return not isinstance(error.__cause__, ConnectionError | TimeoutError) and not _is_http(error.__cause__)
     final = PermissionError | FileExistsError | IsADirectoryError | NotADirectoryError | NotImplementedError | TypeError
     refused = getattr(error, "errno", None) in (errno.ENOSYS, errno.ENOSPC) or is_conflict(error)
+    refused |= _s3_code(error) in ("InvalidRange", "416")
     return refused or isinstance(error, final) or bool(re.search("Credential|ParamValid", type(error).__name__))
 
 
@@ -54,10 +58,19 @@ def _is_http(error: BaseException | None) -> bool:
     return type(error).__module__.startswith("aiohttp")
 
 
+def _s3_code(error: BaseException) -> str | None:
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
 def is_conflict(error: BaseException) -> bool:
     """Whether a conditional write found its condition false."""
-    code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-    return isinstance(error, FileExistsError) or code in ("PreconditionFailed", "412")
+    return isinstance(error, FileExistsError) or _s3_code(error) in ("PreconditionFailed", "412")
+
+
+@cache
+def _warn_of_whole_files(host: str) -> None:
+    _log.warning("%s ignores Range requests, so reading part of a file fetches all of it.", printable(host))
 
 
 def retried(attempt: Callable[[], _Out]) -> _Out:
@@ -133,6 +146,8 @@ class Objects:
             return b""
         # A plain web server sends the whole file, whatever range it is asked for.
         whole = self.web and len(content) != length and len(content) == self.stat(name).size
+        if whole and len(content) > length:
+            _warn_of_whole_files(without_secrets(self.url).split("/")[2])
         return bytes(content[start : start + length] if whole else content)
 
     def download(self, name: str, path: str) -> None:

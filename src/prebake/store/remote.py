@@ -28,6 +28,7 @@ class RemoteStorage(Storage):
     def __init__(self, objects: Objects, mirror: Mirror) -> None:
         self._objects, self.mirror = objects, mirror
         self.label, self.lists = without_secrets(objects.url), not objects.web
+        self._trusts_copies = True
         self._fence: dict[str, str] = {}
 
     def describe(self, name: str) -> str:
@@ -35,6 +36,9 @@ class RemoteStorage(Storage):
 
     def each(self, work: Callable[[_In], _Out], inputs: Iterable[_In]) -> Iterator[_Out]:
         return ahead(work, inputs, REQUESTS, threads=REQUESTS)
+
+    def distrust_copies(self) -> None:
+        self._trusts_copies = False
 
     def exists(self, name: str) -> bool:
         with suppress(FileNotFoundError), self.reading(name):
@@ -72,6 +76,8 @@ class RemoteStorage(Storage):
         with self.reading(name):
             # Every other file is named by its content.
             version = (self._objects.stat(name).version or uuid.uuid4().hex) if name.startswith("index/") else ""
+            if not self._trusts_copies:
+                self.mirror.forget(self.describe(name) + version)
             return self.mirror.use(self.describe(name) + version, partial(self.size, name), fetch, use)
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 from prebake.store.tensor import Array
 
 Varies: TypeAlias = Literal["row", "picture", "caption", "both"]
-VARIES = ("row", "picture", "caption", "both")
 
 
 @dataclass(frozen=True)

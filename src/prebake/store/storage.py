@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -25,7 +27,11 @@ _log = logging.getLogger("prebake")
 def local_path(what: str, path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"{what} must be a path, not {path!r}.")
-    if "://" in (path := os.fspath(path).removeprefix("file://")):
+    if (path := os.fspath(path)).startswith("file://"):
+        path = unquote(path.removeprefix("file://"))
+    if re.match(r"(s3a?|gc?s|az|abfs|https?|hf|memory):[/\\][^/]", path):
+        raise InputError(f"{what}, {path}, looks like a URL that has lost a slash. Give it as a str, and not a Path.")
+    if "://" in path:
         raise InputError(f"{what}, {path}, cannot be a URL. Give a local or mounted path.")
     return Path(path).expanduser()
 
@@ -80,6 +86,9 @@ class Storage(ABC):
     def each(self, work: Callable[[_In], _Out], inputs: Iterable[_In]) -> Iterator[_Out]:
         """`map`, for work that waits on this storage."""
         return map(work, inputs)
+
+    def distrust_copies(self) -> None:  # noqa: B027
+        """From now on `load` sees the file itself, as a check of the cache must."""
 
     def describe(self, name: str) -> str:
         return os.path.join(self.label, name)

@@ -89,6 +89,9 @@ class Processes(Executor):
         """A worker that is still busy seals what it has."""
         for process in self._processes:
             process.terminate()
+            with suppress(OSError):  # for one that has its own handler
+                assert process.stdin is not None
+                process.stdin.close()
         for process, listener in zip(self._processes, self._listeners, strict=False):
             listener.join()
             with suppress(OSError), process:

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
@@ -42,7 +43,8 @@ class _Actor:
         import ray
 
         try:
-            restarted = ray.get_runtime_context().was_current_actor_reconstructed
+            with warnings.catch_warnings(action="ignore"):  # Ray's answer uses a call that Ray has deprecated
+                restarted = ray.get_runtime_context().was_current_actor_reconstructed
             self._worker = self._worker or Worker(ray.get(brief[0]), self._device, self._threads, restarted)
             return self._worker.run(chunk, lambda _: None), entries
         except PrebakeError as error:

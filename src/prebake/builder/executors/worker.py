@@ -1,8 +1,10 @@
 """What runs in a worker process or a Ray actor. It writes its shards straight to the cache."""
 
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import fsspec
 import numpy as np
@@ -15,27 +17,42 @@ from prebake.builder.plan import Plan, Task
 from prebake.builder.run import open_encoder, run_pass
 from prebake.builder.transfers import release_memory
 from prebake.encoders.base import Encode
-from prebake.errors import EncoderError
+from prebake.errors import EncoderError, InputError
 from prebake.sources.base import Scan
 from prebake.store.catalog import Catalog, key_array, positions, read_catalogs
+from prebake.store.destination import BUILD_RECORD
 from prebake.store.storage import Storage
 
 
 def briefing(blueprint: Blueprint, storage: Storage, plan: Plan) -> bytes:
     """Only ever unpickled by the workers that this build starts."""
     fingerprints = {task.encoder.name: task.encoder.fingerprint for task in plan.tasks}
-    return packed((blueprint, storage, fingerprints, list(plan.shards), dict(fsspec.config.conf)))
+    abouts = {task.encoder.name: task.encoder.about for task in plan.tasks}
+    return packed((blueprint, storage, fingerprints, abouts, list(plan.shards), dict(fsspec.config.conf)))
+
+
+def _register_unpickled_models() -> None:
+    """transformers learns which outputs a class can record as it makes one, and otherwise gives no hidden states."""
+    module = sys.modules.get("transformers.modeling_utils")
+    registry = getattr(module, "_CAN_RECORD_REGISTRY", None)
+    kinds = [module.PreTrainedModel] if module and registry is not None else []
+    while kinds and registry is not None:
+        kinds += (kind := kinds.pop()).__subclasses__()
+        registry.setdefault(str(kind), kind._can_record_outputs)
 
 
 class Worker:
     def __init__(self, brief: bytes, device: str, threads: int, restarted: bool = False) -> None:
-        blueprint, self._storage, fingerprints, older, settings = pickle.loads(brief)
+        blueprint, self._storage, fingerprints, abouts, older, settings = pickle.loads(brief)
         fsspec.config.conf.update(settings)
+        if not self._storage.exists(BUILD_RECORD):
+            raise InputError(f"{self._storage.label}: a worker cannot see it. Use a shared folder or an object store.")
+        _register_unpickled_models()
         torch.set_num_threads(threads)
         self._device, self._recipe = resolve_device(device), blueprint.recipe
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        self._encoders = {each.name: each for each in blueprint.prepare(self._device)}
+        self._encoders = {each.name: replace(each, about=abouts[each.name]) for each in blueprint.prepare(self._device)}
         for name, encoder in self._encoders.items():
             if encoder.fingerprint != fingerprints[name]:
                 raise EncoderError(f"{name}: a worker finds another model than the plan has. Give all the same files.")

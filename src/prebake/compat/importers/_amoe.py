@@ -42,7 +42,7 @@ class AmoeFile(Original):
             raise InputError(f"{self.path}: its tensors must have the same number of rows, but have {counts}.")
         return counts[f"{prefix}lat"] or 0
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def _row(self, index: int) -> dict[str, Any]:
         if self._remaps and self._read > _MAPPED_BYTES:
             self._content, self._read = self._load(), 0
         split, _, row = self.ids[index].partition("/")

@@ -1,9 +1,14 @@
 """Another tool's files as a source."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
+from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
 from prebake.sources.dataset import Dataset
 
@@ -16,12 +21,26 @@ class Original(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path, self.ids = path, list[str]()
+        self.forms: dict[str, dict[str, str]] = {}  # of each tensor, by id
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self._row(index)
+        tensors = {name: values for name, values in row.items() if isinstance(values, torch.Tensor)}
+        self.forms[self.ids[index]] = {name: sys.intern(self._form(name, each)) for name, each in tensors.items()}
+        for name in tensors.keys() & {"latents", "latents_std", "text"}:
+            if not tensors[name].isfinite().all():
+                raise Unusable(f"its {name} has NaN or infinity in it")
+        return row
+
     @abstractmethod
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    def _row(self, index: int) -> dict[str, Any]: ...
+
+    def _form(self, name: str, values: torch.Tensor) -> str:
+        """What all rows must have in common."""
+        return f"{values.dtype} with {values.ndim} axes"
 
     @abstractmethod
     def finish(self, scan: Scan) -> None:
@@ -43,6 +62,22 @@ class Imported(Dataset):
             item.id = original.ids[int(item.id)]
         scan.rejected = [(original.ids[int(id)], reason) for id, reason in scan.rejected]
         scan.stored = {name: original.roles.get(name, role) for name, role in scan.stored.items()}
+        _follow_the_majority(scan, original.forms)
         scan.imported = original.tool
         scan.note(f"written by {original.tool}")
         original.finish(scan)
+
+
+def _follow_the_majority(scan: Scan, forms: dict[str, dict[str, str]]) -> None:
+    """A file left over from another run costs its own row, and no others."""
+    for name in list(scan.stored):
+        ((usual, _),) = Counter(forms[item.id].get(name, "") for item in scan.items).most_common(1)
+        odd = {item.id: form for item in scan.items if (form := forms[item.id].get(name, "")) != usual}
+        if usual:
+            scan.rejected += [
+                (id, f"its {name} is {form or 'missing'}, and most are {usual}") for id, form in odd.items()
+            ]
+            scan.items = [item for item in scan.items if item.id not in odd]
+        else:
+            scan.warnings += [(id, f"its {name} is left out, since most rows have none") for id in odd]
+            del scan.stored[name]

@@ -10,6 +10,7 @@ from prebake.compat._torch_files import load_weights
 from prebake.compat.importers._base import Original
 from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
+from prebake.store.schema import RESERVED
 
 _NAMES = {
     **dict.fromkeys(("prompt_embeds", "encoder_hidden_states"), "text"),
@@ -28,7 +29,7 @@ class PrecomputedPairs(Original):
         self._pairs, self._unpaired = find_pairs(path)
         self.ids, self._lengths = list(self._pairs), set[int]()
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def _row(self, index: int) -> dict[str, Any]:
         row: dict[str, Any] = {}
         for path in self._pairs[self.ids[index]]:
             try:
@@ -55,6 +56,7 @@ def _converted(content: Any, taken: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in content.items():
         name = str(key if _NAMES.get(key) in (*found, *taken) else _NAMES.get(key, key))
+        name = f"saved_{name}" if name in RESERVED - {"caption"} else name
         if not isinstance(value, torch.Tensor):
             found |= {} if value is None else {name: value}
         elif key in _PER_CHANNEL:
@@ -62,15 +64,19 @@ def _converted(content: Any, taken: dict[str, Any]) -> dict[str, Any]:
         elif (key == "latents" or key in _NAMES) and value.shape[:1] != (1,):
             raise Unusable(f"its {key} has the shape {tuple(value.shape)}, where one sample's starts with 1")
         elif key == "latents":
-            found |= _posterior(value[0])
+            found |= _posterior(value[0].transpose(0, 1) if _frames_first(value[0], content, taken) else value[0])
         else:
             found[name] = (value[0] if value.shape[:1] == (1,) else value).clone()
     return found
 
 
+def _frames_first(moments: torch.Tensor, content: dict[str, Any], conditions: dict[str, Any]) -> bool:
+    """CogVideoX's 2 x 16 channels follow its frames. Wan and LTX save their mean, and Hunyuan has pooled text."""
+    others = "latents_mean" in content or (len(moments) == 32 and "text_pooled" in conditions)
+    return moments.ndim == 4 and moments.shape[1] == 32 and not others
+
+
 def _posterior(moments: torch.Tensor) -> dict[str, torch.Tensor]:
-    if moments.ndim == 4 and moments.shape[1] == 32 and len(moments) not in (8, 32, 96, 256):
-        moments = moments.transpose(0, 1)  # CogVideoX's 2 x 16 channels come after the frames
     if not moments.ndim or len(moments) % 2:
         raise Unusable(f"its latents, {tuple(moments.shape)}, are not a mean and a log-variance")
     mean, log_variance = moments.chunk(2)

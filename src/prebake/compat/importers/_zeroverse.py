@@ -35,7 +35,7 @@ class Chunks(Original):
         if len(set(self.ids)) < len(self.ids):
             raise InputError(f"{path} has a chunk both plain and compressed. Remove one of the two.")
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def _row(self, index: int) -> dict[str, Any]:
         chunk, at = self._places[index]
         row = {name: values.clone() for name, values in self._samples(chunk)[at].items()}
         if "color" not in row or row["color"].ndim != 4 or row["color"].shape[-1] not in (3, 4):
@@ -50,12 +50,16 @@ class Chunks(Original):
             row["intrinsics"] = _intrinsics(row["fovy"], *row["color"].shape[-2:])
         return row
 
+    def _form(self, name: str, values: torch.Tensor) -> str:
+        """Padding would make up cameras."""
+        return f"{len(values)} views of {values.dtype}" if name == "color" else super()._form(name, values)
+
     def finish(self, scan: Scan) -> None:
         scan.rejected += self._unreadable
         if scan.items:
             row = self[self.ids.index(scan.items[0].id)]
             scan.views = tuple(row["color"].shape)
-            scan.viewless = {name for name, values in row.items() if values.shape[:1] != scan.views[:1]}
+            scan.viewless = {name for name, values in row.items() if values.shape[:1] != scan.views[:1]} | {"aabb"}
             pictures = (name for name in _MEANINGS if name in row and row[name].dtype == torch.uint8)
             scan.warnings += [(name, f"it is kept as that tool's picture: {_MEANINGS[name]}") for name in pictures]
 
