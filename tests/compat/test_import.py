@@ -165,3 +165,4 @@ def test_zeroverse_chunks_in_numeric_order_with_our_poses(src, cache, tmp_path, 
     steps = [transforms.RandomWorldRotation(), transforms.SampleViews(1)]
     assert next(iter(prebake.Loader(prebake.open(cache), 3, transforms=steps)))["depth"].shape == (3, 1, 3, 8, 12)
     assert cli("report", cache, "-o", tmp_path / "page.html").exit_code == 0
+    assert "depth, view 1" in (tmp_path / "page.html").read_text(encoding="utf-8")

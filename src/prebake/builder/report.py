@@ -12,7 +12,11 @@ _log = logging.getLogger("prebake")
 
 @dataclass(frozen=True)
 class Report:
-    """What a build did or, after a dry run, would do. `found` is `rows` plus `len(rejected)`."""
+    """What a build did or, after a dry run, would do. `found` is `rows` plus `len(rejected)`.
+
+    `encoded` and `reused` count entries by encoder, and `reasons` says why they were missing. `rejected` and
+    `warnings` are lists of (id, reason), and `splits` counts rows. `snapshot` is None unless `committed`.
+    """
 
     rows: int
     encoded: dict[str, int]  # entries, by encoder

@@ -47,7 +47,6 @@ class Team:
         self._plan, self._storage, self._recipe, self._executor, self._seat = plan, storage, recipe, executor, seat
         self._id, self._shares = _team_id(plan, recipe, seat.world_size), Shares(plan, seat.world_size)
         self._watcher, self._beacon = Watcher(storage, f"builder-{self._id}"), Beacon(storage, f"builder-{self._id}")
-        self._unfinished: set[int] = set()
 
     def work(self, begin: Callable[[], None], commit: Callable[[], str], wait: bool) -> str | None:
         """Returns the snapshot, whoever commits it. `begin` and `commit` are called under the lock."""
@@ -68,41 +67,45 @@ class Team:
             self._storage.delete(self._done_path(self._seat.rank))
             mine = self._claim({self._seat.rank}, 1)
         self._plan.refresh(self._storage)
-        due, done = time.monotonic() + GRACE_SECONDS, None
+        due, known = time.monotonic() + GRACE_SECONDS, None
         while True:
-            if mine:
-                encode_missing(
-                    self._plan, self._executor, self._recipe.max_rejected, partial(self._shares.missing, mine)
-                )
-                for share in mine:
-                    self._storage.write(self._done_path(share), [b"{}"])
+            self._encode(mine)
             # In this order: a builder marks its share before it leaves, and announces a commit before it clears up.
             seen, marked, mine = self._watcher.look(), self._done(), set()
             if snapshot := self._committed():
                 return snapshot
-            if marked != done:
-                self._plan.refresh(self._storage)
-                self._unfinished = (
-                    set(range(self._seat.world_size)) if self._recipe.rehash else self._shares.unfinished()
-                )
-                if done is None and wait and self._unfinished - marked:
-                    _log.info("waiting for builders %s", listed([str(n) for n in sorted(self._unfinished - marked)]))
-                done = marked
-            if not (pending := self._unfinished - marked):
+            if marked != known:
+                pending = self._unfinished() - marked
+                if known is None and wait and pending:
+                    _log.info("waiting for builders %s", _numbers(pending))
+                known = marked
+            if not pending:
                 with self._storage.lock(quiet=True):
                     return self._committed() or self._commit(commit)
             if not wait:
                 return None
-            absent = pending - self._check(seen, pending)
-            if absent and time.monotonic() > due:
-                with self._storage.lock(quiet=True):
-                    mine = self._claim(absent - self._done(), math.ceil(len(absent) / len(_living(seen) or [0])))
-                if mine:
-                    _log.info(
-                        "builders %s have not come, so this one does their part", listed([*map(str, sorted(mine))])
-                    )
+            if (absent := pending - self._check(seen, pending)) and time.monotonic() > due:
+                mine = self._take_over(absent, len(_living(seen)))
             else:
                 time.sleep(min(0.1 * self._seat.world_size, 10))
+
+    def _encode(self, shares: set[int]) -> None:
+        if shares:
+            encode_missing(self._plan, self._executor, self._recipe.max_rejected, partial(self._shares.missing, shares))
+        for share in shares:
+            self._storage.write(self._done_path(share), [b"{}"])
+
+    def _unfinished(self) -> set[int]:
+        self._plan.refresh(self._storage)
+        # Under rehash, the shards cannot show whether a rejected file has been tried again.
+        return set(range(self._seat.world_size)) if self._recipe.rehash else self._shares.unfinished()
+
+    def _take_over(self, absent: set[int], present: int) -> set[int]:
+        with self._storage.lock(quiet=True):
+            mine = self._claim(absent - self._done(), math.ceil(len(absent) / max(present, 1)))
+        if mine:
+            _log.info("builders %s have not come, so this one does their part", _numbers(mine))
+        return mine
 
     def _claim(self, wanted: set[int], most: int) -> set[int]:
         others = _living(self._watcher.look()).values()
@@ -156,6 +159,10 @@ class Team:
         for name in (path, self._done_path(self._seat.rank)):
             self._storage.delete(name)
         return str(notice["snapshot"])
+
+
+def _numbers(shares: set[int]) -> str:
+    return listed([str(share) for share in sorted(shares)])
 
 
 def _living(seen: dict[str, Sighting]) -> dict[str, Sighting]:

@@ -131,4 +131,5 @@ def infinite_batches(loader: Iterable[_Batch]) -> Iterator[_Batch]:
 
 
 def infinite_images(loader: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[torch.Tensor]:
+    """As `infinite_batches`, without the labels."""
     return (images for images, _ in infinite_batches(loader))

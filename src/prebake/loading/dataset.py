@@ -77,6 +77,7 @@ class Readable(Dataset[Batch]):
         return {name: values[0] for name, values in self._read(self._rows[[position]]).items()}
 
     def __iter__(self) -> Iterator[Batch]:
+        """Each row in turn."""
         return (self[index] for index in range(len(self)))
 
     @property

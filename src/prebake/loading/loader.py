@@ -118,6 +118,7 @@ class Loader:
         return self._length(self._position.epoch)
 
     def __iter__(self) -> Iterator[Batch]:
+        """The next epoch or, after `load_state_dict`, the rest of the saved one."""
         # A generator, so that an iterator which is made but never used does not cost an epoch.
         position = self._position = self._position.begin(self._length)
         rank, world_size = options.ranks(*self._ranks)

@@ -44,6 +44,8 @@ def choose_rows(snapshot: Snapshot, problems: Problems, count: int) -> list[int]
 
 def _shown(column: Column) -> bool:
     ranks = _VIEW_RANKS.get(column.name) if column.views and column.role == "tensor" else _RANKS.get(column.role)
+    if ranks and column.views and column.dtype == "uint8":  # imported depth is a picture
+        ranks = (3,)
     return len(column.view_shape) in (ranks or ())[: 1 if column.views else 2] and 0 not in column.shape
 
 
