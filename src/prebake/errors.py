@@ -86,6 +86,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
+def rank_within(rank: Any, world_size: Any) -> tuple[int, int]:
+    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
+    if rank >= world_size:
+        raise InputError(f"rank is {rank}, but must be below world_size, {world_size}.")
+    return rank, world_size
+
+
 def fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not hasattr(value, "__float__") or not 0 <= value <= 1:
         raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")

@@ -9,7 +9,7 @@ import torch
 
 from prebake.builder.jobs import WINDOW
 from prebake.builder.plan import Plan, Task
-from prebake.errors import InputError, whole_number
+from prebake.errors import InputError, rank_within, whole_number
 from prebake.store.catalog import positions
 from prebake.store.tensor import Array
 
@@ -32,9 +32,7 @@ def find_seat(rank: int | None, world_size: int | None) -> Seat:
             raise InputError("world_size needs a rank too.")
         if rank is None:
             rank = found.rank if world_size > 1 else 0
-    if whole_number("rank", rank, 0) >= whole_number("world_size", world_size):
-        raise InputError(f"rank is {rank}, but must be below world_size, {world_size}.")
-    return Seat(int(rank), int(world_size))
+    return Seat(*rank_within(rank, world_size))
 
 
 def _launched() -> Seat:

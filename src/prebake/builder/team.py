@@ -108,14 +108,13 @@ class Team:
         return mine
 
     def _claim(self, wanted: set[int], most: int) -> set[int]:
-        others = _living(self._watcher.look()).values()
-        free = wanted - {share for each in others if each.lived for share in each.facts.get("shares", ())}
-        self._beacon.update(shares=sorted(free)[:most])
-        return set(sorted(free)[:most])
+        mine = sorted(wanted - _held(self._watcher.look()))[:most]
+        self._beacon.update(shares=mine)
+        return set(mine)
 
     def _check(self, seen: dict[str, Sighting], pending: set[int]) -> set[int]:
         """The shares that living builders have. Raises if one that is needed died with its builder."""
-        held = {share for each in _living(seen).values() if each.lived for share in each.facts.get("shares", ())}
+        held = _held(seen)
         for each in seen.values():
             if each.dead and each.lived and (lost := pending.intersection(each.facts.get("shares", ())) - held):
                 how = f"failed ({each.facts['error']})" if "error" in each.facts else "has died"
@@ -141,14 +140,14 @@ class Team:
         failed = [{key.hex(): why for key, why in task.failed.items()} for task in self._plan.tasks]
         notice = json.dumps({"snapshot": snapshot, "failed": failed, "plan": _plan_digest(self._plan)}).encode()
         for path in set(self._watcher.sweep()) - {self._beacon.name}:
-            self._storage.write(path.replace("/builder-", "/committed-"), [notice])
+            self._storage.write(_notice_path(path), [notice])
         for name in self._storage.names(TEMPORARY):
             if name.startswith(f"share-{self._id}") and NOTE.fullmatch(name):
                 self._storage.delete(f"{TEMPORARY}/{name}")
         return snapshot
 
     def _committed(self) -> str | None:
-        if not self._storage.is_file(path := self._beacon.name.replace("/builder-", "/committed-")):
+        if not self._storage.is_file(path := _notice_path(self._beacon.name)):
             return None
         notice = json.loads(self._storage.read(path))
         if notice["plan"] != _plan_digest(self._plan):
@@ -163,6 +162,14 @@ class Team:
 
 def _numbers(shares: set[int]) -> str:
     return listed([str(share) for share in sorted(shares)])
+
+
+def _notice_path(beacon: str) -> str:
+    return beacon.replace("/builder-", "/committed-")
+
+
+def _held(seen: dict[str, Sighting]) -> set[int]:
+    return {share for each in _living(seen).values() if each.lived for share in each.facts.get("shares", ())}
 
 
 def _living(seen: dict[str, Sighting]) -> dict[str, Sighting]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from prebake.errors import InputError, whole_number
+from prebake.errors import InputError, rank_within, whole_number
 from prebake.loading.blocks import LARGEST_BLOCK
 from prebake.store.remote import RemoteStorage
 from prebake.store.schema import Column, Content
@@ -22,9 +22,7 @@ def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
         if world_size > 1 and not grouped:
             raise InputError("world_size needs a rank too, since torch.distributed is not running.")
         rank = torch.distributed.get_rank() if world_size > 1 else 0
-    if whole_number("rank", rank, 0) >= world_size:
-        raise InputError(f"rank is {rank}, but must be below world_size, {world_size}.")
-    return int(rank), world_size
+    return rank_within(rank, world_size)
 
 
 def block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:

@@ -14,7 +14,7 @@ from prebake.errors import InputError, gist
 from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import storable
-from prebake.sources.base import Scan, derived_stamp
+from prebake.sources.base import Scan, derived_stamp, failure
 from prebake.sources.gzipped import GzipRanges
 from prebake.sources.places import Place, open_file, read_range, stamp_of, state_of
 
@@ -84,13 +84,7 @@ def read_tar(path: Place, scan: Scan, is_text: Callable[[str], bool]) -> Tar:
         stamp = stamp_of(path, settled=True)
         listing = scan.memo.recall(derived_stamp(stamp, "members"), lambda: json.dumps(_list(path, is_text)).encode())
     except OSError as error:
-        return Tar(
-            os.fspath(path),
-            None,
-            False,
-            [],
-            f"it cannot be read ({error.strerror or error}). The next build tries again",
-        )
+        return Tar(os.fspath(path), None, False, [], failure(error))
     packed, members, fault = json.loads(listing)
     return Tar(os.fspath(path), stamp, packed, [Member(*each) for each in members], fault)
 

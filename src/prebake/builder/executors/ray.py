@@ -43,9 +43,10 @@ class _Actor:
         import ray
 
         try:
-            with warnings.catch_warnings(action="ignore"):  # Ray's answer uses a call that Ray has deprecated
-                restarted = ray.get_runtime_context().was_current_actor_reconstructed
-            self._worker = self._worker or Worker(ray.get(brief[0]), self._device, self._threads, restarted)
+            if self._worker is None:
+                with warnings.catch_warnings(action="ignore"):  # Ray's answer uses a call that Ray has deprecated
+                    restarted = ray.get_runtime_context().was_current_actor_reconstructed
+                self._worker = Worker(ray.get(brief[0]), self._device, self._threads, restarted)
             return self._worker.run(chunk, lambda _: None), entries
         except PrebakeError as error:
             return error, entries
