@@ -1,14 +1,18 @@
 """Rejections, and the errors that end a build."""
 
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 import torch
 from support import models
-from support.files import fill, put, reasons, rows, tree
+from support.files import fill, noise, planes, put, reasons, rows, tree
 from support.functions import colour
 
 import prebake
 from prebake import InputError, encoders, sources
 from prebake.builder import inputs
+from prebake.builder.passes import encode_missing
 from prebake.errors import EncoderError
 from prebake.sources.base import File
 
@@ -189,3 +193,20 @@ def test_a_function_must_return_a_batch(src, cache, result):
 def test_wrong_tensors_are_named(cache, tensors, words):
     with pytest.raises(InputError, match=words):
         prebake.build(sources.Tensors(tensors), cache)
+
+
+@pytest.mark.parametrize("fate", [Path.unlink, lambda path: put(path, 99)], ids=["vanishes", "changes"])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_file_that_goes_mid_build_does_not_take_its_duplicates_along(src, cache, monkeypatch, fate, workers):
+    fill(src, 8)
+    twins = [put(src / f"twin-{name}.png", 50, caption=name) for name in "abc"]
+
+    def meddle(*arguments):
+        for path in twins[:2]:
+            fate(path)
+        return encode_missing(*arguments)
+
+    monkeypatch.setattr(import_module("prebake.builder.build"), "encode_missing", meddle)
+    report = prebake.build(src, cache, encoders=encoders.Pixels(), workers=workers, device="cpu")
+    assert ([id for id, _ in report.rejected], report.rows) == (["twin-a.png", "twin-b.png"], 9)
+    assert torch.equal(rows(cache)["twin-c.png"]["pixels"], planes(noise(50)))

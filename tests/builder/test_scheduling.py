@@ -1,6 +1,7 @@
 """What the fast path promises, shown by what the encoders are given and when."""
 
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from support.files import fill, put
@@ -8,6 +9,7 @@ from support.files import fill, put
 import prebake
 from prebake import encoders
 from prebake.builder import inputs
+from prebake.builder.transfers import Uploader
 from prebake.encoders.base import Encoder, Output, Prepared, Read, Traits
 
 
@@ -65,3 +67,25 @@ def test_models_get_channels_last_pictures(src, cache):
     spy.open = lambda: nullcontext(encode)
     prebake.build(src, cache, encoders=spy)
     assert layouts == [True]
+
+
+def test_a_build_on_another_gpu_does_all_its_device_work_there(src, cache, monkeypatch):
+    """Leaving a stream selects the device that was current, which makes a context on it."""
+    current, seen, gpu = [0], [], torch.device("cuda:3")
+
+    @contextmanager
+    def select(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: seen.append(current[-1]))
+    monkeypatch.setattr(Uploader, "_upload", lambda self, host: seen.append(current[-1]) or host)
+    monkeypatch.setattr("prebake.builder.executors.resolve_devices", lambda _: [gpu])
+    spy = Spy("a", [], 1)
+    prepare = spy._prepare
+    spy._prepare = lambda setup: replace(prepare(setup), device=setup.device)
+    fill(src, 2)
+    prebake.build(src, cache, encoders=spy)
+    assert seen == [3, 3]

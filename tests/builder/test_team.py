@@ -89,10 +89,8 @@ def test_a_file_that_one_builder_cannot_read_does_not_stop_the_commit(src, cache
 
     monkeypatch.setattr(inputs, "_values", flaky)
     *_, last = (build(src, cache, rank=rank, world_size=2, wait=False) for rank in range(2))
-    assert (last.committed, [id for id, _ in last.rejected]) == (
-        True,
-        ["001-cut.png", "004.png", "005.png", "copy.png"],
-    )
+    # 004.png lives, since its entries could be made from copy.png.
+    assert (last.committed, [id for id, _ in last.rejected]) == (True, ["001-cut.png", "005.png"])
 
 
 def test_a_builders_failure_is_every_builders_error_and_a_rerun_succeeds(src, cache, alone, monkeypatch):

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
-from support import fixture
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from support import fixture, models
+from support.changes import hooked, patched_forward
 from support.damage import content
 from support.files import assert_same, cli, put
 from support.functions import letters
@@ -66,6 +67,57 @@ class Edits(RuleBasedStateMachine):
         assert (verdict.ok, verdict.older) == (True, {})
 
 
+CHANGES = {
+    "none": lambda model: model,
+    "hook": hooked,
+    "forward": patched_forward,
+    "weights": lambda model: models.seeded(lambda: type(model)(model.config), 5),
+}
+
+
+class ModelEdits(RuleBasedStateMachine):
+    """A model that changed outside its weights has other keys than in a new cache, so values are compared."""
+
+    def __init__(self):
+        super().__init__()
+        self.root = Path(tempfile.mkdtemp())
+        self.cache, self.snapshots = self.root / "out", {}
+        self.models = {"text": models.bert(), "features": models.vision("vit")}
+
+    def teardown(self):
+        shutil.rmtree(self.root)
+
+    @rule(name=st.sampled_from(["text", "features"]), change=st.sampled_from(sorted(CHANGES)))
+    def change_a_model(self, name, change):
+        self.models[name] = CHANGES[change](models.bert() if name == "text" else models.vision("vit"))
+
+    @rule(items=st.sets(st.integers(0, 5), min_size=1, max_size=5), size=st.sampled_from([16, 24]))
+    def build(self, items, size):
+        for folder in ("src", "fresh"):
+            shutil.rmtree(self.root / folder, ignore_errors=True)
+        for number in items:
+            put(self.root / "src" / f"{number}.bmp", number, (24, 24), f"photo {number}")
+        text = encoders.Text(self.models["text"], models.word_tokenizer())
+        options = {"encoders": [text, encoders.Features(self.models["features"])], "size": size}
+        report = prebake.build(self.root / "src", self.cache, **options)
+        prebake.build(self.root / "src", self.root / "fresh", **options)
+        self.snapshots[report.snapshot] = prebake.open(self.root / "fresh").to_dict()
+        again = prebake.build(self.root / "src", self.cache, **options)
+        assert (again.snapshot, sum(again.encoded.values())) == (report.snapshot, 0)
+
+    @precondition(lambda self: self.snapshots)
+    @rule(keep=st.sampled_from([None, 1, 2]))
+    def gc(self, keep):
+        self.snapshots = {id: self.snapshots[id] for id in collect(self.cache, keep).snapshots_kept}
+
+    @invariant()
+    def every_snapshot_has_what_its_models_gave(self):
+        for id, expected in self.snapshots.items():
+            assert_same(prebake.open(self.cache, snapshot=id).to_dict(), expected, atol=5e-3, rtol=5e-3)
+
+
+TestModelEdits = ModelEdits.TestCase
+TestModelEdits.settings = settings(max_examples=12, stateful_step_count=16)
 TestEdits = Edits.TestCase
 TestEdits.settings = settings(max_examples=25, stateful_step_count=25)
 

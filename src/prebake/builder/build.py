@@ -2,19 +2,28 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from prebake.builder.behaviour import Behaviours, as_last_time
 from prebake.builder.blueprint import Blueprint
 from prebake.builder.executors import make_executor
 from prebake.builder.executors.base import Executor
+from prebake.builder.losses import find_losses
 from prebake.builder.passes import encode_missing
 from prebake.builder.plan import Plan
-from prebake.builder.planning import announce, collector_paused, make_plan, previous_snapshot, scan_source
+from prebake.builder.planning import (
+    announce,
+    check_plan,
+    full_collections_put_off,
+    make_plan,
+    previous_snapshot,
+    scan_source,
+)
 from prebake.builder.publish import publish
 from prebake.builder.recipe import Recipe, check_names, flat_encoders
 from prebake.builder.rejections import check_rejections
@@ -28,6 +37,7 @@ from prebake.encoders.pixels import Pixels
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
+from prebake.sources.dataset import Dataset
 from prebake.sources.detect import as_source
 from prebake.store.beacons import alone
 from prebake.store.destination import check_destination, claim, is_cache, recorded_precisions
@@ -109,15 +119,20 @@ def build(
         stack.enter_context(closing(runner))
         prepared = _prepare(origin, wanted, scan, recipe, storage, previous, runner)
         framing = recipe.framing(prepared)
-        with collector_paused():
-            plan = make_plan(scan, prepared, framing, recipe, storage)
-            if lone and not locked:
-                stack.enter_context(alone(storage))
-                stack.enter_context(closing(runner))  # its workers must end before the lock is let go
-                if is_cache(storage):  # another first build got here before this one
-                    previous = previous_snapshot(storage)
-                    plan.refresh(storage)
-            report = announce(plan, storage, previous)
+        with full_collections_put_off():
+            plan = make_plan(scan, [as_last_time(each, previous) for each in prepared], framing, recipe, storage)
+        behaviours = Behaviours(plan, storage, recipe, runner, dry_run)
+        findings = behaviours.settle()
+        check_plan(plan, recipe)
+        if lone and not locked:
+            stack.enter_context(alone(storage))
+            stack.enter_context(closing(runner))  # its workers must end before the lock is let go
+            if is_cache(storage):  # another first build got here before this one
+                previous = previous_snapshot(storage)
+                plan.refresh(storage)
+                findings = behaviours.settle()
+        scan.warnings += findings
+        report = announce(plan, storage, previous, findings)
 
         def begin() -> None:
             places = {"": scan.root} | {each.name: each.folder for each in prepared}
@@ -132,7 +147,7 @@ def build(
 
         def commit() -> str:
             check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
-            with collector_paused():
+            with full_collections_put_off():
                 final, splits = conclude()
                 last = previous if lone else previous_snapshot(storage)
                 return publish(plan, splits, recipe.describe(framing), final.warnings, storage, last)
@@ -157,7 +172,7 @@ def _prepare(
     runner: Executor,
 ) -> list[Prepared]:
     """Scan the source and settle the encoders, which `runner` is then told of."""
-    with collector_paused():
+    with nullcontext() if isinstance(source, Dataset) else full_collections_put_off():
         supplied = scan_source(source, scan, recipe)
     precisions = _precisions(storage, previous)
     blueprint = Blueprint(_applicable(wanted, scan), supplied, scan.views, recipe, precisions, scan.memo.branch())
@@ -186,8 +201,8 @@ def _precisions(storage: Storage, previous: Snapshot | None) -> dict[str, str]:
 
 
 def _conclude(report: Report, plan: Plan, splits: Array, recipe: Recipe, previous: Snapshot | None) -> Report:
-    scan = plan.scan
-    warnings = scan.warnings + [note for task in plan.tasks for note in plan.notes(task)]
+    scan, losses = plan.scan, find_losses(plan, previous)
+    warnings = scan.warnings + losses.warnings + [note for task in plan.tasks for note in plan.notes(task)]
     warnings += split_warnings(plan, splits, recipe.val, previous)
     old = previous.content.classes if previous else []
     if scan.classes and scan.classes[: len(old)] != old:
@@ -195,7 +210,15 @@ def _conclude(report: Report, plan: Plan, splits: Array, recipe: Recipe, previou
     rejected, gone = sorted(scan.rejected), {id for id, _ in scan.rejected}
     warnings = sorted({pair for pair in warnings if pair[0] not in gone})
     log_problems("rejected", rejected)
-    log_problems("warning:", warnings)
+    log_problems("warning:", [warning for warning in warnings if warning not in report.warnings])
     counts = np.bincount(splits[plan.alive], minlength=len(SPLITS)).tolist()
     sizes = dict(zip(SPLITS, counts, strict=True))
-    return replace(report, rows=sum(counts), rejected=rejected, warnings=warnings, splits=sizes)
+    return replace(
+        report,
+        rows=sum(counts),
+        rejected=rejected,
+        warnings=warnings,
+        splits=sizes,
+        dropped_columns=losses.columns,
+        removed_rows=losses.rows,
+    )

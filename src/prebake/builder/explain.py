@@ -4,7 +4,6 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from prebake.builder.keys import NO_CAPTION
@@ -25,7 +24,10 @@ def why_missing(plan: Plan, task: Task, slots: Array, previous: Snapshot | None)
     if before is None:
         return {"new encoder": len(slots)}
     if before.fingerprint != encoder.fingerprint:
-        changed = [name for name, value in encoder.identity.items() if _differ(value, before.identity.get(name))]
+        identity = encoder.behaving(0).identity
+        changed = [name for name, value in identity.items() if _differ(value, before.identity.get(name))]
+        if not changed and encoder.behaviour != before.identity.get("behaviour", 0):
+            changed = ["behaviour"]
         return {f"{' and '.join(changed) or 'settings'} changed": len(slots)}
     with suppress(CorruptCacheError):
         return dict(Counter(_row_reasons(plan, task, slots, previous)).most_common())
@@ -40,8 +42,7 @@ def _row_reasons(plan: Plan, task: Task, slots: Array, previous: Snapshot) -> li
     old, items = previous.rows.table(), plan.survey.items
     reasons = np.full(len(slots), "size, crop, flip or clip changed", object)
     rows = np.minimum(task.owners(slots), len(items) - 1)
-    ids = pa.array([items[row].id for row in rows.tolist()], pa.large_string())
-    olds = positions(ids, old["id"].combine_chunks())
+    olds = positions(plan.survey.ids.take(rows), old["id"].combine_chunks())
     known = old.take(np.maximum(olds, 0))
     for read in task.encoder.reads[::-1]:
         if read.form == "caption":

@@ -1,7 +1,7 @@
 """The order in which missing entries are made."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from prebake.builder.keys import NO_CAPTION
 from prebake.builder.plan import Plan, Task
 from prebake.encoders.base import Read
 from prebake.encoders.model import LARGE_MODEL
-from prebake.store.tensor import Array
+from prebake.store.tensor import Array, RawTensor
 
 # Rows are reordered only within windows that all encoders share, so a run of rows touches few shards.
 WINDOW = 4096
@@ -36,11 +36,21 @@ class Job:
     faults: dict[Read, tuple[str, bool]] = field(default_factory=dict)
     notes: dict[Read, str] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(input_bytes(variants.values()) for variants in self.values.values())
+
     def arguments(self, want: Want) -> tuple[Any, ...]:
         return tuple(
             want.caption if read.form == "caption" else self.values[read][want.variant if read.framed else 0]
             for read in want.task.encoder.reads
         )
+
+
+def input_bytes(values: Iterable[Any]) -> int:
+    """Of decoded pictures, masks and tensors. Captions are too small to count."""
+    arrays = (value.data if isinstance(value, RawTensor) else value for value in values)
+    return sum(getattr(array, "nbytes", 0) for array in arrays)
 
 
 def passes(tasks: Sequence[Task]) -> list[list[Task]]:
@@ -56,6 +66,11 @@ def passes(tasks: Sequence[Task]) -> list[list[Task]]:
             groups.append([])
         groups[-1].append(task)
     return groups + [[task] for task in tasks if task not in loading]
+
+
+def pass_number(plan: Plan, encoder: str) -> int:
+    names = ({task.encoder.name for task in tasks} for tasks in passes(plan.tasks))
+    return next(number for number, together in enumerate(names) if encoder in together)
 
 
 def ordered_jobs(plan: Plan, missing: Mapping[Task, Array]) -> Iterator[Job]:

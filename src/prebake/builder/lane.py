@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
+from prebake.builder.jobs import input_bytes
 from prebake.builder.plan import Task
-from prebake.builder.results import Results
+from prebake.builder.results import Results, batch_shape, encode_batch
 from prebake.builder.sink import Sink
 from prebake.builder.transfers import Uploader, is_out_of_memory, release_memory
 from prebake.encoders.base import Encode, Prepared
@@ -16,7 +15,9 @@ from prebake.errors import EncoderError, PrebakeError, gist, listed
 from prebake.store.writer import ShardWriter
 
 _log = logging.getLogger("prebake")
-_MOST_SHAPES = 32  # whose batches fill at once, which bounds the decoded pictures in memory
+BATCH_BYTES = 64 << 20  # of inputs, at which a batch is full unless the user has chosen its size
+_MOST_SHAPES = 32  # whose batches fill at once
+_WAITING_BYTES = 256 << 20  # in all of those
 
 
 class Pending(NamedTuple):
@@ -36,38 +37,46 @@ class Lane:
         self,
         task: Task,
         encode: Encode,
-        device: torch.device,
         writer: ShardWriter,
         sink: Sink,
         advance: Callable[[int], None],
     ) -> None:
         self.rejected: set[str] = set()
         self._task, self._encode, self._writer, self._sink, self._advance = task, encode, writer, sink, advance
-        self._uploader = Uploader(device if task.encoder.model_bytes else torch.device("cpu"))
+        self._uploader = Uploader(task.encoder.device)
         self._waiting: dict[object, list[Pending]] = {}
+        self._bytes: dict[object, int] = {}
         self._ceiling = 1 << 30
 
-    def add(self, pending: Pending, batch_size: int) -> None:
-        shapes = tuple((each.shape, each.dtype) for each in pending.arguments if not isinstance(each, str))
-        waiting = self._waiting.setdefault(shapes, [])
+    def add(self, pending: Pending, rows: int, most_bytes: float) -> None:
+        """Its batch is encoded once it has that many rows or bytes."""
+        shape, size = batch_shape(pending.arguments), input_bytes(pending.arguments)
+        waiting = self._waiting.setdefault(shape, [])
         waiting.append(pending)
-        if len(waiting) >= min(batch_size, self._ceiling):
-            self._encode_all(self._waiting.pop(shapes))
-        elif len(self._waiting) > _MOST_SHAPES:
-            self._encode_all(self._waiting.pop(next(iter(self._waiting))))
+        self._bytes[shape] = len(waiting) * size
+        if len(waiting) >= min(rows, self._ceiling) or self._bytes[shape] >= most_bytes:
+            self._flush(shape)
+        while len(self._waiting) > 1 and (
+            len(self._waiting) > _MOST_SHAPES or sum(self._bytes.values()) > _WAITING_BYTES
+        ):
+            self._flush(next(iter(self._waiting)))
 
     def reject(self, id: str | None, key: bytes, reason: str, lasting: bool) -> None:
         if lasting:
             self._sink.submit(partial(self._writer.reject, key, reason))
-        else:
-            self._task.failed[key] = reason
+        elif id is not None:
+            self._task.failed[id] = reason
         if id is not None:
             self.rejected.add(id)
         self._advance(1)
 
     def flush(self) -> None:
-        for shapes in list(self._waiting):
-            self._encode_all(self._waiting.pop(shapes))
+        for shape in list(self._waiting):
+            self._flush(shape)
+
+    def _flush(self, shape: object) -> None:
+        del self._bytes[shape]
+        self._encode_all(self._waiting.pop(shape))
 
     def _encode_all(self, waiting: list[Pending]) -> None:
         while waiting:
@@ -83,9 +92,7 @@ class Lane:
     def _run(self, batch: list[Pending]) -> bool:
         encoder = self._task.encoder
         try:
-            with torch.no_grad():
-                columns = zip(encoder.reads, zip(*(each.arguments for each in batch), strict=True), strict=True)
-                results = Results(encoder, self._encode(*(self._uploader.batch(*column) for column in columns)))
+            results = encode_batch(encoder, self._encode, self._uploader, [each.arguments for each in batch])
         except PrebakeError:
             raise
         except Exception as error:

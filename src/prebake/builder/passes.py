@@ -18,10 +18,13 @@ def encode_missing(
 ) -> None:
     """`choose` gives the slots to encode, in place of all that are missing."""
     for tasks in passes(plan.tasks):
-        missing = {task: slots for task in tasks if len(slots := (choose or plan.missing)(task))}
-        if missing:
+        while missing := {task: slots for task in tasks if len(slots := (choose or plan.missing)(task))}:
             allowed = max(_PATIENCE, max_rejected * (len(plan.scan.rejected) + plan.alive.sum()))
+            failures = sum(len(task.failed) for task in tasks)
             with terminate_gently():
                 executor.run(plan, missing, allowed)
             plan.drop_rejected(missing)
             check_rejections(plan.scan, max_rejected, int(plan.alive.sum()))
+            # An entry whose file could not be read is made from a duplicate, if there is one.
+            if failures == sum(len(task.failed) for task in tasks):
+                break

@@ -10,11 +10,13 @@ from prebake.builder.keys import encoder_keys
 from prebake.builder.survey import Survey
 from prebake.encoders.base import Prepared
 from prebake.sources.base import Scan
-from prebake.store.catalog import Catalog, Keys, key_array, positions, read_catalogs
+from prebake.store.catalog import Catalog, Keys, positions, read_catalogs
 from prebake.store.shard import Shard
 from prebake.store.slots import Slots
 from prebake.store.storage import Storage
 from prebake.store.tensor import Array
+
+BEHAVIOURS = 100  # that one model may have in one cache
 
 
 @dataclass(eq=False)
@@ -25,7 +27,8 @@ class Task:
     keys: Keys
     starts: Array  # each row's first slot; the empty caption's follows the last row's
     catalog: Catalog
-    failed: dict[bytes, str] = field(default_factory=dict)  # for this build only, as after an I/O error
+    # By row and not by key, since a duplicate's file may be readable. It holds for this build only.
+    failed: dict[str, str] = field(default_factory=dict)
     encoded: int = 0
 
     def __post_init__(self) -> None:
@@ -43,15 +46,6 @@ class Task:
         """A mask over the slots, from one over the rows."""
         return np.append(np.repeat(rows, np.diff(self.starts)), np.ones(len(self.keys) - self.starts[-1], bool))
 
-    def rejections(self) -> dict[int, str]:
-        found = self.catalog.rejections(self.keys)
-        if self.failed:
-            places = positions(self.keys, key_array(b"".join(self.failed)))
-            reasons = list(self.failed.values())
-            unmet = np.flatnonzero((places >= 0) & (self.entries < 0))
-            found |= {slot: reasons[places[slot]] for slot in unmet.tolist()}
-        return found
-
 
 class Plan:
     def __init__(
@@ -63,15 +57,21 @@ class Plan:
         retry: bool,
         shards: dict[str, Shard | None] | None = None,
     ) -> None:
-        self.scan, self.survey, self._retry = scan, survey, retry
+        self.scan, self.survey, self.catalogs, self._retry = scan, survey, catalogs, retry
         self.shards, self._rejected_at_first = shards or {}, len(scan.rejected)  # every shard that has been read
         self.alive = np.ones(len(survey.items), bool)
-        self.tasks = [
-            Task(each, encoder_keys(each, survey), self.slots.starts(each.varies), catalogs[each.fingerprint])
-            for each in encoders
-        ]
-        if not retry:
-            self.drop_rejected(self.tasks)
+        self.tasks = [self.task(encoder) for encoder in encoders]
+        self._drop_remembered()
+
+    def task(self, encoder: Prepared) -> Task:
+        keys, starts = encoder_keys(encoder, self.survey), self.slots.starts(encoder.varies)
+        return Task(encoder, keys, starts, self.catalogs[encoder.fingerprint])
+
+    def replace(self, old: Task, new: Task) -> None:
+        """What the old one rejected lives again."""
+        self.tasks[self.tasks.index(old)] = new
+        self._revive()
+        self._drop_remembered()
 
     @cached_property
     def slots(self) -> Slots:
@@ -80,30 +80,44 @@ class Plan:
 
     def reread(self, storage: Storage) -> None:
         """Take in the shards that have come or gone since the plan was made."""
-        catalogs, _ = read_catalogs(storage, {task.encoder.fingerprint for task in self.tasks}, self.shards)
+        self.catalogs, _ = read_catalogs(storage, self.catalogs.keys(), self.shards)
         for task in self.tasks:
             task.catalog = Catalog()
-            task.absorb(catalogs[task.encoder.fingerprint].shards)
+            task.absorb(self.catalogs[task.encoder.fingerprint].shards)
 
     def refresh(self, storage: Storage) -> None:
         self.reread(storage)
-        if not self._retry:
-            self.drop_rejected(self.tasks)
+        self._drop_remembered()
 
     def settle(self, storage: Storage) -> None:
         """Once all builders are done. A row that this one dropped lives if another could encode it."""
-        self.alive[:], self._retry = True, False
-        del self.scan.rejected[self._rejected_at_first :]
+        self._retry = False
+        self._revive()
         self.refresh(storage)
+
+    def _revive(self) -> None:
+        self.alive[:] = True
+        del self.scan.rejected[self._rejected_at_first :]
+
+    def _drop_remembered(self) -> None:
+        if not self._retry:
+            self.drop_rejected(self.tasks)
 
     def drop_rejected(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            rejections = task.rejections()
-            rows = task.owners(np.array(list(rejections), np.int64)).tolist()
-            for row, reason in zip(rows, rejections.values(), strict=True):
+            for row, reason in self._rejections(task):
                 if row < len(self.alive) and self.alive[row]:
                     self.alive[row] = False
                     self.scan.rejected.append((self.survey.items[row].id, reason))
+
+    def _rejections(self, task: Task) -> list[tuple[int, str]]:
+        lasting = task.catalog.rejections(task.keys)
+        rows = task.owners(np.array(list(lasting), np.int64)).tolist()
+        found = list(zip(rows, lasting.values(), strict=True))
+        if task.failed:
+            lacking = np.unique(task.owners(np.flatnonzero(task.entries[: task.starts[-1]] < 0))).tolist()
+            found += [(row, task.failed[id]) for row in lacking if (id := self.survey.items[row].id) in task.failed]
+        return found
 
     def missing(self, task: Task) -> Array:
         """The first slot of each key that a living row needs and no shard holds."""

@@ -10,10 +10,11 @@ from rich.filesize import decimal
 
 from prebake.builder.explain import estimate_bytes, why_missing
 from prebake.builder.frames import IS_VIDEO
-from prebake.builder.plan import Plan
+from prebake.builder.losses import find_losses
+from prebake.builder.plan import BEHAVIOURS, Plan
 from prebake.builder.recipe import Recipe, check_names
 from prebake.builder.rejections import check_rejections
-from prebake.builder.report import Report, log_problems
+from prebake.builder.report import Problem, Report, log_problems
 from prebake.builder.splits import assign_splits
 from prebake.builder.survey import take_survey
 from prebake.encoders.base import Prepared, Traits
@@ -35,19 +36,20 @@ from prebake.store.snapshot import Snapshot, open_snapshot
 from prebake.store.storage import Storage
 from prebake.store.tensor import RawTensor
 
+_NEVER = 1 << 30
 _log = logging.getLogger("prebake")
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Planning makes millions of small objects and no cycles; collecting meanwhile doubles its time."""
-    enabled = gc.isenabled()
-    gc.disable()
+def full_collections_put_off() -> Iterator[None]:
+    """Planning keeps millions of small objects, which a full collection walks in vain. Young garbage is still freed."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        if thresholds[2] != _NEVER:  # or else a build on another thread will put them back
+            gc.set_threshold(*thresholds)
 
 
 def previous_snapshot(storage: Storage) -> Snapshot | None:
@@ -105,20 +107,21 @@ def make_plan(
     survey = take_survey(scan, encoders, framing)
     check_rejections(scan, recipe.max_rejected, len(survey.items))
     shards: dict[str, Shard | None] = {}
-    catalogs, unreadable = read_catalogs(storage, {encoder.fingerprint for encoder in encoders}, shards)
+    fingerprints = {encoder.fingerprint for encoder in encoders}
+    fingerprints |= {each.behaving(n).fingerprint for each in encoders if each.models for n in range(BEHAVIOURS)}
+    catalogs, unreadable = read_catalogs(storage, fingerprints, shards)
     scan.warnings += [
         (path, "this shard is damaged and not used. `prebake verify --repair` saves its good entries")
         for path in unreadable
     ]
-    plan = Plan(scan, survey, encoders, catalogs, recipe.rehash, shards)
-    check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
-    assign_splits(plan, recipe.val, recipe.seed)  # fails now, and not after hours, if it leaves no training rows
-    for task in plan.tasks:
-        scan.warnings += [(task.encoder.name, warning) for warning in task.encoder.warnings]
-        if any(shard.about and shard.about != task.encoder.about for shard in task.catalog.shards):
-            reason = "its source changed but its version did not, so stored entries are reused. To redo them, change it"
-            scan.warnings.append((task.encoder.name, reason))
-    return plan
+    scan.warnings += [(encoder.name, warning) for encoder in encoders for warning in encoder.warnings]
+    return Plan(scan, survey, encoders, catalogs, recipe.rehash, shards)
+
+
+def check_plan(plan: Plan, recipe: Recipe) -> None:
+    """Fail now, and not after hours, if too much is rejected or no training rows are left."""
+    check_rejections(plan.scan, recipe.max_rejected, int(plan.alive.sum()))
+    assign_splits(plan, recipe.val, recipe.seed)
 
 
 def _leave_out_videos(scan: Scan) -> None:
@@ -131,8 +134,8 @@ def _leave_out_videos(scan: Scan) -> None:
         scan.items = [item for item in scan.items if type(item.inputs.get("image")) is not VideoFile]
 
 
-def announce(plan: Plan, storage: Storage, previous: Snapshot | None) -> Report:
-    """Log the plan, and return the report of a build that went just so."""
+def announce(plan: Plan, storage: Storage, previous: Snapshot | None, findings: list[Problem]) -> Report:
+    """Log the plan, and return the report of a build that went just so. Its warnings are those that were logged."""
     encoded, reused, reasons, total = {}, {}, {}, 0
     for task in plan.tasks:
         name, missing = task.encoder.name, plan.missing(task)
@@ -150,5 +153,18 @@ def announce(plan: Plan, storage: Storage, previous: Snapshot | None) -> Report:
         disk = next(each for each in ((storage.root, *storage.root.parents) if storage.root else ()) if each.exists())
         if total > (free := shutil.disk_usage(disk).free):
             _log.warning("This needs about %s, and the disk has %s free.", decimal(total), decimal(free))
-    rows = int(plan.alive.sum())
-    return Report(rows, encoded, reused, [], [], rows + len(plan.scan.rejected), {}, reasons, total, None, False)
+    rows, warnings = int(plan.alive.sum()), findings + find_losses(plan, previous).warnings
+    log_problems("warning:", warnings)
+    return Report(
+        rows=rows,
+        encoded=encoded,
+        reused=reused,
+        rejected=[],
+        warnings=warnings,
+        found=rows + len(plan.scan.rejected),
+        splits={},
+        reasons=reasons,
+        estimated_bytes=total,
+        snapshot=None,
+        committed=False,
+    )

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,6 +82,14 @@ class Recipe:
         return Framing(
             size, self.flip, self.crops, self.seed, self.background, _settle_clips(self.clips, framed), stills
         )
+
+    @classmethod
+    def described(cls, recipe: Mapping[str, Any]) -> "Recipe":
+        """One that frames pictures as `describe` says, and fails for no number of rejections."""
+        size = Buckets(**recipe["buckets"]) if recipe["buckets"] else recipe["size"]
+        clips = Clips(**recipe["clips"]) if recipe["clips"] else None
+        options = {name: recipe[name] for name in ("flip", "crops", "seed", "background")}
+        return cls(size, clips=clips, max_rejected=1, **options)
 
     def describe(self, framing: Framing | None) -> dict[str, Any]:
         size = framing and framing.size

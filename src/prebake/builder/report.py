@@ -3,10 +3,12 @@
 import logging
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from prebake.errors import listed, printable
 
+Problem: TypeAlias = tuple[str, str]  # an id, or what else it is about, and a reason
 _log = logging.getLogger("prebake")
 
 
@@ -16,6 +18,7 @@ class Report:
 
     `encoded` and `reused` count entries by encoder, and `reasons` says why they were missing. `rejected` and
     `warnings` are lists of (id, reason), and `splits` counts rows. `snapshot` is None unless `committed`.
+    `dropped_columns` and `removed_rows` name what the last snapshot has and this one lacks, renames apart.
     """
 
     rows: int
@@ -29,9 +32,11 @@ class Report:
     estimated_bytes: int  # of those entries; a Function's are not known beforehand
     snapshot: str | None
     committed: bool
+    dropped_columns: list[str] = field(default_factory=list)
+    removed_rows: list[str] = field(default_factory=list)
 
 
-def log_problems(label: str, problems: list[tuple[str, str]]) -> None:
+def log_problems(label: str, problems: list[Problem]) -> None:
     """One line for each kind of problem, since there can be a million of one kind."""
     kinds = defaultdict(list)
     for id, reason in problems:

@@ -1,11 +1,12 @@
 """From an encoder's output to entries: cast, checked for finite values, and cut into rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from prebake.builder.transfers import Downloader
-from prebake.encoders.base import Output, Prepared
+from prebake.builder.transfers import Downloader, Uploader
+from prebake.encoders.base import Encode, Output, Prepared
 from prebake.encoders.supplied import SUPPLIED
 from prebake.sources.tensors import raw_tensor
 from prebake.store.shard import MAIN
@@ -60,6 +61,18 @@ class Results:
             return f"its {column} has a value too large for {dtype}. Store it as bfloat16 or float32 (dtype)"
         advice = "" if precision == "fp32" else f", computed in {precision}. Try the precision fp32"
         return f"its {column} ({dtype}) came out as NaN or infinity{advice}"
+
+
+def batch_shape(arguments: Sequence[Any]) -> object:
+    """Equal for rows whose arguments stack."""
+    return tuple((argument.shape, argument.dtype) for argument in arguments if not isinstance(argument, str))
+
+
+def encode_batch(encoder: Prepared, encode: Encode, uploader: Uploader, rows: Sequence[Sequence[Any]]) -> Results:
+    """`rows` has each row's arguments."""
+    columns = zip(encoder.reads, zip(*rows, strict=True), strict=True)
+    with torch.no_grad():
+        return Results(encoder, encode(*(uploader.batch(read, values) for read, values in columns)))
 
 
 def _faults(computed: torch.Tensor, stored: torch.Tensor, lengths: list[int] | None) -> torch.Tensor:

@@ -22,7 +22,7 @@ def row_table(plan: Plan, splits: Array, taken: Collection[str]) -> Any:
     survey, items = plan.survey, plan.survey.items
     captions = pa.array([text for item in items for text in item.captions or NO_CAPTION], pa.large_string())
     columns = {
-        "id": pa.array([storable(item.id) for item in items], pa.large_string()),
+        "id": survey.ids,
         "captions": pa.LargeListArray.from_arrays(plan.slots.starts("caption"), captions),
         "split": pa.array(splits),
         # Repeats weight the training draw, and would only distort a validation figure.

@@ -1,5 +1,6 @@
 """Encoding what is missing: decode ahead, run the models, write behind."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -9,23 +10,22 @@ from functools import partial
 import torch
 
 from prebake._progress import Progress
-from prebake._threads import ahead
+from prebake._threads import ahead_within
 from prebake.builder.inputs import load
 from prebake.builder.jobs import WINDOW, Job, ordered_jobs
-from prebake.builder.lane import Lane, Pending, default_batch
+from prebake.builder.lane import BATCH_BYTES, Lane, Pending, default_batch
 from prebake.builder.plan import Plan, Task
 from prebake.builder.recipe import Recipe
 from prebake.builder.sink import Sink
-from prebake.builder.transfers import is_out_of_memory
-from prebake.encoders.base import Encode, Prepared
+from prebake.builder.transfers import on_device
+from prebake.encoders.base import Encode
 from prebake.encoders.supplied import SUPPLIED
-from prebake.errors import EncoderError
 from prebake.sources.base import Held
 from prebake.store.storage import Storage
 from prebake.store.tensor import Array
 from prebake.store.writer import ShardWriter
 
-_DECODED_BYTES = 2 << 30  # ahead of the models; one long clip can take hundreds of megabytes
+_DECODED_BYTES = 128 << 20  # ahead of the models
 
 
 def pass_progress(missing: Mapping[Task, Array]) -> Progress:
@@ -49,8 +49,9 @@ def run_pass(
         for each in [task.encoder]
     }
     with ExitStack() as stack:
+        stack.enter_context(on_device(device))
         sink = stack.enter_context(Sink(list(writers.values())))
-        lanes = {task: Lane(task, encodes[task], device, writers[task], sink, advance) for task in missing}
+        lanes = {task: Lane(task, encodes[task], writers[task], sink, advance) for task in missing}
         window = 0
         for job in stack.enter_context(closing(_loaded(plan, missing, recipe))):
             if job.row is None or job.row // WINDOW != window:
@@ -67,15 +68,6 @@ def run_pass(
     return {id for lane in lanes.values() for id in lane.rejected}
 
 
-def open_encoder(encoder: Prepared, stack: ExitStack, device: torch.device) -> Encode:
-    try:
-        return stack.enter_context(encoder.open())
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise EncoderError(f"{encoder.name} does not fit on {device}. Use bf16 or a larger device.") from error
-
-
 def _loaded(plan: Plan, missing: Mapping[Task, Array], recipe: Recipe) -> Generator[Job, None, None]:
     jobs, work = ordered_jobs(plan, missing), partial(load, plan.survey)
     encoders, inputs = [task.encoder for task in missing], plan.survey.items[0].inputs
@@ -85,7 +77,7 @@ def _loaded(plan: Plan, missing: Mapping[Task, Array], recipe: Recipe) -> Genera
         return (work(job) for job in jobs)  # nothing to decode, so threads would only slow it
     pixels = max((frame.pixels for frame in plan.survey.frames), default=1)
     batches = [recipe.batch_size or default_batch(each, pixels) for each in encoders if each.kind != SUPPLIED]
-    return ahead(work, jobs, 2 * max(batches, default=1), max(2, _DECODED_BYTES // (3 * pixels * plan.slots.variants)))
+    return ahead_within(work, jobs, 2 * max(batches, default=1), _DECODED_BYTES, lambda job: job.nbytes)
 
 
 def _feed(plan: Plan, job: Job, lanes: Mapping[Task, Lane], recipe: Recipe) -> None:
@@ -98,7 +90,10 @@ def _feed(plan: Plan, job: Job, lanes: Mapping[Task, Lane], recipe: Recipe) -> N
         pixels = plan.survey.frame(job.row).pixels if encoder.framed and job.row is not None else 1
         note = next(filter(None, map(job.notes.get, encoder.reads)), "") if job.notes else ""
         pending = Pending(id, want.key, job.arguments(want), job.row or 0, note)
-        lanes[want.task].add(pending, recipe.batch_size or default_batch(encoder, pixels))
+        if recipe.batch_size:
+            lanes[want.task].add(pending, recipe.batch_size, math.inf)
+        else:
+            lanes[want.task].add(pending, default_batch(encoder, pixels), BATCH_BYTES)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from prebake.builder.plan import Plan
@@ -55,8 +54,7 @@ def split_warnings(plan: Plan, splits: Array, val: float, previous: Snapshot | N
             found.append((items[row].id, reason))
     if previous is not None and (sides.any() or previous.content.split_sizes()["train"] < len(previous.rows)):
         old = previous.rows.table()
-        ids = pa.array([items[row].id for row in rows.tolist()], pa.large_string())
-        olds = positions(ids, old["id"].combine_chunks())
+        olds = positions(plan.survey.ids.take(rows), old["id"].combine_chunks())
         before = previous.rows.numbers("split")[olds]
         for place in np.flatnonzero((olds >= 0) & (before != sides)).tolist():
             found.append((items[rows[place]].id, f"it moved from {SPLITS[before[place]]} to {SPLITS[sides[place]]}"))

@@ -2,7 +2,10 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from prebake.builder.examine import examine
@@ -14,6 +17,7 @@ from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, DIGEST, REASON, SIZE, record_timing
 from prebake.media.sizing import Framing
+from prebake.media.text import storable
 from prebake.sources.base import Item, Scan
 
 
@@ -26,6 +30,11 @@ class Survey:
     frame_ids: list[int]  # by item; empty when no encoder reads a picture
     background: Colour
     turns: dict[tuple[str, str], int]  # by id and input: the orientation that a mask or control borrows
+
+    @cached_property
+    def ids(self) -> Any:
+        """As a snapshot stores them."""
+        return pa.array([storable(item.id) for item in self.items], pa.large_string())
 
     def frame(self, row: int) -> Frame:
         return self.frames[self.frame_ids[row]]

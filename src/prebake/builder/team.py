@@ -137,7 +137,7 @@ class Team:
         # What another builder could not read, or did not see, is tried once more.
         encode_missing(self._plan, self._executor, self._recipe.max_rejected)
         snapshot = commit()
-        failed = [{key.hex(): why for key, why in task.failed.items()} for task in self._plan.tasks]
+        failed = [task.failed for task in self._plan.tasks]
         notice = json.dumps({"snapshot": snapshot, "failed": failed, "plan": _plan_digest(self._plan)}).encode()
         for path in set(self._watcher.sweep()) - {self._beacon.name}:
             self._storage.write(_notice_path(path), [notice])
@@ -153,7 +153,7 @@ class Team:
         if notice["plan"] != _plan_digest(self._plan):
             _log.warning("The builder that committed saw other files than this one did. Run the build again.")
         for task, failed in zip(self._plan.tasks, notice["failed"], strict=True):
-            task.failed = {bytes.fromhex(key): why for key, why in failed.items()}
+            task.failed = failed
         self._plan.settle(self._storage)
         for name in (path, self._done_path(self._seat.rank)):
             self._storage.delete(name)

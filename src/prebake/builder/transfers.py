@@ -1,6 +1,7 @@
 """Moving batches to the device and results back, without making either wait on CUDA."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
     elif torch.backends.mps.is_available():
         torch.mps.empty_cache()
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Streams and pinned memory otherwise make a context, of about 0.5 GB, on whichever GPU is current."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 class Uploader:

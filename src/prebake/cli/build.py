@@ -117,8 +117,14 @@ def _summary(cache: str, report: "Report", dry_run: bool) -> str:
     work = counted(sum(report.encoded.values()), "entry", "entries")
     work += " encoded" if not dry_run else f" to encode (about {decimal(report.estimated_bytes)})"
     parts = [rows, work, f"{sum(report.reused.values()):,} reused"]
-    parts += [f"{len(report.rejected):,} rejected"] * bool(report.rejected)
-    parts += [counted(len(report.warnings), "warning")] * bool(report.warnings)
+    if report.dropped_columns:
+        parts.append(f"{counted(len(report.dropped_columns), 'column')} {'to drop' if dry_run else 'dropped'}")
+    if report.removed_rows:
+        parts.append(f"{counted(len(report.removed_rows), 'row')} {'to remove' if dry_run else 'removed'}")
+    if report.rejected:
+        parts.append(f"{len(report.rejected):,} rejected")
+    if report.warnings:
+        parts.append(counted(len(report.warnings), "warning"))
     ending = "Dry run: nothing was written." if dry_run else "This share is done. The last builder will commit."
     ending = f"Snapshot {report.snapshot[:12]}." if report.snapshot else ending
     return f"{cache}: {', '.join(parts)}. {ending}"

@@ -4,13 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from prebake.encoders.model import Model
 from prebake.errors import InputError
 from prebake.media.images import PREPROCESSING
 from prebake.media.sizing import Size
@@ -79,6 +80,7 @@ class FrameRule(NamedTuple):
 
 
 Encode: TypeAlias = Callable[..., Output]
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,17 +100,29 @@ class Prepared:
     multiple: int = 1  # of a picture's sides
     frames: FrameRule | None = None
     native_size: Size | None = None
-    model_bytes: int = 0  # an encoder with a model gets its batches on the device
+    models: tuple[Model, ...] = ()  # with their tokenizers and processors
+    model_bytes: int = 0
+    device: torch.device = CPU  # where it wants its batches
     origin: str = ""
-    folder: Path | None = None  # of a VAE that a report could decode with
+    folder: Path | None = None  # that its model came from, if that was not the hub
     about: Mapping[str, Any] = field(default_factory=dict)  # kept in its shards
     warnings: tuple[str, ...] = ()
+    behaviour: int = 0  # numbers models that differ in nothing that can be hashed, and yet give other values
+
+    def behaving(self, behaviour: int) -> "Prepared":
+        return replace(self, behaviour=behaviour)
+
+    @property
+    def named(self) -> bool:
+        """Whether it has models, and all must be loaded from files."""
+        return bool(self.models) and all(model.location for model in self.models)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         framed = {"preprocessing": PREPROCESSING} if self.framed else {}
         dtype = self.storage and str(self.storage).removeprefix("torch.")
-        return {"kind": self.kind, "dtype": dtype, **framed, **self.settings}
+        behaviour = {"behaviour": self.behaviour} if self.behaviour else {}
+        return {"kind": self.kind, "dtype": dtype, **framed, **self.settings, **behaviour}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from prebake.encoders.quantised import device_of, is_quantised, packing_kept
+
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -14,13 +16,35 @@ def borrowed(
 ) -> Iterator[None]:
     """`model` in eval mode on `device`, in `dtype`, with channels-last weights, apart from its `unused` parts.
 
-    The original tensors are set aside and put back, because casting there and back would round them.
+    A quantised model keeps its types and layout.
     """
+    modes = [(module, module.training) for module in model.modules()]
+    if quantised := is_quantised(model):
+        _move_whole(model, device)
+    try:
+        with packing_kept(model) if quantised else _recast(model, device, dtype, unused):
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _move_whole(model: torch.nn.Module, device: torch.device) -> None:
+    """Only its own `to` takes the scales along. One that came as an object is run where it lies, and never moves."""
+    if device_of(model) != device:
+        model.to(device)
+
+
+@contextmanager
+def _recast(
+    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...]
+) -> Iterator[None]:
+    """The original tensors are set aside and put back, because casting there and back would round them."""
     parameters = [(parameter, parameter.data) for parameter in model.parameters()]
     buffers = [
         (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
     ]
-    modes = [(module, module.training) for module in model.modules()]
     # As from_pretrained does: T5's output projections overflow in fp16.
     wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
     try:
@@ -32,15 +56,12 @@ def borrowed(
             # Computed tables, such as rotary frequencies, keep their precision.
             computed = name in module._non_persistent_buffers_set
             module._buffers[name] = _moved(buffer, device, buffer.dtype if computed else dtype)
-        model.eval()
         yield
     finally:
         for parameter, data in parameters:
             parameter.data = data
         for module, name, buffer in buffers:
             module._buffers[name] = buffer
-        for module, training in modes:
-            module.training = training
 
 
 def framewise(

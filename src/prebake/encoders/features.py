@@ -14,7 +14,7 @@ from prebake.encoders.borrow import borrowed, framewise
 from prebake.encoders.hub import Location, read_json
 from prebake.encoders.identity import config_digest, weights_digest
 from prebake.encoders.model import Model, load_pretrained, model_bytes, quiet
-from prebake.encoders.precision import PRECISIONS, check_precision, settle_precision, storage_dtype
+from prebake.encoders.precision import check_precision, settle_compute, storage_dtype
 from prebake.errors import InputError, NotFoundError
 from prebake.media.sizing import Size, parse_size
 from prebake.store.shard import MAIN
@@ -60,13 +60,13 @@ class Features(Encoder):
 
     def _prepare(self, setup: Setup) -> Prepared:
         model = Model(self.model, _load)
-        facts = model.facts(setup.memo, "features 1", _inspect)
+        facts = model.facts(setup.memo, "features 2", _inspect)
         patch, fixed = facts["patch"], self._fixed_size(facts)
         if not -facts["layers"] - 1 <= self.layer <= facts["layers"]:
             raise InputError(f"{self.name}: layer is {self.layer}, but the model has {facts['layers']} layers.")
         processor = _processor(model)
         mean, std = self._statistics(processor, facts["type"])
-        precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup)
+        compute = settle_compute(self.precision, self.name, {model: facts}, setup)
         storage = storage_dtype(self.dtype) or torch.float16
         options = {"interpolate_pos_encoding": True} if facts["type"] in _FIXED_SIZE else {}
 
@@ -79,13 +79,13 @@ class Features(Encoder):
         @contextmanager
         def open() -> Iterator[Encode]:
             network = _tower_of(model.take())
-            centre, spread = (torch.tensor(each).view(3, 1, 1).to(setup.device) * 255 for each in (mean, std))
+            centre, spread = (torch.tensor(each).view(3, 1, 1).to(compute.device) * 255 for each in (mean, std))
 
             def encode(pictures: torch.Tensor) -> dict[str, torch.Tensor]:
                 size, pixels = (pictures.shape[3], pictures.shape[2]), pictures.float()
                 if fit(size) != size:
                     pixels = functional.interpolate(pixels, fit(size)[::-1], mode="bicubic", antialias=True)
-                pixels = ((pixels.clamp(0, 255) - centre) / spread).to(PRECISIONS[precision])
+                pixels = ((pixels.clamp(0, 255) - centre) / spread).to(compute.dtype)
                 result = network(pixel_values=pixels, output_hidden_states=self.layer != -1, **options)
                 states = result.last_hidden_state if self.layer == -1 else result.hidden_states[self.layer]
                 # ViT's pooler is untrained in most checkpoints, so its class token stands in.
@@ -94,13 +94,13 @@ class Features(Encoder):
                     pooled = result.get("image_embeds", result.get("pooler_output"))
                 return {MAIN: states[:, -tokens(size) :], "pooled": pooled}
 
-            with borrowed(network, setup.device, PRECISIONS[precision]):
+            with borrowed(network, compute.device, compute.dtype):
                 yield lambda pictures: Output(
                     encode(pictures) if pictures.ndim == 4 else framewise(encode, pictures, 1)
                 )
 
         own = processor.get("crop_size") or facts["size"]
-        settings = {"precision": precision, "size": fixed, "layer": self.layer, "mean": mean, "std": std}
+        settings = {"precision": compute.precision, "size": fixed, "layer": self.layer, "mean": mean, "std": std}
         return Prepared(
             self.name,
             "features",
@@ -112,8 +112,12 @@ class Features(Encoder):
             storage=storage,
             batch=8 if setup.device.type == "cpu" else 128,
             native_size=(own["width"], own["height"]) if isinstance(own, dict) else (own, own),
+            models=(model,),
             model_bytes=facts["bytes"],
+            device=compute.device,
             origin=model.label,
+            folder=model.own_folder,
+            warnings=compute.warnings,
         )
 
     def _fixed_size(self, facts: dict[str, Any]) -> Size | None:

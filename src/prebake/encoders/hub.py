@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prebake.errors import InputError, NotFoundError, gist, import_extra
+from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra
 
 SETTINGS = (
     *("config.json", "preprocessor_config.json", "processor_config.json", "model_index.json", "tekken.json"),
@@ -25,6 +25,8 @@ _WEIGHTS = (
     (None, (".bin", "-*.bin", ".bin.index.json")),
     ("fp16", (".fp16.safetensors", ".fp16-*.safetensors", ".safetensors.index.fp16.json")),
 )
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+_LARGEST_SETTINGS = 128 << 20  # bytes; the largest vocabularies have about 35 MB
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -42,6 +44,11 @@ class Location:
     def label(self) -> str:
         """How a cache remembers it: never by a path of this machine."""
         return str(Location(self._local().absolute().name, self.subfolder) if self._local().is_dir() else self)
+
+    @property
+    def folder(self) -> Path | None:
+        """None for a model on the hub."""
+        return self._local() / self.subfolder if self._local().is_dir() else None
 
     def settings(self) -> Path:
         """The folder, with its configuration and tokenizer files."""
@@ -89,6 +96,32 @@ class Location:
             folder = Path(hub.snapshot_download(self.name, local_files_only=True)) / self.subfolder
             return not any(any(folder.glob(f"{stem}[.-]*")) for stem in _STEMS)
         return True
+
+
+def in_hub_cache(label: str) -> Path | None:
+    """The folder of a model that is downloaded already. A cache's word is no reason to download anything."""
+    parts = label.split("/")
+    with suppress(OSError, ValueError, PrebakeError):
+        if len(parts) in (2, 3) and ".." not in parts and not os.path.exists(label):
+            hub = import_extra("huggingface_hub", "models")
+            return Path(hub.snapshot_download("/".join(parts[:2]), local_files_only=True), *parts[2:])
+    return None
+
+
+def files_read(folder: Path, weights: Sequence[Path]) -> list[Path]:
+    """All that a library may read as it loads this folder. No list of names stays whole, so every small file counts."""
+    found = set(weights)
+    for file in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")):
+        with suppress(OSError):  # a file that has gone, or is not ours to read, is not loaded either
+            if file.is_file() and file.stat().st_size <= _LARGEST_SETTINGS and os.access(file, os.R_OK):
+                found.add(file)
+    if weights:
+        named = [*_ADAPTERS, read_json(folder / "config.json").get("transformers_weights", "")]
+        for index in [folder / str(name) for name in named] + list(weights):
+            if ".index." in index.name:
+                named += set(read_json(index).get("weight_map", {}).values())
+        found.update(file for name in named if (file := folder / str(name)).is_file())
+    return sorted(found)
 
 
 def read_json(path: Path) -> dict[str, Any]:

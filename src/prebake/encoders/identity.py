@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
+from prebake.encoders.quantised import is_wrapper
 from prebake.errors import InputError
 from prebake.store.documents import digest_of
 
@@ -30,15 +31,23 @@ def weights_digest(model: torch.nn.Module, skip: tuple[str, ...] = ()) -> str:
                 f"{type(model).__name__} has weights that are offloaded or not loaded ({name}). "
                 "Give its name or folder instead of the object."
             )
-        hasher.update(str(tuple(tensor.shape)).encode())
-        for chunk in torch.split(tensor.detach().reshape(-1), 1 << 22):
-            chunk = chunk.cpu()
-            hasher.update((chunk.float() if chunk.is_floating_point() else chunk).contiguous().numpy().data)
+        _hash_tensor(hasher, tensor)
     for module in model.modules():
         if hasattr(module, "lora_A"):  # an adapter's strength and switch are not among its weights
             state = [getattr(module, name, None) for name in ("scaling", "disable_adapters", "active_adapters")]
             hasher.update(repr(state).encode())
     return hasher.hexdigest()
+
+
+def _hash_tensor(hasher: xxhash.xxh3_128, tensor: Any) -> None:
+    hasher.update(str(tuple(tensor.shape)).encode())
+    if is_wrapper(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            _hash_tensor(hasher, getattr(tensor, name))
+        return
+    for chunk in torch.split(tensor.detach().reshape(-1), 1 << 22):
+        chunk = chunk.cpu()
+        hasher.update((chunk.float() if chunk.is_floating_point() else chunk).contiguous().numpy().data)
 
 
 def config_digest(model: Any) -> str:

@@ -1,6 +1,5 @@
 """VAE latents."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -13,7 +12,7 @@ from prebake.encoders.base import Encode, Encoder, FrameRule, Output, Prepared, 
 from prebake.encoders.borrow import borrowed, framewise
 from prebake.encoders.hub import Location
 from prebake.encoders.model import Model, as_location
-from prebake.encoders.precision import PRECISIONS, check_precision, settle_precision, storage_dtype
+from prebake.encoders.precision import check_precision, settle_compute, storage_dtype
 from prebake.encoders.vaes import Rule, inspect_vae, load_vae
 from prebake.errors import EncoderError, one_of
 from prebake.store.documents import digest_of
@@ -60,19 +59,20 @@ class Latents(Encoder):
 
     def _prepare(self, setup: Setup) -> Prepared:
         model = Model(vae_of(self.vae), load_vae)
-        facts = model.facts(setup.memo, "latents 1", inspect_vae)
+        facts = model.facts(setup.memo, "latents 2", inspect_vae)
         rule = self._rule(facts)
-        precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup, not facts["upcast"])
+        compute = settle_compute(self.precision, self.name, {model: facts}, setup, not facts["upcast"])
+        precision = compute.precision
         storage, posterior = storage_dtype(self.dtype) or torch.float16, self.posterior if rule.gaussian else "none"
         tiled = facts["tiled"] if self.tiling is None else bool(self.tiling)
 
         @contextmanager
         def open() -> Iterator[Encode]:
-            vae, dtype = model.take(), PRECISIONS[precision]
-            encode = _normalising(vae, rule, posterior == "moments", setup.device)
+            vae, dtype = model.take(), compute.dtype
+            encode = _normalising(vae, rule, posterior == "moments", compute.device)
             was_tiled, vae.use_tiling = vae.use_tiling, tiled
             try:
-                with borrowed(vae, setup.device, dtype, unused=("decoder.",)):
+                with borrowed(vae, compute.device, dtype, unused=("decoder.",)):
                     yield lambda pictures: Output(self._apply(encode, (pictures.float() / 127.5 - 1).to(dtype), rule))
             finally:
                 vae.use_tiling = was_tiled
@@ -82,14 +82,19 @@ class Latents(Encoder):
         normalisation = Normalisation(rule.shift, rule.scale, rule.fold)
         settings = {"precision": precision, "posterior": posterior, "normalisation": digest_of(vars(normalisation))}
         cell_bytes = rule.channels * storage.itemsize * (1 + (posterior == "moments"))
-        overflows = precision == "fp16" and facts["upcast"]
+        warnings = compute.warnings
+        if precision == "fp16" and facts["upcast"]:
+            warnings += ("this VAE asks not to be run in fp16, where it may overflow",)
+        traits = {MAIN: Traits("latents", normalisation)}
+        if posterior == "moments":
+            traits["std"] = Traits("latents_std")
         prepared = Prepared(
             self.name,
             "latents",
             facts["identity"] | settings | {"tiling": {"tiled": tiled, **cutting}},
             (Read(self.input, "picture"),),
             open,
-            {MAIN: Traits("latents", normalisation), "std": Traits("latents_std")},
+            traits,
             entry_bytes=lambda size, frames, _: (
                 size[0] * size[1] // rule.factor**2 * cell_bytes * ((frames - 1) // (rule.time or 1) + 1)
             ),
@@ -99,10 +104,12 @@ class Latents(Encoder):
             multiple=rule.factor * rule.fold,
             frames=FrameRule(rule.time) if rule.time else None,
             native_size=rule.size and (rule.size[0], rule.size[1]),
+            models=(model,),
             model_bytes=facts["bytes"],
+            device=compute.device,
             origin=model.label,
-            folder=model.folder if model.location and os.path.isdir(model.location.name) else None,
-            warnings=("this VAE asks not to be run in fp16, where it may overflow",) if overflows else (),
+            folder=model.own_folder,
+            warnings=warnings,
         )
         return self._adapt(prepared, rule)
 

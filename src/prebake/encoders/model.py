@@ -4,20 +4,23 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from prebake.encoders.hub import SETTINGS, Location
+from prebake.encoders.hub import SETTINGS, Location, files_read
+from prebake.encoders.quantised import compute_dtype, is_quantised
 from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
 from prebake.store.documents import digest_of
 from prebake.store.memo import Memo, stamp_now
 
 LARGE_MODEL = 1 << 30  # bytes
+_LIBRARIES = ("prebake", "torch", "transformers", "tokenizers", "sentencepiece", "diffusers", "peft", "bitsandbytes")
 _log = logging.getLogger("prebake")
 
 
@@ -28,31 +31,42 @@ def as_location(given: Any) -> Location | None:
 
 
 class Model:
-    """`load` takes a folder and the weights' variant. `weighted` is false for a tokenizer."""
+    """`load` takes a folder and the weights' variant. `weighted` is false for a tokenizer.
 
-    def __init__(self, given: Any, load: Callable[[Path, str | None], Any], weighted: bool = True) -> None:
+    `kind` is whatever else decides what `load` makes of the files, such as the class that a pipeline names.
+    """
+
+    def __init__(
+        self, given: Any, load: Callable[[Path, str | None], Any], weighted: bool = True, kind: object = None
+    ) -> None:
         self.location = as_location(given)
-        self._load, self._object = load, None if self.location else given
-        self._files: list[Path] = []
+        self._load, self._object = load, None if self.location else unwrapped(given)
+        self._weighted, self._kind = weighted, kind
+        self._weights: list[Path] = []
+        self._digests: dict[str, str] = {}
         self._variant = None
         if self.location:
             self.folder = self.location.settings()
             if not self.folder.is_dir():
                 raise NotFoundError(f"{self.location} does not exist. Check that the model is complete.")
-            self._files = [self.folder / name for name in SETTINGS if (self.folder / name).is_file()]
             if weighted:
-                weights, self._variant = self.location.weights()
-                self._files += weights
-        elif weighted and not (isinstance(given, torch.nn.Module) and hasattr(given, "config")):
+                self._weights, self._variant = self.location.weights()
+            self._files = files_read(self.folder, self._weights)
+            self._states = self._file_states()
+        elif weighted and not (isinstance(self._object, torch.nn.Module) and hasattr(self._object, "config")):
             raise InputError(
                 f"A model must be a hub name, a folder, or a diffusers or transformers model, not "
                 f"{type(given).__name__}. For anything else, use encoders.Function."
             )
-        self._states = self._file_states()
 
     @property
     def label(self) -> str:
         return self.location.label if self.location else type(self._object).__name__
+
+    @property
+    def own_folder(self) -> Path | None:
+        """The folder that it was named by, if it was."""
+        return self.location.folder if self.location else None
 
     @property
     def loaded_dtype(self) -> torch.dtype | None:
@@ -61,28 +75,38 @@ class Model:
             return None
         return next((each.dtype for each in self._object.parameters() if each.is_floating_point()), None)
 
+    def provenance(self, memo: Memo) -> str:
+        """For a named model, a digest of all that goes into loading and running it: its files and the libraries."""
+        return digest_of([self._contents(memo), _versions()])
+
     def facts(self, memo: Memo, topic: str, inspect: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """What `inspect` says of the model, remembered under `topic` and the content of its files."""
+        """What `inspect` says of the model, remembered under `topic` and the content of its files.
+
+        `quantised` is added: None, or the dtype that a quantised model computes in.
+        """
         if not self.location:
-            return inspect(self._object)
-        digests = [
-            memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file)).hex() for file in self._files
-        ]
-        key = digest_of([topic, [file.name for file in self._files], digests])
+            return _described(self._object, inspect)
+        # Libraries make different tokenizers of the same files. Weights are too slow to read again for every upgrade.
+        key = digest_of([topic, self._contents(memo) if self._weighted else self.provenance(memo)])
 
         def compute() -> bytes:
-            model = self.take()
-            if model_bytes(model) < LARGE_MODEL:
-                self._object = model  # small enough to keep until it is needed
-            return json.dumps(inspect(model)).encode()
+            return json.dumps(_described(self.take(), inspect)).encode()
 
         return dict(json.loads(memo.recall(bytes.fromhex(key), compute)))
 
+    def _contents(self, memo: Memo) -> list[object]:
+        if not self._digests:
+            for file in self._files:
+                with suppress(FileNotFoundError):
+                    digest = memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file))
+                    self._digests[os.path.relpath(file, self.folder)] = digest.hex()
+        return [self._kind, self._digests]
+
     def take(self) -> Any:
-        """The model. One that came by name is not kept here, so it is freed when the caller is done."""
+        """The model. A large one that came by name is not kept here, so it is freed when the caller is done."""
         if not self.location:
             return self._object
-        model, self._object = self._object, None
+        model = self._object
         if model is None:
             _log.debug("loading %s", printable(str(self.location)))
             try:
@@ -93,11 +117,38 @@ class Model:
                 raise InputError(f"{self.location}: the model cannot be loaded ({gist(error)}).") from error
         if self._file_states() != self._states:
             raise InputError(f"{self.location} changed during the build. Run the build again.")
+        if model_bytes(model) < LARGE_MODEL:
+            self._object = model
         return model
 
     def _file_states(self) -> list[Any]:
-        stats = [file.stat() if file.exists() else None for file in self._files]
-        return [stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        """Of the files that surely matter. A log beside them may grow."""
+        adapters = self.folder.glob("adapter_*")
+        files = [*self._weights, *sorted(adapters), *(self.folder / name for name in SETTINGS)]
+        stats = [file.stat() for file in files if file.exists()]
+        return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+
+
+def unwrapped(model: Any) -> Any:
+    """What torch.compile and the data-parallel wrappers hold."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return unwrapped(model.module)
+    if isinstance(model, torch.nn.Module) and "_orig_mod" in dict(model.named_children()):
+        return unwrapped(model._orig_mod)
+    return model
+
+
+def _described(model: Any, inspect: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    quantised = isinstance(model, torch.nn.Module) and is_quantised(model)
+    return inspect(model) | {"quantised": str(compute_dtype(model)) if quantised else None}
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[library] = metadata.version(library)
+    return found
 
 
 def _file_digest(path: Path) -> bytes:

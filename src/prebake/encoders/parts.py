@@ -7,8 +7,8 @@ from typing import Any
 
 from prebake.encoders.hub import Location, read_json
 from prebake.encoders.identity import config_digest, weights_digest
-from prebake.encoders.model import Model, as_location, load_pretrained, model_bytes, quiet
-from prebake.encoders.text import check_vocabulary, load_tokenizer
+from prebake.encoders.model import Model, as_location, load_pretrained, model_bytes, quiet, unwrapped
+from prebake.encoders.tokenizer import check_vocabulary, load_tokenizer, tokenizer_model
 from prebake.errors import InputError
 
 
@@ -32,7 +32,7 @@ class Parts:
     def given(self, name: str) -> Any:
         if not self.has(name):
             raise InputError(f"The pipeline has no {name}. Load it with one, or leave out what needs it (--no-text).")
-        return Location(self.location.name, name) if self.location else getattr(self.object, name)
+        return Location(self.location.name, name) if self.location else unwrapped(getattr(self.object, name))
 
     def config(self, name: str) -> Mapping[str, Any]:
         if not self.has(name):
@@ -45,7 +45,11 @@ class Parts:
 
     def model(self, name: str) -> Model:
         """A part from transformers."""
-        return Model(self.given(name), partial(self._load, name), weighted="encoder" in name)
+        given, load = self.given(name), partial(self._load, name)
+        kind = self.index[name] if self.location else None
+        if "tokenizer" in name:
+            return tokenizer_model(given, load, kind)
+        return Model(given, load, weighted="encoder" in name, kind=kind)
 
     def _load(self, name: str, folder: Path, variant: str | None) -> Any:
         library, kind = self.index[name]

@@ -15,9 +15,10 @@ from prebake.encoders.borrow import borrowed
 from prebake.encoders.families.base import TextRule
 from prebake.encoders.model import quiet
 from prebake.encoders.parts import Parts, inspect_model
-from prebake.encoders.precision import PRECISIONS, settle_precision
+from prebake.encoders.precision import settle_compute
 from prebake.encoders.prompting import Prompter, bare_pipeline
-from prebake.encoders.text import inspect_tokenizer, text_storage
+from prebake.encoders.text import text_storage
+from prebake.encoders.tokenizer import inspect_tokenizer
 from prebake.errors import InputError, import_extra, listed
 from prebake.store.documents import digest_of
 from prebake.store.shard import MAIN
@@ -48,30 +49,29 @@ class PipelineText(Encoder):
         suffixes = [each for each in _SUFFIXES if self.parts.has(f"text_encoder{each}")] or [""]
         models = {f"text_encoder{each}": self.parts.model(f"text_encoder{each}") for each in suffixes}
         tokenizers = {f"tokenizer{each}": self.parts.model(f"tokenizer{each}") for each in suffixes}
-        facts = [model.facts(setup.memo, "part 1", inspect_model) for model in models.values()]
-        tokens = [each.facts(setup.memo, "part's tokenizer 1", inspect_tokenizer) for each in tokenizers.values()]
+        facts = [model.facts(setup.memo, "part 2", inspect_model) for model in models.values()]
+        tokens = [each.facts(setup.memo, "part's tokenizer 2", inspect_tokenizer) for each in tokenizers.values()]
         options, attributes = self._settings(setup)
-        first = next(iter(models.values()))
-        precision = settle_precision(self.precision, self.name, first.loaded_dtype, setup)
-        storage = text_storage(self.dtype, precision)
+        compute = settle_compute(self.precision, self.name, dict(zip(models.values(), facts, strict=True)), setup)
+        storage = text_storage(self.dtype, compute.precision)
 
         @contextmanager
         def open() -> Iterator[Encode]:
             loaded = {name: part.take() for name, part in (models | tokenizers).items()}
             with ExitStack() as stack:
                 for name in models:
-                    stack.enter_context(borrowed(loaded[name], setup.device, PRECISIONS[precision]))
+                    stack.enter_context(borrowed(loaded[name], compute.device, compute.dtype))
                 # The pipelines log each truncation, which the report counts instead.
                 stack.enter_context(quiet("diffusers"))
                 stack.enter_context(quiet("transformers"))
-                yield Prompter(self.kind, self.rule, self.parts, loaded, options, attributes, setup.device)
+                yield Prompter(self.kind, self.rule, self.parts, loaded, options, attributes, compute.device)
 
         length = options.get("max_sequence_length") or tokens[0]["limit"]
         cleaned = options.get("clean_caption", True)
         settings = {
             **{key: digest_of([each["identity"][key] for each in facts]) for key in ("weights", "config")},
             "tokenizer": digest_of([[each["digest"], each["limit"]] for each in tokens]),
-            "precision": precision,
+            "precision": compute.precision,
             "family": self.kind,
             "max_length": length,
             "prompting": digest_of(
@@ -96,8 +96,12 @@ class PipelineText(Encoder):
             entry_bytes=lambda _, __, text: (min(length, len(text) // 4 + 2) if trimmed else length) * row_bytes,
             storage=storage,
             batch=8 if setup.device.type == "cpu" else 32,
+            models=(*models.values(), *tokenizers.values()),
             model_bytes=sum(each["bytes"] for each in facts),
+            device=compute.device,
             origin=self.parts.location.label if self.parts.location else self.kind,
+            folder=self.parts.location.folder if self.parts.location else None,
+            warnings=compute.warnings,
         )
 
     def _settings(self, setup: Setup) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,11 +1,14 @@
 """The arithmetic that a model runs in, and the type that its results are stored in."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from prebake.encoders.base import Setup
+from prebake.encoders.model import Model
+from prebake.encoders.quantised import device_of
 from prebake.errors import InputError, one_of
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,13 +36,34 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and any(getattr(torch.cpu, check, bool)() for check in checks)
 
 
-def settle_precision(asked: str, name: str, loaded: torch.dtype | None, setup: Setup, fp16: bool = True) -> str:
-    """`loaded` is the dtype of a model that came as an object. `fp16` says whether auto may choose it."""
+class Compute(NamedTuple):
+    """How and where an encoder's models run."""
+
+    precision: str
+    device: torch.device
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
+
+
+def settle_compute(
+    asked: str, name: str, models: Mapping[Model, Mapping[str, Any]], setup: Setup, fp16: bool = True
+) -> Compute:
+    """`models` has each one's facts. `fp16` says whether auto may choose it."""
+    for model, facts in models.items():
+        if facts["quantised"]:
+            own = {str(dtype): name for name, dtype in PRECISIONS.items()}.get(facts["quantised"], "fp32")
+            device = setup.device if model.location else device_of(model.take())
+            if asked in ("auto", own):
+                return Compute(own, device)
+            return Compute(own, device, (f"its model is quantised, so it runs in its own {own} and not in {asked}",))
     if asked != "auto":
-        return asked
-    if loaded is not None:
+        return Compute(asked, setup.device)
+    if (loaded := next(iter(models)).loaded_dtype) is not None:
         chosen = _NAMES.get(loaded, "fp32")
     else:
         native = setup.native_bf16 or partial(has_native_bf16, setup.device)
         chosen = setup.precisions.get(name) or ("bf16" if native() else "fp32")
-    return chosen if chosen in PRECISIONS and (fp16 or chosen != "fp16") else "fp32"
+    return Compute(chosen if chosen in PRECISIONS and (fp16 or chosen != "fp16") else "fp32", setup.device)

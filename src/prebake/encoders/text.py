@@ -11,13 +11,12 @@ import torch
 from prebake.encoders.base import Encode, Encoder, Output, Prepared, Read, Setup, Traits
 from prebake.encoders.borrow import borrowed
 from prebake.encoders.hub import read_json
-from prebake.encoders.identity import config_digest, tokenizer_digest, weights_digest
+from prebake.encoders.identity import config_digest, weights_digest
 from prebake.encoders.model import Model, load_pretrained, model_bytes, quiet
-from prebake.encoders.precision import PRECISIONS, check_precision, settle_precision, storage_dtype
+from prebake.encoders.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.tokenizer import UNLIMITED, inspect_tokenizer, tokenizer_model
 from prebake.errors import InputError, whole_number
 from prebake.store.shard import MAIN
-
-_UNLIMITED = 100_000  # tokenizers say "no limit" with a huge number
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,12 @@ class Text(Encoder):
 
     def _prepare(self, setup: Setup) -> Prepared:
         model = Model(self.model, _load)
-        facts = model.facts(setup.memo, "text 2", _inspect)
-        tokenizer = Model(self._tokenizer(model), load_tokenizer, weighted=False)
-        tokens = tokenizer.facts(setup.memo, "tokenizer 1", inspect_tokenizer)
+        facts = model.facts(setup.memo, "text 3", _inspect)
+        tokenizer = tokenizer_model(self._tokenizer(model))
+        tokens = tokenizer.facts(setup.memo, "tokenizer 2", inspect_tokenizer)
         length = self._length(tokens["limit"], facts["positions"])
-        precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup)
+        compute = settle_compute(self.precision, self.name, {model: facts}, setup)
+        precision = compute.precision
         storage = text_storage(self.dtype, precision)
         (trimmed, masked), skip = self._padding(facts), int(self.clip_skip or 0)
         if skip and not facts["clip"]:
@@ -69,9 +69,9 @@ class Text(Encoder):
                 lengths = [len(row) for row in rows]
                 width = max(1, *lengths) if trimmed else length
                 ids = torch.tensor([row + [tokenize.pad_token_id or 0] * (width - len(row)) for row in rows])
-                mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).to(setup.device)
+                mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).to(compute.device)
                 result = _encoder_of(network)(
-                    input_ids=ids.to(setup.device),
+                    input_ids=ids.to(compute.device),
                     attention_mask=mask.long() if masked else None,
                     **({"output_hidden_states": True} if skip else {}),
                 )
@@ -87,7 +87,7 @@ class Text(Encoder):
                 ]
                 return Output(fields, lengths if trimmed else None, notes)
 
-            with borrowed(_encoder_of(network), setup.device, PRECISIONS[precision]):
+            with borrowed(_encoder_of(network), compute.device, compute.dtype):
                 yield encode
 
         token_bytes = facts["width"] * storage.itemsize
@@ -106,8 +106,12 @@ class Text(Encoder):
             entry_bytes=lambda _, __, text: (min(length, len(text) // 4 + 2) if trimmed else length) * token_bytes,
             storage=storage,
             batch=32 if setup.device.type == "cpu" else 128,
+            models=(model, tokenizer),
             model_bytes=facts["bytes"],
+            device=compute.device,
             origin=model.label,
+            folder=model.own_folder,
+            warnings=compute.warnings,
         )
 
     def _padding(self, facts: dict[str, Any]) -> tuple[bool, bool]:
@@ -117,13 +121,13 @@ class Text(Encoder):
     def _tokenizer(self, model: Model) -> Any:
         if self.tokenizer is not None:
             return self.tokenizer
-        if found := model.location or self.model.config.name_or_path:
+        if found := model.location or model.take().config.name_or_path:
             return found
         raise InputError(f"{self.name}: pass tokenizer= too, since this model does not say where it came from.")
 
     def _length(self, tokenizer_limit: int, positions: int | None) -> int:
         if self.max_length is None:
-            return min(tokenizer_limit if tokenizer_limit < _UNLIMITED else positions or 512, positions or _UNLIMITED)
+            return min(tokenizer_limit if tokenizer_limit < UNLIMITED else positions or 512, positions or UNLIMITED)
         if positions and self.max_length > positions:
             raise InputError(f"{self.name}: max_length is {self.max_length}, but the model takes {positions} tokens.")
         return self.max_length
@@ -137,26 +141,6 @@ def text_storage(dtype: Any, precision: str) -> torch.dtype:
 def truncation_note(tokenizer: Any, caption: str, length: int) -> str:
     count = len(tokenizer(caption, verbose=False)["input_ids"])
     return f"its caption was truncated from {count} tokens to {length}" if count > length else ""
-
-
-def check_vocabulary(folder: Path) -> None:
-    """Without one, transformers makes up a tokenizer to which every word is unknown."""
-    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "tekken.json", "vocab.*", "*.model")):
-        raise InputError(f"{folder} holds no tokenizer. Save one there, or pass tokenizer=.")
-
-
-def load_tokenizer(folder: Path, _: str | None) -> Any:
-    check_vocabulary(folder)
-    with quiet("transformers") as transformers:
-        return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
-
-
-def inspect_tokenizer(given: Any) -> dict[str, Any]:
-    tokenizer = given if hasattr(given, "model_max_length") else getattr(given, "tokenizer", given)  # a processor's
-    if not hasattr(tokenizer, "model_max_length"):
-        raise InputError(f"tokenizer must be a name, a folder or a transformers tokenizer, not {tokenizer!r:.60}.")
-    digest = tokenizer_digest(tokenizer, getattr(given, "chat_template", None))
-    return {"digest": digest, "limit": min(int(tokenizer.model_max_length), _UNLIMITED)}
 
 
 def _load(folder: Path, variant: str | None) -> Any:

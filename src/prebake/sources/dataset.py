@@ -23,6 +23,7 @@ from prebake.sources.samples import Sample, sort_sample
 from prebake.store.schema import role_by_name
 from prebake.store.tensor import RawTensor
 
+_RECENT_BYTES = 64 << 20
 _lock = threading.RLock()  # few data sets are safe to index from several threads
 
 
@@ -36,8 +37,14 @@ class _Indexed:
     def sample(self, index: int) -> Sample:
         with _lock:
             if index not in self._recent:
-                self._recent = dict(list(self._recent.items())[-7:]) | {index: self.read(index)}
+                self._recent[index] = self.read(index)
+                while len(self._recent) > 8 or (len(self._recent) > 2 and self._held() > _RECENT_BYTES):
+                    del self._recent[next(iter(self._recent))]
             return self._recent[index]
+
+    def _held(self) -> int:
+        contents = (content for sample in self._recent.values() for content in sample.inputs.values())
+        return sum(len(content.data if isinstance(content, RawTensor) else content) for content in contents)
 
     def read(self, index: int) -> Sample:
         try:

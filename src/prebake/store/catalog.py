@@ -40,6 +40,14 @@ class Catalog:
     def find(self, keys: Keys) -> Array:
         return positions(keys, self._keys)
 
+    def place(self, entry: int) -> tuple[Shard, int]:
+        """An entry's shard, and its number there."""
+        for shard in self.shards:
+            if entry < len(shard.keys):
+                return shard, entry
+            entry -= len(shard.keys)
+        raise IndexError(entry)
+
     def rejections(self, keys: Keys) -> dict[int, str]:
         """Why some of these keys have no entry, by position."""
         reasons = {key: reason for shard in self.shards for key, reason in shard.rejected.items()}

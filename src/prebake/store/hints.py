@@ -1,4 +1,4 @@
-"""Where this machine last found a cache's source and models. Only the report asks."""
+"""Where this machine last found a cache's source and models. Only the report and `verify --encode` ask."""
 
 import os
 from collections.abc import Mapping
@@ -26,15 +26,20 @@ def relative_hints(storage: Storage, places: Mapping[str, object]) -> dict[str, 
 
 
 class Hints:
-    """A hint may be a stranger's, so it leads only to files that the memo knows by their inode and times."""
-
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    def known_file(self, hint: str, name: str) -> Path | None:
+    def place(self, hint: str) -> Path | None:
         with suppress(OSError, PrebakeError, LookupError, TypeError, ValueError):
-            path = os.path.abspath(os.path.join(self._storage.root or "", self._hints[hint], name))
-            return Path(path) if self._memo.get(stamp_now(path)) else None
+            return Path(os.path.abspath(os.path.join(self._storage.root or "", self._hints[hint])))
+        return None
+
+    def known_file(self, hint: str, name: str) -> Path | None:
+        """For what will be shown. A hint may be a stranger's, so the memo must know the file by its inode and times."""
+        with suppress(OSError, ValueError):
+            if folder := self.place(hint):
+                path = os.path.abspath(folder / name)
+                return Path(path) if self._memo.get(stamp_now(path)) else None
         return None
 
     @cached_property

@@ -1,12 +1,14 @@
 """The contract between a build and whatever runs its encoders."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from prebake.builder.blueprint import Blueprint
 from prebake.builder.plan import Plan, Task
+from prebake.builder.spot_check import Case, Comparison
+from prebake.encoders.base import Prepared
 from prebake.encoders.precision import has_native_bf16
 from prebake.store.storage import Storage
 from prebake.store.tensor import Array
@@ -26,6 +28,10 @@ class Executor(ABC):
     @abstractmethod
     def run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> None:
         """Store or reject these slots, and tell their tasks. It may stop once over `allowed` rows are rejected."""
+
+    @abstractmethod
+    def check(self, plan: Plan, encoder: Prepared, cases: Sequence[Case], batch_size: int) -> Comparison:
+        """A spot check, where the encoder would run. Its model stays loaded for the pass that may follow."""
 
     def close(self) -> None:  # noqa: B027
         pass

@@ -1,14 +1,15 @@
 """A pass cut into runs of rows, each of which a worker can encode knowing nothing else."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from prebake.builder.jobs import WINDOW
+from prebake.builder.jobs import WINDOW, pass_number
 from prebake.builder.plan import Plan, Task
+from prebake.builder.spot_check import Case, Comparison
 from prebake.builder.survey import Survey
 from prebake.errors import InputError, gist
 from prebake.store.catalog import key_bytes
@@ -23,21 +24,32 @@ _FEWEST = 32  # rows, since each chunk ends a shard
 class Chunk:
     survey: Survey
     wanted: dict[str, bytes]  # keys, by encoder
-    together: list[str]  # the encoders of its pass
+    settled: dict[str, dict[str, Any]]  # by encoder: its behaviour, and what its shards say about it
+    pass_number: int
     allowed: float
+
+
+@dataclass(frozen=True)
+class Check:
+    encoder: str
+    pass_number: int
+    cases: Sequence[Case]
+    batch_size: int
 
 
 @dataclass
 class Outcome:
     """What the driver cannot learn from the shards."""
 
-    failed: dict[str, dict[bytes, str]] = field(default_factory=dict)
+    failed: dict[str, dict[str, str]] = field(default_factory=dict)
     rejected: set[str] = field(default_factory=set)
+    comparison: Comparison | None = None
 
     def add(self, other: "Outcome") -> None:
         for name, failed in other.failed.items():
             self.failed.setdefault(name, {}).update(failed)
         self.rejected |= other.rejected
+        self.comparison = other.comparison
 
     def apply(self, plan: Plan, missing: Mapping[Task, Array], storage: Storage) -> None:
         plan.reread(storage)
@@ -60,7 +72,9 @@ def chunks(plan: Plan, missing: Mapping[Task, Array], workers: int, allowed: flo
     """Each packed, with its number of entries. They shrink towards the end, so that the workers finish together."""
     last = len(plan.survey.items) - 1
     owners = {task: np.minimum(task.owners(slots), last) for task, slots in missing.items()}
-    rows, together = np.unique(np.concatenate(list(owners.values()))), [task.encoder.name for task in missing]
+    rows, encoders = np.unique(np.concatenate(list(owners.values()))), [task.encoder for task in missing]
+    settled = {encoder.name: {"behaviour": encoder.behaviour, "about": encoder.about} for encoder in encoders}
+    number = pass_number(plan, encoders[0].name)
     inputs = {read.input for task in missing for read in task.encoder.reads}
     most = min(WINDOW, max(1, _LARGEST // len(packed(plan.survey.part(rows[:1].tolist(), inputs)))))
     fewest = min(_FEWEST, -(-len(rows) // workers))
@@ -70,5 +84,5 @@ def chunks(plan: Plan, missing: Mapping[Task, Array], workers: int, allowed: flo
         for task, slots in missing.items():
             first, end = np.searchsorted(owners[task], [taken[0], taken[-1] + 1])
             wanted[task.encoder.name] = key_bytes(task.keys.take(slots[first:end]))
-        chunk = Chunk(plan.survey.part(taken.tolist(), inputs), wanted, together, allowed)
+        chunk = Chunk(plan.survey.part(taken.tolist(), inputs), wanted, settled, number, allowed)
         yield packed(chunk), sum(map(len, wanted.values())) // 16

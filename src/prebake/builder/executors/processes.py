@@ -10,7 +10,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -18,19 +18,18 @@ import torch
 
 from prebake._processes import start_python
 from prebake._threads import core_count
-from prebake.builder.executors.base import Executor
-from prebake.builder.executors.chunks import Outcome, chunks
+from prebake.builder.executors.chunks import Outcome
 from prebake.builder.executors.worker import Worker, briefing
-from prebake.builder.plan import Plan, Task
-from prebake.builder.run import pass_progress, terminate_gently
+from prebake.builder.executors.workers import Workers
+from prebake.builder.plan import Plan
+from prebake.builder.run import terminate_gently
 from prebake.encoders.precision import has_native_bf16
 from prebake.errors import EncoderError, PrebakeError, gist
-from prebake.store.tensor import Array
 
 _log = logging.getLogger("prebake")
 
 
-class Processes(Executor):
+class Processes(Workers):
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.device, self._devices = devices[0], devices
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -40,40 +39,40 @@ class Processes(Executor):
     def native_bf16(self) -> bool:
         return all(map(has_native_bf16, self._devices))
 
-    def run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> None:
+    def _start(self, plan: Plan) -> int:
         if not self._processes:
-            self._start(briefing(self._blueprint, self._storage, plan))
-        work, total = chunks(plan, missing, len(self._processes), allowed), Outcome()
+            brief = briefing(self._blueprint, self._storage, plan)
+            _log.info("workers on %s", ", ".join(map(str, self._devices)))
+            for number in range(len(self._devices)):
+                self._processes.append(start_python(__name__))
+                self._listeners.append(threading.Thread(target=self._listen, args=(number,), daemon=True))
+                self._listeners[-1].start()
+            for number, device in enumerate(self._devices):
+                self._tell(number, (brief, str(device), max(1, core_count() // len(self._devices))))
+        return len(self._processes)
 
-        def hand_out(number: int) -> bool:
+    def _hand_out(self, work: Iterator[tuple[bytes, int]], allowed: float, advance: Callable[[int], None]) -> Outcome:
+        total = Outcome()
+
+        def give_work(number: int) -> bool:
             if chunk := next(work, None) if len(total.rejected) <= allowed else None:
                 self._tell(number, chunk[0])
             return bool(chunk)
 
-        with pass_progress(missing) as progress:
-            busy = sum(map(hand_out, range(len(self._processes))))
-            while busy:
-                number, reply = self._replies.get()
-                if isinstance(reply, int):
-                    progress.advance(reply)
-                elif isinstance(reply, Outcome):
-                    total.add(reply)
-                    busy -= not hand_out(number)
-                else:
-                    raise reply or EncoderError(
-                        f"The worker on {self._devices[number]} ended with status {self._processes[number].wait()} "
-                        "(out of memory?). Run the build again: finished work is kept."
-                    )
-        total.apply(plan, missing, self._storage)
-
-    def _start(self, brief: bytes) -> None:
-        _log.info("workers on %s", ", ".join(map(str, self._devices)))
-        for number in range(len(self._devices)):
-            self._processes.append(start_python(__name__))
-            self._listeners.append(threading.Thread(target=self._listen, args=(number,), daemon=True))
-            self._listeners[-1].start()
-        for number, device in enumerate(self._devices):
-            self._tell(number, (brief, str(device), max(1, core_count() // len(self._devices))))
+        busy = sum(map(give_work, range(len(self._processes))))
+        while busy:
+            number, reply = self._replies.get()
+            if isinstance(reply, int):
+                advance(reply)
+            elif isinstance(reply, Outcome):
+                total.add(reply)
+                busy -= not give_work(number)
+            else:
+                raise reply or EncoderError(
+                    f"The worker on {self._devices[number]} ended with status {self._processes[number].wait()} "
+                    "(out of memory?). Run the build again: finished work is kept."
+                )
+        return total
 
     def _tell(self, number: int, message: Any) -> None:
         with suppress(OSError):  # its listener reports that it has ended

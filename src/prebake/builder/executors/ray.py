@@ -4,23 +4,20 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from prebake._devices import resolve_device
-from prebake.builder.executors.base import Executor
-from prebake.builder.executors.chunks import Outcome, chunks
+from prebake.builder.executors.chunks import Outcome
 from prebake.builder.executors.ray_session import has_cluster, session
 from prebake.builder.executors.worker import Worker, briefing
-from prebake.builder.plan import Plan, Task
-from prebake.builder.run import pass_progress
+from prebake.builder.executors.workers import Workers
+from prebake.builder.plan import Plan
 from prebake.encoders.precision import has_native_bf16
 from prebake.errors import EncoderError, InputError, PrebakeError, counted, gist, import_extra
-from prebake.store.tensor import Array
 
 _RETRIES = 3
 _CORES = 8  # for an actor without a GPU, where there are that many
@@ -52,22 +49,25 @@ class _Actor:
             return error, entries
 
 
-class OnRay(Executor):
+class OnRay(Workers):
     def __init__(self, device: object, workers: int | None) -> None:
         if (device := str(device)) not in ("auto", "all", "cpu", "cuda"):
             raise InputError(f"Ray assigns the GPUs, so the device must be 'auto', 'cuda' or 'cpu', not {device!r}.")
         self._ray, self._asked, self._workers = import_extra("ray", "ray"), device, workers
         self.device, self._stack = torch.device("cpu"), ExitStack()
         self._brief: Any = None
+        self._actors: list[Any] = []
+        self._starting: dict[Any, Any] = {}
 
     def native_bf16(self) -> bool:
         if not has_cluster():
             return has_native_bf16(resolve_device("auto" if self._asked == "all" else self._asked))
-        return bool(self._ray.get(self._ray.wait(list(self._starting))[0][0]))
+        return bool(self._ray.get(self._ray.wait(list(self._launch()))[0][0]))
 
-    @cached_property
-    def _starting(self) -> dict[Any, Any]:
-        """Each actor that has not yet answered, by its first call."""
+    def _launch(self) -> dict[Any, Any]:
+        """Make the actors unless they exist. Returns each that has not yet answered, by its first call."""
+        if self._actors:
+            return self._starting
         ray, home = self._ray, os.environ.get("HOME")
         place = None if has_cluster() else (os.getcwd(), list(sys.path), home)
         self._stack.enter_context(session())
@@ -85,40 +85,40 @@ class OnRay(Executor):
         for actor in self._actors:
             self._stack.callback(ray.kill, actor)
         _log.info("Ray: %s, each with %s", counted(count, "worker"), "a GPU" if on_gpus else counted(cores, "core"))
-        return {actor.native_bf16.remote(): actor for actor in self._actors}
+        self._starting = {actor.native_bf16.remote(): actor for actor in self._actors}
+        return self._starting
 
-    def run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> None:
+    def _start(self, plan: Plan) -> int:
+        self._launch()
+        self._brief = self._brief or self._ray.put(briefing(self._blueprint, self._storage, plan))
+        return len(self._actors)
+
+    def _hand_out(self, work: Iterator[tuple[bytes, int]], allowed: float, advance: Callable[[int], None]) -> Outcome:
         try:
-            total = self._run(plan, missing, allowed)
+            return self._exchange(work, allowed, advance)
         except self._ray.exceptions.RayError as error:
             cause = gist(getattr(error, "cause", None) or error)
             raise EncoderError(f"A Ray worker failed ({cause}). Run the build again: finished work is kept.") from error
-        total.apply(plan, missing, self._storage)
 
-    def _run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> Outcome:
-        starting, total = self._starting, Outcome()
-        self._brief = self._brief or self._ray.put(briefing(self._blueprint, self._storage, plan))
-        work = chunks(plan, missing, len(self._actors), allowed)
-        chunk = next(work, None)
-        with pass_progress(missing) as progress:
-            while chunk or self._pool.has_next():
-                # An actor gets work only once it runs, so that one which is never placed holds nothing up.
-                for call in (
-                    self._ray.wait(list(starting), num_returns=len(starting), timeout=0.1)[0] if starting else ()
-                ):
+    def _exchange(self, work: Iterator[tuple[bytes, int]], allowed: float, advance: Callable[[int], None]) -> Outcome:
+        starting, total, chunk = self._starting, Outcome(), next(work, None)
+        while chunk or self._pool.has_next():
+            # An actor gets work only once it runs, so that one which is never placed holds nothing up.
+            if starting:
+                for call in self._ray.wait(list(starting), num_returns=len(starting), timeout=0.1)[0]:
                     self._ray.get(call)
                     self._pool.push(starting.pop(call))
-                while chunk and self._pool.has_free():
-                    self._pool.submit(lambda actor, given: actor.run.remote([self._brief], *given), chunk)
-                    chunk = next(work, None) if len(total.rejected) <= allowed else None
-                try:
-                    result, entries = self._pool.get_next_unordered(0.1 if starting else None)
-                except (TimeoutError, StopIteration):
-                    continue
-                if isinstance(result, PrebakeError):
-                    raise result
-                total.add(result)
-                progress.advance(entries)
+            while chunk and self._pool.has_free():
+                self._pool.submit(lambda actor, given: actor.run.remote([self._brief], *given), chunk)
+                chunk = next(work, None) if len(total.rejected) <= allowed else None
+            try:
+                result, entries = self._pool.get_next_unordered(0.1 if starting else None)
+            except (TimeoutError, StopIteration):
+                continue
+            if isinstance(result, PrebakeError):
+                raise result
+            total.add(result)
+            advance(entries)
         return total
 
     def close(self) -> None:

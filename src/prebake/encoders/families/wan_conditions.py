@@ -14,7 +14,7 @@ from prebake.encoders.borrow import borrowed
 from prebake.encoders.latents import Fields
 from prebake.encoders.parts import Parts, inspect_model
 from prebake.encoders.pipeline_latents import PipelineLatents
-from prebake.encoders.precision import PRECISIONS, settle_precision, storage_dtype
+from prebake.encoders.precision import settle_compute, storage_dtype
 from prebake.encoders.vaes import Rule
 from prebake.errors import InputError
 from prebake.store.documents import digest_of
@@ -67,9 +67,9 @@ class _ImageEmbeds(Encoder):
 
     def _prepare(self, setup: Setup) -> Prepared:
         model, processor = self.parts.model("image_encoder"), self.parts.model("image_processor")
-        facts = model.facts(setup.memo, "part 1", inspect_model)
-        steps = processor.facts(setup.memo, "processor 1", _inspect_processor)
-        precision = settle_precision(self.precision, self.name, model.loaded_dtype, setup)
+        facts = model.facts(setup.memo, "part 2", inspect_model)
+        steps = processor.facts(setup.memo, "processor 2", _inspect_processor)
+        compute = settle_compute(self.precision, self.name, {model: facts}, setup)
 
         @contextmanager
         def open() -> Iterator[Encode]:
@@ -78,22 +78,26 @@ class _ImageEmbeds(Encoder):
             def encode(clips: torch.Tensor) -> Output:
                 firsts = [Image.fromarray(each) for each in clips[:, :, 0].permute(0, 2, 3, 1).cpu().numpy()]
                 pixels = process(images=firsts, return_tensors="pt")["pixel_values"]
-                result = network(pixels.to(setup.device, PRECISIONS[precision]), output_hidden_states=True)
+                result = network(pixels.to(compute.device, compute.dtype), output_hidden_states=True)
                 return Output({MAIN: result.hidden_states[-2]})
 
-            with borrowed(network, setup.device, PRECISIONS[precision]):
+            with borrowed(network, compute.device, compute.dtype):
                 yield encode
 
         return Prepared(
             self.name,
             "image_embeds",
-            facts["identity"] | steps | {"precision": precision},
+            facts["identity"] | steps | {"precision": compute.precision},
             (Read(self.input, "picture"),),
             open,
             {MAIN: Traits("condition")},
             storage=storage_dtype(self.dtype) or torch.float16,
+            models=(model, processor),
             model_bytes=facts["bytes"],
+            device=compute.device,
             origin=model.label,
+            folder=model.own_folder,
+            warnings=compute.warnings,
         )
 
 

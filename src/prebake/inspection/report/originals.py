@@ -1,22 +1,20 @@
 """The source's pictures and the VAE, where they are at hand."""
 
 import logging
-import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from prebake._devices import resolve_device
-from prebake.encoders.hub import Location
+from prebake.encoders.hub import in_hub_cache
 from prebake.encoders.latents import vae_of
 from prebake.encoders.model import Model
 from prebake.encoders.vaes import inspect_vae, load_vae
-from prebake.errors import InputError, PrebakeError, gist, import_extra
+from prebake.errors import InputError, PrebakeError, gist
 from prebake.media.clips import Clip
 from prebake.media.colour import parse_colour
 from prebake.media.images import decode_picture
@@ -77,7 +75,7 @@ class Decoder:
     @classmethod
     def find(cls, record: EncoderRecord, origin: str, hints: Hints, given: str | None) -> "Decoder | None":
         config = hints.known_file(record.name, "config.json")
-        if (place := given or (config and config.parent) or _in_hub_cache(origin)) is None:
+        if (place := given or (config and config.parent) or in_hub_cache(origin)) is None:
             return None
         try:
             vae = Model(vae_of(place), load_vae).take()
@@ -107,15 +105,3 @@ class Decoder:
         self._spent += time.monotonic() - start
         picture: torch.Tensor = (pixels[0, :, 0] if self._video else pixels[0]).cpu() / 2 + 0.5
         return picture
-
-
-def _in_hub_cache(origin: str) -> Location | None:
-    """A cache's word is no reason to download anything."""
-    parts = origin.split("/")
-    with suppress(OSError, ValueError, PrebakeError):
-        if len(parts) in (2, 3) and parts[2:] in ([], ["vae"]) and not os.path.exists(origin):
-            folder = import_extra("huggingface_hub", "models").snapshot_download(
-                "/".join(parts[:2]), local_files_only=True
-            )
-            return Location(Path(folder), "".join(parts[2:]))
-    return None

@@ -1,0 +1,53 @@
+"""Choosing stored entries for a spot check, and decoding their inputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from prebake.builder.inputs import load
+from prebake.builder.jobs import ordered_jobs
+from prebake.builder.plan import Plan, Task
+from prebake.builder.spot_check import Case
+from prebake.errors import CorruptCacheError
+from prebake.store.copying import read_entry
+from prebake.store.documents import digest_of
+from prebake.store.storage import Storage
+from prebake.store.tensor import Array
+
+EMPTY_CAPTION = "the empty caption"
+
+
+def stored_slots(task: Task) -> dict[str, Array]:
+    """The slots that have an entry, grouped by what their shards say about the encoder that wrote them."""
+    slots, shards = np.flatnonzero(task.entries >= 0), task.catalog.shards
+    names, groups = np.unique([digest_of(shard.about) for shard in shards], return_inverse=True)
+    by_slot = np.repeat(groups, [len(shard.keys) for shard in shards])[task.entries[slots]] if shards else slots
+    return {str(names[group]): slots[by_slot == group] for group in np.unique(by_slot).tolist()}
+
+
+def sample(plan: Plan, task: Task, storage: Storage, count: int) -> Iterator[Case]:
+    """About `count` cases from all over the rows, and at least one from each group of `stored_slots`."""
+    groups = stored_slots(task).values()
+    chosen = [_spread(task, slots, -(-count // len(groups))) for slots in groups]
+    if not chosen:
+        return
+    slots = np.sort(np.concatenate(chosen))
+    entries = dict(zip(task.keys.take(slots).to_pylist(), task.entries[slots].tolist(), strict=True))
+    for job in ordered_jobs(plan, {task: slots}):
+        if load(plan.survey, job).faults:
+            continue
+        id = EMPTY_CAPTION if job.row is None else plan.survey.items[job.row].id
+        for want in job.wants:
+            try:
+                stored = read_entry(storage, *task.catalog.place(entries[want.key]))
+            except (CorruptCacheError, FileNotFoundError):  # damage is no evidence, and a gc may be running
+                continue
+            yield Case(id, job.arguments(want), stored)
+
+
+def _spread(task: Task, slots: Array, count: int) -> Array:
+    """Distinct entries. The empty caption's comes besides, as the shortest text and the one that every cache has."""
+    distinct = np.sort(slots[np.unique(task.entries[slots], return_index=True)[1]])
+    of_rows, empty = np.split(distinct, [np.searchsorted(distinct, task.starts[-1])])
+    places = np.linspace(0, len(of_rows) - 1, min(count, len(of_rows))).round().astype(np.int64)
+    return np.concatenate([of_rows[places], empty])

@@ -1,0 +1,52 @@
+"""Telling a quantised model, whose weights mean nothing without their scales and so must not be cast or moved."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def is_quantised(model: torch.nn.Module) -> bool:
+    return any(map(_is_quantised_layer, model.modules()))
+
+
+def _is_quantised_layer(layer: torch.nn.Module) -> bool:
+    if type(layer).__module__.startswith("torch.ao.nn.quantized"):  # its weights are packed out of sight
+        return True
+    parameters = dict(layer.named_parameters(recurse=False))
+    if any(is_wrapper(weight) or not weight.is_floating_point() for weight in parameters.values()):
+        return True
+    if not any(weight.itemsize == 1 for weight in parameters.values()):
+        return False
+    # Bare fp8 weights widen exactly, and cannot run until they have. With scales or a casting hook they can.
+    others = parameters.keys() | dict(layer.named_buffers(recurse=False)).keys()
+    return bool(others - {"weight", "bias"}) or "forward" in vars(layer)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it only poses as floats, and holds other tensors, as torchao's weights do."""
+    return tensor.is_floating_point() and hasattr(tensor, "__tensor_flatten__")
+
+
+def compute_dtype(model: torch.nn.Module) -> torch.dtype:
+    """That of the parts which were left unquantised, and so of the activations."""
+    wide = (weight for weight in model.parameters() if weight.is_floating_point() and weight.itemsize > 1)
+    return next((weight.dtype for weight in wide), torch.float32)
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
+@contextmanager
+def packing_kept(model: torch.nn.Module) -> Iterator[None]:
+    """On some CPUs, a 4-bit layer of bitsandbytes rearranges its weights for good as it first runs."""
+    switch = "support_avx512bf16_for_cpu"
+    layers = [layer for layer in model.modules() if getattr(layer, switch, False)]
+    try:
+        for layer in layers:
+            setattr(layer, switch, False)
+        yield
+    finally:
+        for layer in layers:
+            setattr(layer, switch, True)
