@@ -312,6 +312,21 @@ def test_a_function_that_hides_its_bf16_is_not_nagged_on_other_kernels(src, cach
     assert prebake.build(src, cache, encoders=encoders.Function("f", other)).warnings == []
 
 
+@pytest.mark.usefixtures("pretrained")
+def test_a_function_may_move_between_bf16_and_fp32(src, tmp_path):
+    def dino(dtype):
+        model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", dtype=dtype)
+        return encoders.Function("f", lambda image: model((image / 64 - 2).to(dtype))[0].float())
+
+    fill(src, 3, (112, 112))
+    functions = [dino(torch.bfloat16), dino(torch.float32)]
+    for name, (first, then) in {"up": functions, "down": functions[::-1]}.items():
+        prebake.build(src, tmp_path / name, encoders=first)
+        assert prebake.build(src, tmp_path / name, encoders=then).warnings == []
+    up, down = (prebake.open(tmp_path / name).to_dict()["f"] for name in ("up", "down"))
+    assert (up - down).norm() / down.norm() > 0.01
+
+
 def test_a_check_leaves_the_cache_and_the_programs_random_numbers_alone(src, cache):
     def noisy(image):
         return torch.rand(len(image)) + random.random() + np.random.rand()

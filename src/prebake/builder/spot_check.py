@@ -72,7 +72,8 @@ def _controls(
     encoder: Prepared, run: Callable[[int], list[Entry | None]], batch_size: int, other_size: int
 ) -> Iterator[list[Entry | None]]:
     """What the same encoder might have given just as well: in other kernels, in other company, or by chance."""
-    with _OtherRounding():
+    # A GPU may multiply float32 as TF32. A function's precision is not in its key, and may have been bfloat16.
+    with _OtherRounding(torch.finfo(torch.float16).eps if encoder.models else 2 * torch.finfo(torch.bfloat16).eps):
         rounded = run(batch_size)
     yield rounded
     with suppress(EncoderError):  # not every function takes a batch of one, nor every device a larger one
@@ -109,8 +110,12 @@ def _encoded(encoder: Prepared, encode: Encode, cases: Sequence[Case], batch_siz
 class _OtherRounding(TorchFunctionMode):
     """Shakes the last bit of every product, as another device or batch size does.
 
-    How far that carries differs by an order of magnitude between models, and a function does not tell its precision.
+    How far that carries differs from model to model, so no one tolerance would do.
     """
+
+    def __init__(self, least_step: float) -> None:
+        super().__init__()
+        self._least_step = least_step
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -120,8 +125,7 @@ class _OtherRounding(TorchFunctionMode):
             torch.is_tensor(result) and result.is_floating_point()
         ):
             return result
-        # A GPU may multiply float32 as TF32, which has float16's bits.
-        step = max(torch.finfo(result.dtype).eps, torch.finfo(torch.float16).eps)
+        step = max(torch.finfo(result.dtype).eps, self._least_step)
         noise = torch.rand_like(result, dtype=torch.float32).sub_(0.5).mul_(step)
         return noise.add_(1).mul_(result).to(result.dtype)
 
