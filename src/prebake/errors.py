@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Collection, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 __all__ = [
     "CorruptCacheError",
@@ -16,6 +16,9 @@ __all__ = [
     "PrebakeError",
     "StorageError",
 ]
+
+# A checksum fails; the file is not there; or it cannot be used, though no checksum fails.
+FaultKind: TypeAlias = Literal["damaged", "missing", "unusable"]
 
 # Control codes, direction overrides and lone surrogates: each can redraw or break a terminal.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,6 +44,7 @@ class CorruptCacheError(PrebakeError, OSError):
 
     file: str | None = None
     cause = "the cache is damaged"
+    kind: FaultKind = "unusable"
 
 
 class IncompleteCacheError(PrebakeError, FileNotFoundError):

@@ -200,3 +200,18 @@ def test_a_read_only_cache_is_only_read(cache, tmp_path, monkeypatch):
     for command in (["info"], ["verify"], ["gc", "--dry-run"], ["report", "-o", tmp_path / "a.html"]):
         assert cli(command[0], cache, *command[1:]).exit_code == 0
     assert tree(cache) == before
+
+
+def test_keep_names_the_columns_that_go_for_good_before_it_deletes(src, cache, caplog, monkeypatch):
+    fill(src, 2)
+    for wanted in ([colour("first"), colour("second")], [colour("second"), colour("third")], [colour("third")]):
+        prebake.build(src, cache, encoders=wanted)
+    assert [collect(cache, keep, dry_run=True).columns_lost for keep in (None, 3, 2)] == [[], [], ["first"]]
+    assert "Would lose these columns for good: first, second\n" in cli("gc", cache, "--keep", 1, "--dry-run").stdout
+    assert json.loads(cli("gc", cache, "--keep", 2, "--json").stdout)["columns_lost"] == ["first"]
+    said, rename = [], os.rename
+    monkeypatch.setattr(os, "rename", lambda *paths: (said.append(caplog.text), rename(*paths)))
+    result = cli("gc", cache, "--keep", 1)
+    assert (result.exit_code, "Lost these columns for good: second\n" in result.stdout) == (0, True)
+    assert "about to lose these columns for good: second\n" in said[0]
+    assert "for good" not in cli("gc", cache, "--keep", 1).output

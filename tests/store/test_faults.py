@@ -26,7 +26,7 @@ class Crash(BaseException):
 
 @contextmanager
 def failing(at, mode):
-    """After a crash nothing more reaches the disk. A full disk still allows deletion."""
+    """After a crash nothing more reaches the disk. A full disk still allows deletion, and renaming in place."""
     steps, synced, struck = count(), set(), []
 
     def step(frees=False):
@@ -59,6 +59,10 @@ def failing(at, mode):
         assert (os.stat(source).st_ino, os.stat(source).st_size) in synced, "a power cut could empty this file"
         real(source, target)
 
+    def rename(source, target, real=os.rename):
+        step(frees=True)
+        real(source, target)
+
     def unlink(path, real=os.unlink):
         if os.path.exists(path) and not str(path).endswith(".lock"):
             step(frees=True)
@@ -67,7 +71,7 @@ def failing(at, mode):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "open", lambda path, how: File(path, "x") if how == "xb" else io.FileIO(path), False)
         patch.setattr(LocalStorage, "spool", lambda _: Spool())
-        for function in (fsync, replace, unlink):
+        for function in (fsync, replace, rename, unlink):
             patch.setattr(os, function.__name__, function)
         with suppress(Crash, StorageError):
             yield struck
@@ -113,7 +117,7 @@ def test_stopped_at_every_step(cache, tmp_path, prepare, mode, monkeypatch):
         with failing(at, mode) as struck:
             act()
         assert_same(readable(cache), before if prebake.open(cache).snapshot == old else after)
-        assert prepare is prepare_repair or verify(cache).ok
+        assert prepare is prepare_repair or (verify(cache).ok, verify(cache).older) == (True, {})
         act()
         assert_same(readable(cache), after)
         again = verify(cache)

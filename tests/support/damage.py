@@ -3,10 +3,12 @@
 import json
 
 import torch
+import xxhash
 
 import prebake
 from prebake import sources
 from prebake.store.documents import digest_of
+from support.files import tree
 from support.functions import letters
 
 
@@ -44,3 +46,21 @@ def forge(cache, body):
     id = digest_of(body["content"])
     sign(cache / "snapshots" / f"{id}.json", body)
     sign(cache / "prebake.json", {"format": 1, "snapshot": id})
+
+
+def forge_shard(path, change):
+    """Replace a shard by one whose header `change` has edited, under the name that vouches for it."""
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    table = max(each["data_offsets"][1] for name, each in header.items() if not name.endswith((".data", "__")))
+    change(header)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    front = len(text).to_bytes(8, "little") + text + data[start : start + table]
+    path.unlink()
+    path.with_stem(xxhash.xxh3_128_hexdigest(front)).write_bytes(front + data[start + table :])
+
+
+def files(cache):
+    """Every file's bytes and time, but for the lock, which is taken even to refuse."""
+    return {name: state for name, state in tree(cache).items() if name != "prebake.lock"}

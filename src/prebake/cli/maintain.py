@@ -48,7 +48,12 @@ def _show_verdict(cache: str, verdict: "Verdict", repair: bool) -> None:
         say(f"the older snapshot {id[:12]} lacks {counted(count, 'entry', 'entries')}")
     if verdict.ok:
         advice = "All is well."
-    elif verdict.damaged and not repair:
+    elif verdict.damaged and repair:
+        advice = (
+            "What is left fails no checksum, so it stays. If the cache is being copied, let the copy finish. "
+            "If not, run the build again, which encodes only what is missing."
+        )
+    elif verdict.damaged:
         advice = "Run this with --repair, and then the build again, which encodes only what is lost."
     else:
         advice = "Run the build again, which encodes only what is missing."
@@ -78,6 +83,11 @@ def _show_collection(cache: str, done: "Collection") -> None:
     verbs = ("would compact", "drop", "free") if done.dry_run else ("compacted", "dropped", "freed")
     shards, snapshots = counted(done.shards_rewritten, "shard"), counted(len(done.snapshots_dropped), "snapshot")
     say(f"{cache}: {verbs[0]} {shards}, {verbs[1]} {snapshots} and {verbs[2]} about {decimal(done.freed_bytes)}.")
+    if done.columns_lost:
+        names = listed(done.columns_lost, len(done.columns_lost))
+        say(f"{'Would lose' if done.dry_run else 'Lost'} these columns for good: {names}")
+    if done.shards_left:
+        say(f"The disk had no room to compact {counted(done.shards_left, 'shard')}. Free some space and run gc again.")
     if older := len(done.snapshots_kept[1:]):
         say(f"--keep 1 would drop {counted(older, 'older snapshot')} and free {decimal(done.old_snapshot_bytes)} more.")
     if done.unfinished_bytes:

@@ -1,29 +1,33 @@
-"""`prebake gc`: compacting shards, and deleting what no snapshot needs."""
+"""`prebake gc`: deleting what no snapshot needs, and compacting shards."""
 
+import logging
 import re
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
-import xxhash
-
-from prebake.errors import CorruptCacheError, whole_number
-from prebake.inspection.inventory import Inventory, rewrite_indexes, take_inventory
+from prebake.errors import CorruptCacheError, listed, printable, whole_number
+from prebake.inspection.compact import Compactor, if_room
+from prebake.inspection.dropped import Dropped, drop_snapshot, gone_path, read_dropped, write_dropped
+from prebake.inspection.inventory import Inventory, take_inventory
 from prebake.inspection.sweep import Sweep, plan_sweep, snapshot_keys
 from prebake.store.beacons import NOTE, alone
-from prebake.store.catalog import key_array
-from prebake.store.copying import read_entry, rewrite
-from prebake.store.destination import require_cache
-from prebake.store.documents import DIGEST, damaged
-from prebake.store.index import checked_body, index_path
+from prebake.store.catalog import key_array, key_bytes, positions
+from prebake.store.copying import read_entry
+from prebake.store.documents import DIGEST, damaged, parsing
+from prebake.store.index import index_path
 from prebake.store.locate import storage_at
 from prebake.store.parts import part_path
-from prebake.store.snapshot import Snapshot, snapshot_path
-from prebake.store.storage import TEMPORARY, PathLike, Storage
+from prebake.store.recognition import require_cache
+from prebake.store.records import snapshot_path
+from prebake.store.shard import Shard
+from prebake.store.snapshot import Snapshot
+from prebake.store.storage import MANIFEST, TEMPORARY, PathLike, Storage
+from prebake.store.unlocked import despite_writers
 
-# Without this list, what a dropped snapshot leaves in a shard would pass for an unfinished build's work.
-DROPPED = "snapshots/dropped.bin"
 _SIDE_FILES = {"index": "safetensors", "snapshots/parts": "arrow", TEMPORARY: "partial"}
+_log = logging.getLogger("prebake")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,19 @@ class Collection:
     snapshots_kept: list[str]
     old_snapshot_bytes: int  # that --keep 1 would free besides
     unfinished_bytes: int  # that --unfinished would
+    columns_lost: list[str]  # that only the dropped snapshots have
+    shards_left: int = 0  # that the disk had no room to compact
+
+
+@dataclass(frozen=True)
+class _Plan:
+    inventory: Inventory
+    kept: list[Snapshot]
+    going: list[Snapshot]
+    sweep: Sweep
+    unused: list[str]  # side files that can go as soon as the snapshots have
+    keyed: list[str]  # files that know the dropped keys, and stay until those are listed
+    freed: int
 
 
 def collect(cache: PathLike, keep: int | None = None, unfinished: bool = False, dry_run: bool = False) -> Collection:
@@ -43,71 +60,131 @@ def collect(cache: PathLike, keep: int | None = None, unfinished: bool = False, 
     storage.distrust_copies()
     require_cache(storage)
     keep = None if keep is None else whole_number("--keep", keep)
-    with nullcontext() if dry_run else alone(storage):
-        inventory = take_inventory(storage)
-        for shard in inventory.shards:
-            if storage.size(shard.path) != shard.size:
-                inventory.damage[shard.path] = "it has the wrong size"
-        # What a damaged snapshot needs is unknown, and a damaged shard may hold the only other copy.
-        for path, cause in inventory.damage.items():
-            raise damaged(storage, path, f"{cause}, so nothing was collected")
-        sweep, files, freed = _plan(storage, inventory, keep, unfinished)
-        further = [_plan(storage, inventory, *more)[2] - freed for more in ((1, unfinished), (keep, True))]
-        kept = inventory.snapshots[:keep]
-        if not dry_run:
-            _carry_out(storage, inventory, kept, sweep, files)
-    ids = [snapshot.id for snapshot in inventory.snapshots]
-    rewritten = sum(len(group.shards) for group in sweep.groups)
-    return Collection(
-        dry_run, freed, rewritten, ids[len(kept) :], ids[: len(kept)], *(max(each, 0) for each in further)
+    if dry_run:
+        return despite_writers(lambda: _foresee(storage, keep, unfinished, dry_run=True)[1])
+    with alone(storage):
+        plan, collection = _foresee(storage, keep, unfinished, dry_run=False)
+        if lost := collection.columns_lost:
+            names = listed(lost, len(lost))
+            _log.warning("%s: about to lose these columns for good: %s", printable(storage.label), names)
+        return _carry_out(storage, plan, collection)
+
+
+def _foresee(storage: Storage, keep: int | None, unfinished: bool, dry_run: bool) -> tuple[_Plan, Collection]:
+    inventory = take_inventory(storage)
+    if dry_run and MANIFEST in inventory.faults and inventory.faults[MANIFEST].kind == "missing":
+        del inventory.faults[MANIFEST]
+        _log.warning(
+            "%s is missing. Unless a first build is just committing, run `prebake verify --repair`.",
+            printable(storage.describe(MANIFEST)),
+        )
+    _require_whole(storage, inventory, keep)
+    plan_for = partial(_plan, storage, inventory, read_dropped(storage))
+    plan = plan_for(keep, unfinished)
+    return plan, Collection(
+        dry_run=dry_run,
+        freed_bytes=plan.freed,
+        shards_rewritten=sum(len(group.shards) for group in plan.sweep.groups),
+        snapshots_dropped=[snapshot.id for snapshot in plan.going],
+        snapshots_kept=[snapshot.id for snapshot in plan.kept],
+        old_snapshot_bytes=max(plan_for(1, unfinished).freed - plan.freed, 0),
+        unfinished_bytes=max(plan_for(keep, True).freed - plan.freed, 0),
+        columns_lost=sorted(_columns(plan.going) - _columns(plan.kept)),
     )
 
 
-def _plan(storage: Storage, inventory: Inventory, keep: int | None, unfinished: bool) -> tuple[Sweep, list[str], int]:
-    kept = inventory.snapshots[:keep]
-    going = inventory.snapshots[len(kept) :]
-    dropped = None if unfinished else key_array(_read_dropped(storage) + snapshot_keys(going))
-    sweep = plan_sweep(inventory.shards, key_array(snapshot_keys(kept)), dropped)
-    files = [snapshot_path(snapshot.id) for snapshot in going] + _unused(storage, kept)
-    return sweep, files, sweep.freed + sum(map(storage.size, files))
+def _require_whole(storage: Storage, inventory: Inventory, keep: int | None) -> None:
+    """What a damaged snapshot needs is unknown, and a damaged shard may hold the only other copy."""
+    for path, fault in inventory.faults.items():
+        raise damaged(storage, path, f"{fault.cause}, so nothing was collected", fault.kind)
+    for shard in inventory.shards:
+        with parsing(storage, shard.path):
+            if storage.size(shard.path) != shard.size:
+                raise damaged(storage, shard.path, "it has the wrong size, so nothing was collected")
+    for newer, snapshot in enumerate(inventory.history[:keep]):
+        if snapshot.id in inventory.incomplete:
+            raise CorruptCacheError(
+                f"{storage.label}: the snapshot {snapshot.id[:12]} lacks {inventory.incomplete[snapshot.id].file}, "
+                "so nothing was collected. If the cache is being copied, let the copy finish. "
+                f"If not, `gc --keep {max(newer, 1)}` drops that snapshot and all older ones."
+            )
 
 
-def _unused(storage: Storage, kept: Sequence[Snapshot]) -> list[str]:
-    used = {part_path(snapshot.notes.problems) for snapshot in kept}
-    used |= {part_path(part.digest) for snapshot in kept for part in snapshot.content.parts}
-    used |= {index_path(record.keys) for snapshot in kept for record in snapshot.content.encoders}
+def _columns(snapshots: Sequence[Snapshot]) -> set[str]:
+    names = {column.name for snapshot in snapshots for column in snapshot.content.columns}
+    if any(snapshot.content.classes for snapshot in snapshots):
+        names.add("label")
+    return names
+
+
+def _plan(storage: Storage, inventory: Inventory, dropped: Dropped, keep: int | None, unfinished: bool) -> _Plan:
+    kept = inventory.history[:keep]
+    going = inventory.history[len(kept) :]
+    live, dying = (
+        snapshot_keys([snapshot for snapshot in some if snapshot.id not in inventory.incomplete])
+        for some in (kept, going)
+    )
+    sweep = plan_sweep(inventory.shards, key_array(live), None if unfinished else key_array(dropped.keys + dying))
+    used = _side_files(kept)
+    unused = set(_stored_side_files(storage)) - used
+    keyed = dropped.files | {gone_path(snapshot.id) for snapshot in going}
+    keyed |= {part_path(part.digest) for snapshot in going for part in snapshot.content.parts}
+    keyed -= used
+    freed = sweep.freed + _size(storage, unused | keyed | {snapshot_path(snapshot.id) for snapshot in going})
+    return _Plan(inventory, kept, going, sweep, sorted(unused - keyed), sorted(keyed), freed)
+
+
+def _size(storage: Storage, paths: Iterable[str]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(FileNotFoundError):
+            total += storage.size(path)
+    return total
+
+
+def _side_files(snapshots: Sequence[Snapshot]) -> set[str]:
+    paths = {part_path(snapshot.notes.problems) for snapshot in snapshots}
+    paths |= {part_path(part.digest) for snapshot in snapshots for part in snapshot.content.parts}
+    return paths | {index_path(record.keys) for snapshot in snapshots for record in snapshot.content.encoders}
+
+
+def _stored_side_files(storage: Storage) -> list[str]:
     return [
         path
         for folder, extension in _SIDE_FILES.items()
         for name in storage.names(folder)
         if re.fullmatch(rf"{DIGEST}\.{extension}", name) or (name.startswith("committed") and NOTE.fullmatch(name))
-        if (path := f"{folder}/{name}") not in used and storage.is_file(path)
+        if storage.is_file(path := f"{folder}/{name}")
     ]
 
 
-def _read_dropped(storage: Storage) -> bytes:
-    with suppress(FileNotFoundError, CorruptCacheError, ValueError):
-        keys = bytes(checked_body(storage.read(DROPPED)))
-        return keys[: len(keys) // 16 * 16]
-    return b""
-
-
-def _carry_out(storage: Storage, inventory: Inventory, kept: list[Snapshot], sweep: Sweep, files: list[str]) -> None:
-    """In an order that leaves every remaining snapshot whole at every moment."""
+def _carry_out(storage: Storage, plan: _Plan, foreseen: Collection) -> Collection:
+    """What needs no room comes first. Every remaining snapshot is whole at every moment."""
+    sweep = plan.sweep
     for place in sweep.originals:
         read_entry(storage, *place)
-    old = {shard.path for group in sweep.groups for shard in group.shards}
-    new = [shard for group in sweep.groups for shard in rewrite(storage, group.shards[0], group.places, group.rejected)]
-    if sweep.dead:
-        storage.ensure(DROPPED, sweep.dead + xxhash.xxh3_128_digest(sweep.dead))
-    for path in files:
+    for snapshot in plan.going:
+        drop_snapshot(storage, snapshot.id)
+    for path in [*plan.unused, *sorted(sweep.spent)]:
         storage.delete(path)
-    remaining = [shard for shard in inventory.shards if shard.path not in old] + new
-    rewrite_indexes(storage, kept, remaining)
-    for path in sorted(old - {shard.path for shard in new}):
-        storage.delete(path)
-    left = plan_sweep(remaining, key_array(snapshot_keys(kept)), key_array(sweep.dead)).dead
-    if left:
-        storage.ensure(DROPPED, left + xxhash.xxh3_128_digest(left))
-    else:
-        storage.delete(DROPPED)
+    shards = [shard for shard in plan.inventory.shards if shard.path not in sweep.spent]
+    _list_dropped(storage, plan, shards)
+    compactor = Compactor(storage, plan.kept, shards)
+    left = compactor.compact(sweep.groups)
+    _list_dropped(storage, plan, list(compactor.shards.values()))
+    unfreed = sum(group.freed_bytes for group in left) + _size(storage, plan.keyed)
+    return replace(
+        foreseen,
+        freed_bytes=foreseen.freed_bytes - unfreed,
+        shards_rewritten=foreseen.shards_rewritten - len(left),
+        shards_left=len(left),
+    )
+
+
+def _list_dropped(storage: Storage, plan: _Plan, shards: Sequence[Shard]) -> None:
+    """Record the dead keys that these shards still hold, if there is room."""
+    stored = key_array(b"".join(shard.keys.tobytes() for shard in shards))
+    dead = stored.filter(positions(stored, key_array(plan.sweep.dead)) >= 0)
+    if if_room(partial(write_dropped, storage, key_bytes(dead))):
+        for path in plan.keyed:
+            storage.delete(path)

@@ -5,15 +5,20 @@ from dataclasses import asdict
 from typing import Any
 
 from prebake.errors import CorruptCacheError
-from prebake.store.documents import FORMAT
 from prebake.store.locate import storage_at
+from prebake.store.records import read_manifest, snapshot_ids, snapshot_path
 from prebake.store.shard import shard_paths
-from prebake.store.snapshot import open_snapshot, snapshot_ids
+from prebake.store.snapshot import open_snapshot, read_snapshot
 from prebake.store.storage import PathLike, Storage
+from prebake.store.unlocked import despite_writers
 
 
 def describe(cache: PathLike) -> dict[str, Any]:
     storage = storage_at(cache)
+    return despite_writers(lambda: _describe(storage))
+
+
+def _describe(storage: Storage) -> dict[str, Any]:
     snapshot = open_snapshot(storage)
     content, notes = snapshot.content, snapshot.notes
     sizes, encoders = dict[str, int](), []
@@ -22,12 +27,11 @@ def describe(cache: PathLike) -> dict[str, Any]:
         sizes |= shards
         described = {"name": record.name, "model": notes.origins.get(record.name), "fingerprint": record.fingerprint}
         encoders.append(described | {"settings": record.identity, "shards": len(shards), "bytes": sum(shards.values())})
-    for path in set(shard_paths(storage)) - sizes.keys():
-        with suppress(FileNotFoundError):
-            sizes[path] = storage.size(path)
+    if storage.lists:  # an index may name shards that a gc has replaced
+        sizes = _shard_sizes(storage, sizes)
     tools = {record.name: record.identity.get("imported") for record in content.encoders}
     return {
-        "format": FORMAT,
+        "format": read_manifest(storage).format,
         "snapshot": snapshot.id,
         "rows": len(snapshot.rows),
         "splits": content.split_sizes(),
@@ -46,13 +50,22 @@ def describe(cache: PathLike) -> dict[str, Any]:
     }
 
 
+def _shard_sizes(storage: Storage, known: dict[str, int]) -> dict[str, int]:
+    sizes = {}
+    for path in shard_paths(storage):
+        with suppress(FileNotFoundError):
+            sizes[path] = known.get(path) or storage.size(path)
+    return sizes
+
+
 def _history(storage: Storage, current: str) -> list[dict[str, Any]]:
     """Newest first. A damaged one has no date."""
     found: list[dict[str, Any]] = []
     for id in snapshot_ids(storage) or [current]:
         try:
-            snapshot = open_snapshot(storage, id)
+            snapshot = read_snapshot(storage, id)
             found.append({"id": id, "committed": snapshot.committed, "rows": len(snapshot.rows)})
         except CorruptCacheError:
-            found.append({"id": id, "committed": None, "rows": None})
+            if storage.exists(snapshot_path(id)):  # or else a gc has just dropped it
+                found.append({"id": id, "committed": None, "rows": None})
     return sorted(found, key=lambda each: each["committed"] or "", reverse=True)

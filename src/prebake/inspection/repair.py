@@ -7,19 +7,21 @@ from dataclasses import replace
 import numpy as np
 
 from prebake.errors import CorruptCacheError, counted
-from prebake.inspection.inventory import rewrite_indexes
+from prebake.inspection.inventory import Inventory, rewrite_indexes
 from prebake.inspection.verify import Findings, Verdict, examine
 from prebake.store.beacons import alone
 from prebake.store.catalog import key_bytes
 from prebake.store.copying import good_entries, rewrite
-from prebake.store.destination import BUILD_RECORD, claim, require_cache
+from prebake.store.destination import claim
 from prebake.store.documents import write_document
 from prebake.store.index import read_index
 from prebake.store.locate import storage_at
 from prebake.store.parts import part_path, write_problems
+from prebake.store.recognition import require_cache
+from prebake.store.records import cache_format
 from prebake.store.shard import SHARD_PATH, FieldTable, Shard
 from prebake.store.snapshot import Snapshot, write_snapshot
-from prebake.store.storage import MANIFEST, PathLike, Storage
+from prebake.store.storage import BUILD_RECORD, MANIFEST, PathLike, Storage
 
 
 def verify(cache: PathLike, repair: bool = False) -> Verdict:
@@ -36,55 +38,59 @@ def verify(cache: PathLike, repair: bool = False) -> Verdict:
                 return verdict
     with alone(storage):
         findings = examine(storage)
-        if not repair or not (findings.inventory.damage or findings.verdict.rows):
+        if not repair or not (findings.inventory.faults or findings.verdict.rows):
             return findings.verdict
         done = _repair(storage, findings)
         return replace(examine(storage).verdict, repaired=sorted(done.items()))
 
 
 def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
-    """Whatever is worth keeping is written before anything is deleted."""
+    """Only a file that fails its checksum is replaced or deleted, and what is good of it is written first."""
     inventory, done = findings.inventory, {}
-    shards = [shard for shard in inventory.shards if shard.path not in inventory.damage]
-    for path in filter(SHARD_PATH.fullmatch, inventory.damage):
-        saved = [each for view in _views(storage, path, findings) for each in _salvage(storage, view)]
+    proven = {path for path, fault in inventory.faults.items() if fault.kind == "damaged"}
+    indexes = {path for path in inventory.faults if path.startswith("index/")}  # which the shards can disprove
+    shards = [shard for shard in inventory.shards if shard.path not in proven]
+    for path in filter(SHARD_PATH.fullmatch, sorted(proven)):
+        saved = [shard for view in _views(storage, path, findings) for shard in _salvage(storage, view)]
         done[path] = f"kept {counted(sum(len(shard.keys) for shard in saved), 'good entry', 'good entries')}"
         shards += saved
-    rewrite_indexes(storage, inventory.snapshots, shards)
+    rewritten = {shard.path for shard in shards} | {MANIFEST, BUILD_RECORD}
+    rewrite_indexes(storage, inventory.snapshots, shards, (proven - rewritten) | indexes)
+    done |= dict.fromkeys(indexes, "made again from the shards")
     for snapshot in inventory.snapshots:
-        if (path := part_path(snapshot.notes.problems)) in inventory.damage:
+        if (path := part_path(snapshot.notes.problems)) in proven:
             notes = replace(snapshot.notes, problems=write_problems(storage, [], []))
             write_snapshot(storage, snapshot.content, notes, snapshot.committed)
+            rewritten.add(part_path(notes.problems))
             done[path] = "the list of problems is lost until the next build"
-    if BUILD_RECORD in inventory.damage:
+    if BUILD_RECORD in proven:
         claim(storage, {}, {})
         done[BUILD_RECORD] = "written anew"
-    done |= _repair_manifest(storage, findings)
-    rewritten = {shard.path for shard in shards} | {MANIFEST, BUILD_RECORD, part_path(write_problems(storage, [], []))}
-    for path in inventory.damage:
-        if path.startswith("index/"):
-            done[path] = "made again from the shards"
-        elif path not in rewritten:
-            storage.delete(path)
-            done.setdefault(path, "removed")
+    # A link to a file that is out of reach reads as missing too.
+    absent = MANIFEST in inventory.faults and MANIFEST not in storage.names()
+    if MANIFEST in proven or absent:
+        done[MANIFEST] = _repair_manifest(storage, inventory)
+    for path in sorted(proven - rewritten - indexes):
+        storage.delete(path)
+        done.setdefault(path, "removed")
     return done
 
 
-def _repair_manifest(storage: Storage, findings: Findings) -> dict[str, str]:
-    inventory = findings.inventory
-    if MANIFEST not in inventory.damage:
-        return {}
+def _repair_manifest(storage: Storage, inventory: Inventory) -> str:
+    format = cache_format(storage)
     # If a snapshot is unreadable, it may be the newest, and an older one would serve stale rows.
-    if not inventory.snapshots or any(path.endswith(".json") and "/" in path for path in inventory.damage):
-        write_document(storage, MANIFEST, {"snapshot": "0" * 32})
-        return {MANIFEST: "it is not known which snapshot was current"}
-    write_document(storage, MANIFEST, {"snapshot": inventory.snapshots[0].id})
-    return {MANIFEST: f"now names the newest snapshot, {inventory.snapshots[0].id[:12]}"}
+    if not inventory.history or any(path.endswith(".json") and "/" in path for path in inventory.faults):
+        write_document(storage, MANIFEST, {"snapshot": "0" * 32}, format)
+        return "it is not known which snapshot was current"
+    write_document(storage, MANIFEST, {"snapshot": inventory.history[0].id}, format)
+    return f"now names the newest snapshot, {inventory.history[0].id[:12]}"
 
 
 def _salvage(storage: Storage, shard: Shard) -> list[Shard]:
-    numbers = np.flatnonzero(good_entries(storage, shard)).tolist()
-    return rewrite(storage, shard, ((shard, number) for number in numbers), shard.rejected)
+    good = good_entries(storage, shard)
+    if not good.all():  # bytes can be spoilt on their way here
+        good |= good_entries(storage, shard)
+    return rewrite(storage, shard, ((shard, number) for number in np.flatnonzero(good).tolist()), shard.rejected)
 
 
 def _views(storage: Storage, path: str, findings: Findings) -> Iterator[Shard]:
@@ -93,7 +99,7 @@ def _views(storage: Storage, path: str, findings: Findings) -> Iterator[Shard]:
         yield from whole
         return
     seen: set[bytes] = set()
-    for snapshot in findings.inventory.snapshots if storage.is_file(path) else ():
+    for snapshot in findings.inventory.snapshots:
         yield from _indexed(storage, path, snapshot, seen)
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,13 +24,26 @@ class Group:
     places: list[Place]  # the entries to carry over, in the order of the rows
     rejected: dict[bytes, str]
 
+    @cached_property
+    def carried_bytes(self) -> int:
+        sizes = {shard.path: shard_entry_bytes(shard).tolist() for shard in self.shards}
+        return int(sum(sizes[shard.path][number] for shard, number in self.places))
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(shard.size for shard in self.shards) - self.carried_bytes
+
 
 @dataclass(frozen=True)
 class Sweep:
     groups: list[Group]
     originals: list[Place]  # entries that stay where they are, and whose copies go
     dead: bytes  # every key that is stored and may go, whether or not its shard is worth rewriting now
-    freed: int
+    spent: set[str]  # the groups' shards that hold only dead entries, and so need only deleting
+
+    @property
+    def freed(self) -> int:
+        return sum(group.freed_bytes for group in self.groups)
 
 
 def snapshot_keys(snapshots: Sequence[Snapshot]) -> bytes:
@@ -55,7 +69,7 @@ def plan_sweep(shards: Sequence[Shard], live: Keys, dropped: Keys | None) -> Swe
             for home, number in zip(homes.tolist(), (numbers - starts[homes]).tolist(), strict=True)
         ]
 
-    groups, freed, moved = [], 0, np.zeros(len(keys), bool)
+    groups, moved = [], np.zeros(len(keys), bool)
     for chosen in _worth_rewriting(shards, {path: kept[span] for path, span in spans.items()}, in_use):
         numbers = np.concatenate([spans[shard.path] for shard in chosen])
         moved[numbers] = True
@@ -63,10 +77,9 @@ def plan_sweep(shards: Sequence[Shard], live: Keys, dropped: Keys | None) -> Swe
         numbers = numbers[np.argsort(order[numbers].astype(np.uint64), kind="stable")]  # -1 sorts last
         rejected = {key: why for shard in chosen for key, why in shard.rejected.items() if shard.fingerprint in in_use}
         groups.append(Group(chosen, places(numbers), rejected))
-        carried = sum(int(shard_entry_bytes(shard)[kept[spans[shard.path]]].sum()) for shard in chosen)
-        freed += sum(shard.size for shard in chosen) - carried
     copies = moved & ~dead & ~kept
-    return Sweep(groups, places(np.unique(firsts[copies])), key_bytes(keys.filter(dead)), freed)
+    spent = {path for path, span in spans.items() if len(span) and dead[span].all()}
+    return Sweep(groups, places(np.unique(firsts[copies])), key_bytes(keys.filter(dead)), spent)
 
 
 def _worth_rewriting(shards: Sequence[Shard], kept: dict[str, Array], in_use: set[str]) -> list[list[Shard]]:

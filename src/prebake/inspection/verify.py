@@ -9,18 +9,18 @@ from functools import partial
 import numpy as np
 
 from prebake._progress import Progress
-from prebake.errors import CorruptCacheError, EncoderError, counted
+from prebake.errors import EncoderError, counted
 from prebake.inspection.inventory import Inventory, take_inventory
 from prebake.store.catalog import Catalog, key_array, positions
 from prebake.store.copying import good_entries
-from prebake.store.destination import BUILD_RECORD
-from prebake.store.documents import damaged, read_document
+from prebake.store.documents import damaged
 from prebake.store.index import Index, index_path, make_index, read_index
 from prebake.store.parts import part_path, read_part
+from prebake.store.records import read_build_record
 from prebake.store.schema import EncoderRecord
 from prebake.store.shard import Shard
 from prebake.store.snapshot import Snapshot
-from prebake.store.storage import Storage
+from prebake.store.storage import BUILD_RECORD, Storage
 from prebake.store.tensor import Array
 
 EMPTY_CAPTION = "(the empty caption)"
@@ -61,7 +61,10 @@ def examine(storage: Storage) -> Findings:
             rows = [(id, record.name) for record, slots in lost for id in _owners(snapshot, record, slots)]
         elif count := sum(int(slots.sum()) for _, slots in lost):
             older[snapshot.id] = count
-    shards, damage = inventory.shards, sorted(inventory.damage.items())
+    for snapshot in inventory.history:
+        if snapshot.id in inventory.incomplete and snapshot.id != inventory.current:
+            older[snapshot.id] = sum(record.slots for record in snapshot.content.encoders)
+    shards, damage = inventory.shards, sorted((path, fault.cause) for path, fault in inventory.faults.items())
     totals = len(shards), sum(len(shard.keys) for shard in shards), sum(shard.size for shard in shards)
     verdict = Verdict(bool(current) and not damage and not rows, current, *totals, damage, sorted(rows), older)
     return Findings(inventory, good, verdict)
@@ -75,7 +78,7 @@ def _check_shards(storage: Storage, inventory: Inventory) -> dict[str, Array]:
             results = pool.map(partial(_check_shard, storage), inventory.shards)
             for shard, (good[shard.path], fault) in zip(inventory.shards, results, strict=True):
                 if fault:
-                    inventory.damage[shard.path] = fault
+                    inventory.add_fault(damaged(storage, shard.path, fault))
                 progress.advance(shard.size >> 20)
     finally:
         pool.shutdown(cancel_futures=True)
@@ -90,20 +93,19 @@ def _check_shard(storage: Storage, shard: Shard) -> tuple[Array, str | None]:
 
 
 def _check_small_files(storage: Storage, inventory: Inventory) -> None:
-    """An index or the build's record may be absent, but not wrong."""
+    """An index, the build's record or an older snapshot's list of problems may be absent, but not wrong."""
     checks: dict[str, Callable[[], object]] = {}
     if storage.exists(BUILD_RECORD):
-        checks[BUILD_RECORD] = partial(read_document, storage, BUILD_RECORD)
+        checks[BUILD_RECORD] = partial(read_build_record, storage)
     for snapshot in inventory.snapshots:
-        checks[part_path(snapshot.notes.problems)] = partial(read_part, storage, snapshot.notes.problems)
+        problems = part_path(snapshot.notes.problems)
+        if snapshot.id == inventory.current or storage.exists(problems):
+            checks[problems] = partial(read_part, storage, snapshot.notes.problems)
         for record in snapshot.content.encoders:
             if storage.exists(index_path(record.keys)):
                 checks[index_path(record.keys)] = partial(_check_index, snapshot, record, inventory.shards)
-    for path, check in checks.items():
-        try:
-            check()
-        except CorruptCacheError as error:
-            inventory.damage[path] = error.cause
+    for check in checks.values():
+        inventory.attempt(check)
 
 
 def _check_index(snapshot: Snapshot, record: EncoderRecord, shards: list[Shard]) -> None:

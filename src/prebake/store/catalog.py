@@ -74,16 +74,26 @@ def read_catalogs(
     `known` has what earlier calls read, and is added to. A shard never changes, so it is not read twice.
     """
     found: dict[str, list[Shard]] = {fingerprint: [] for fingerprint in fingerprints}
-    known, paths, unreadable = {} if known is None else known, list(shard_paths(storage)), {}
+    known = {} if known is None else known
+    unreadable: dict[str, CorruptCacheError] = {}
+    gone: set[str] = set()
 
     def read(path: str) -> None:
         try:
             known[path] = read_shard(storage, path, found)
         except CorruptCacheError as error:
-            if storage.exists(path):  # or else a gc has just moved its entries
+            if error.kind == "missing":
+                gone.add(path)
+            else:
                 unreadable[path] = error
 
-    list(storage.each(read, [path for path in paths if path not in known]))
+    while True:
+        paths = list(shard_paths(storage))
+        new = [path for path in paths if path not in known and path not in unreadable and path not in gone]
+        list(storage.each(read, new))
+        # A gc writes entries to their new shard before it deletes the old one, so another listing finds them.
+        if gone.isdisjoint(new):
+            break
     for shard in filter(None, map(known.get, paths)):
         found[shard.fingerprint].append(shard)
     return {fingerprint: Catalog(shards) for fingerprint, shards in found.items()}, unreadable

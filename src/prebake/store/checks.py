@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prebake.store.documents import checked_digest
+from prebake.store import formats
+from prebake.store.documents import checked_digest, require_known
 from prebake.store.schema import SPLITS, Column, Content, Part
 from prebake.store.shard import NAME
 from prebake.store.tensor import DTYPES
@@ -24,6 +25,7 @@ def parse_as(kind: Any, value: Any) -> Any:
     """A JSON value as the annotated type. Raises ValueError or TypeError."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
+        require_known("field", value.keys(), _hints(kind))
         return kind(**{name: parse_as(_hints(kind)[name], each) for name, each in value.items()})  # type: ignore[operator]
     if origin in (types.UnionType, typing.Union):
         return None if value is None else parse_as(arguments[0], value)
@@ -31,7 +33,10 @@ def parse_as(kind: Any, value: Any) -> Any:
         return [parse_as(arguments[0], each) for each in value]
     if origin is dict and isinstance(value, dict):
         return {name: parse_as(arguments[1], each) for name, each in value.items()}
-    if kind is Any or (origin is typing.Literal and value in arguments) or (kind is float and type(value) is int):
+    if origin is typing.Literal:
+        require_known("value", [value], arguments)
+        return value
+    if kind is Any or (kind is float and type(value) is int):
         return value
     if type(value) is not kind or (kind is int and not 0 <= value < 1 << 48):
         raise ValueError(f"{value!r:.40} is of the wrong type or size")
@@ -43,9 +48,9 @@ def _require(condition: object, fault: str) -> None:
         raise ValueError(fault)
 
 
-def parse_content(data: Any) -> Content:
-    content: Content = parse_as(Content, data)
-    _require(content.encoders and content.buckets and content.flips and content.parts, "it describes nothing")
+def check_content(content: Content) -> None:
+    essentials = content.encoders, content.columns, content.buckets, content.flips, content.parts
+    _require(all(essentials), "it describes nothing")
     for part in content.parts:
         checked_digest(part.digest)
         _require(len(part.splits) == len(SPLITS) and sum(part.splits), "a part has impossible splits")
@@ -59,11 +64,12 @@ def parse_content(data: Any) -> Content:
         _check_column(column)
     sizes = {bucket.size and (len(bucket.size), all(bucket.size)) for bucket in content.buckets}
     _require(sizes in ({None}, {(2, True)}), "a bucket has an impossible size")
-    return content
 
 
 def _check_column(column: Column) -> None:
-    _require(column.dtype in DTYPES and column.codec == "raw", f"column {column.name} is of an unknown kind")
+    require_known("codec", [column.codec], formats.CODECS)
+    require_known("role", [column.role], formats.ROLES)
+    require_known("dtype", [column.dtype], DTYPES)
     if padding := column.padding:
         fits = padding.axis == 0 and column.shape and (padding.length <= _LONGEST_PADDING or not padding.exact)
         _require(fits, f"column {column.name} has an impossible padding")

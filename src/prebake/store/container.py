@@ -65,6 +65,8 @@ def parse_header(content: bytes | memoryview) -> Header:
     metadata = described.pop("__metadata__")
     spans = {}
     for name, tensor in described.items():
+        if tensor["dtype"] not in _NAMES:
+            raise ValueError(f"unknown dtype: {tensor['dtype']}")
         dtype, shape = _NAMES[tensor["dtype"]], tuple(tensor["shape"])
         if not all(type(side) is int and side >= 0 for side in shape):
             raise ValueError(f"tensor {name} has an impossible shape")

@@ -1,26 +1,14 @@
-"""Telling a cache from someone else's folder, and claiming an empty one."""
+"""Checking the folder that a build is to write to, and claiming it."""
 
-from prebake.errors import CorruptCacheError, InputError, NotFoundError, listed
-from prebake.store.beacons import NOTE
-from prebake.store.documents import parsing, read_document, write_document
-from prebake.store.shard import shard_paths
-from prebake.store.storage import LOCK, MANIFEST, TEMPORARY, Storage
+from contextlib import suppress
 
-BUILD_RECORD = "prebake-build.json"
-# What systems leave in a folder that its owner would call empty.
-_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".gitignore"}
-
-
-def is_cache(storage: Storage) -> bool:
-    if storage.exists(BUILD_RECORD) or next(shard_paths(storage), None):
-        return True
-    return storage.is_file(MANIFEST) and b'"format"' in storage.read(MANIFEST, 0, 4096)
-
-
-def require_cache(storage: Storage) -> None:
-    if not is_cache(storage):
-        cause = "is not a prebake cache" if storage.exists("") else "does not exist"
-        raise NotFoundError(f"{storage.label} {cause}. Check the path, or make it with `prebake build`.")
+from prebake.errors import CorruptCacheError, InputError, listed
+from prebake.store.documents import write_document
+from prebake.store.recognition import foreign_files
+from prebake.store.recognition import is_cache as is_cache
+from prebake.store.records import cache_format, read_build_record, require_understood
+from prebake.store.storage import BUILD_RECORD as BUILD_RECORD
+from prebake.store.storage import Storage
 
 
 def check_destination(storage: Storage) -> None:
@@ -32,25 +20,22 @@ def check_destination(storage: Storage) -> None:
     ):
         raise InputError(f"{storage.label} is a file. Give a new or empty folder for the cache.")
     if is_cache(storage):
-        return
-    names = set(storage.names()) - _HARMLESS
-    if LOCK in names or any(map(NOTE.fullmatch, storage.names(TEMPORARY))):  # a build that has only just begun
-        names -= {LOCK, TEMPORARY}
-    if names and not is_cache(storage):  # which another builder may have made it by now
+        require_understood(storage)
+    elif foreign := foreign_files(storage):
         raise InputError(
-            f"{storage.label} is not a prebake cache and holds other files ({listed(sorted(names), 3)}). "
+            f"{storage.label} is not a prebake cache and holds other files ({listed(foreign, 3)}). "
             "Give a new or empty folder for the cache."
         )
 
 
 def recorded_precisions(storage: Storage) -> dict[str, str]:
     """Each encoder's precision in the last build that began."""
-    try:
-        with parsing(storage, BUILD_RECORD):
-            return {name: str(each) for name, each in read_document(storage, BUILD_RECORD)["precisions"].items()}
-    except CorruptCacheError:
-        return {}
+    with suppress(CorruptCacheError):
+        return read_build_record(storage).precisions
+    return {}
 
 
-def claim(storage: Storage, precisions: dict[str, str], hints: dict[str, str]) -> None:
-    write_document(storage, BUILD_RECORD, {"precisions": precisions, "hints": hints})
+def claim(storage: Storage, precisions: dict[str, str], hints: dict[str, str], needs: int = 1) -> None:
+    """`needs` is the format of what the build is about to write, if older releases would harm its shards."""
+    body = {"precisions": precisions, "hints": hints}
+    write_document(storage, BUILD_RECORD, body, max(needs, cache_format(storage)))

@@ -11,7 +11,7 @@ import xxhash
 from prebake.errors import EncoderError
 from prebake.store.catalog import Catalog
 from prebake.store.container import entry_bytes, make_header, parse_header
-from prebake.store.documents import parsing
+from prebake.store.documents import MismatchError, parsing
 from prebake.store.shard import SHARD_PATH, FieldTable
 from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
@@ -140,5 +140,5 @@ def checked_body(buffer: Any) -> memoryview:
     """A file's content without its last 16 bytes, which must be the digest of the rest."""
     content = memoryview(pa.py_buffer(buffer)).cast("B")
     if len(content) < 16 or xxhash.xxh3_128_digest(content[:-16]) != content[-16:]:
-        raise ValueError("wrong checksum")
+        raise MismatchError("wrong checksum")
     return content[:-16]

@@ -27,10 +27,16 @@ class LocalStorage(Storage):
         return os.path.join(self.root, name)
 
     def exists(self, name: str) -> bool:
-        return os.path.exists(self.path(name))
+        return self._mode(name) is not None
 
     def is_file(self, name: str) -> bool:
-        return os.path.isfile(self.path(name))
+        return stat.S_ISREG(self._mode(name) or 0)
+
+    def _mode(self, name: str) -> int | None:
+        """`os.path.exists` would call a file absent whatever went wrong, and an absent file is written anew."""
+        with suppress(FileNotFoundError), self.reading(name):
+            return os.stat(self.path(name)).st_mode
+        return None
 
     def size(self, name: str) -> int:
         with self.reading(name):
@@ -80,6 +86,13 @@ class LocalStorage(Storage):
         target = Path(self.path(name))
         with self.writing(name), suppress(FileNotFoundError):
             os.unlink(self._inside(target.parent) / target.name)
+            _sync_folder(target.parent)
+
+    def rename(self, name: str, to: str) -> None:
+        """Needs no room on the disk."""
+        source, target = Path(self.path(name)), Path(self.path(to))
+        with self.writing(name):
+            os.rename(self._inside(source.parent) / source.name, self._inside(target.parent) / target.name)
             _sync_folder(target.parent)
 
     def _inside(self, path: Path) -> Path:

@@ -72,7 +72,8 @@ class Mirror:
         _remove(self._path(key))
 
     def _path(self, key: str) -> str:
-        return os.path.join(self.folder, f"{xxhash.xxh3_128_hexdigest(key.encode())}.copy")
+        digest = xxhash.xxh3_128_hexdigest(key.encode("utf-8", "surrogatepass"))
+        return os.path.join(self.folder, f"{digest}.copy")
 
     def _add(self, path: str, size: int, fetch: Callable[[str], None]) -> None:
         # The name tells others how much room it has been promised.

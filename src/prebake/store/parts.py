@@ -1,6 +1,7 @@
 """Tables stored as content-addressed Arrow files."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -11,9 +12,11 @@ import pyarrow.compute as pc
 import xxhash
 
 from prebake._threads import ahead
+from prebake.errors import CorruptCacheError
+from prebake.store.catalog import Keys, key_array, key_bytes
 from prebake.store.checks import check_rows
-from prebake.store.documents import parsing
-from prebake.store.schema import SPLITS, Content, Part
+from prebake.store.documents import MismatchError, parsing, understanding
+from prebake.store.schema import SPLITS, Content, EncoderRecord, Part
 from prebake.store.slots import Slots
 from prebake.store.storage import Storage, mapped
 from prebake.store.tensor import Array
@@ -37,6 +40,8 @@ def parse_arrow(content: Any) -> Any:
     try:
         batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
         batch.validate(full=True)
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise ValueError(str(error)) from error
     return batch
@@ -52,11 +57,13 @@ def write_part(storage: Storage, batch: Any) -> str:
 def read_part(storage: Storage, digest: str) -> Any:
     def checked(path: str) -> Any:
         if xxhash.xxh3_128_hexdigest(content := mapped(path)) != digest:
-            raise ValueError("wrong checksum")
+            raise MismatchError("wrong checksum")
         return content
 
     with parsing(storage, part_path(digest)):
-        return parse_arrow(storage.load(part_path(digest), checked))
+        content = storage.load(part_path(digest), checked)
+    with understanding(storage.describe(part_path(digest))):
+        return parse_arrow(content)
 
 
 def write_problems(storage: Storage, rejected: Sequence[tuple[str, str]], warnings: Sequence[tuple[str, str]]) -> str:
@@ -96,9 +103,19 @@ class Rows:
         self._views: dict[str, list[Array]] = {}
 
     def _check_size(self, part: Part) -> None:
-        with parsing(self._storage, part_path(part.digest)):
+        with self._reading(part):
             if sum(part.splits) > self._storage.size(part_path(part.digest)):
+                read_part(self._storage, part.digest)  # which tells a file that was cut from a count that is wrong
                 raise ValueError("it is too small for its rows")
+
+    @contextmanager
+    def _reading(self, part: Part) -> Iterator[None]:
+        try:
+            with parsing(self._storage, part_path(part.digest)):
+                yield
+        except CorruptCacheError:
+            self._require()  # a gc may have dropped the snapshot just now
+            raise
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -107,8 +124,8 @@ class Rows:
         if number not in self._parts:
             self._require()
             part = self._content.parts[number]
-            batch = read_part(self._storage, part.digest)
-            with parsing(self._storage, part_path(part.digest)):
+            with self._reading(part):
+                batch = read_part(self._storage, part.digest)
                 check_rows(batch, part, self._content)
             self._parts[number] = batch
         return self._parts[number]
@@ -170,6 +187,11 @@ class Rows:
         if elements is not None:
             column, rows = column.values, column.offsets.to_numpy()[rows] + elements
         return list(column.take(rows).to_pylist())
+
+    def keys(self, encoder: EncoderRecord) -> Keys:
+        """One for each slot."""
+        chunks = pc.list_flatten(self.table()[f"keys:{encoder.name}"]).chunks
+        return key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex(encoder.empty_key or ""))
 
     @cached_property
     def slots(self) -> Slots:

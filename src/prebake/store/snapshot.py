@@ -1,29 +1,20 @@
 """Snapshots, and the manifest whose replacement commits one."""
 
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any
 
-import pyarrow.compute as pc
-
 from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
-from prebake.store.catalog import Keys, key_array, key_bytes, read_catalogs
-from prebake.store.checks import parse_as, parse_content
-from prebake.store.destination import require_cache
-from prebake.store.documents import (
-    DIGEST,
-    REMEDY,
-    checked_digest,
-    damaged,
-    digest_of,
-    parsing,
-    read_document,
-    write_document,
-)
+from prebake.store.catalog import Keys, read_catalogs
+from prebake.store.documents import DIGEST, REMEDY, damaged, digest_of, write_document
+from prebake.store.formats import needed_format
 from prebake.store.index import Index, make_index, read_index
 from prebake.store.parts import Rows
+from prebake.store.recognition import require_cache
+from prebake.store.records import raise_format, read_description, read_manifest, snapshot_ids, snapshot_path
 from prebake.store.schema import Content, EncoderRecord, Notes
 from prebake.store.storage import MANIFEST, Storage
 
@@ -45,8 +36,7 @@ class Snapshot:
 
     def keys(self, encoder: EncoderRecord) -> Keys:
         """One for each slot."""
-        chunks = pc.list_flatten(self.rows.table()[f"keys:{encoder.name}"]).chunks
-        return key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex(encoder.empty_key or ""))
+        return self.rows.keys(encoder)
 
     def index(self, encoder: EncoderRecord) -> Index:
         try:
@@ -83,15 +73,12 @@ class Snapshot:
         return index
 
     def _misfit(self, encoder: EncoderRecord) -> CorruptCacheError:
-        return damaged(self.storage, snapshot_path(self.id), f"it does not describe the entries of {encoder.name}")
+        cause = f"it does not describe the entries of {encoder.name}"
+        return damaged(self.storage, snapshot_path(self.id), cause, "unusable")
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process maps the parts for itself.
         return {name: value for name, value in vars(self).items() if name != "rows"}
-
-
-def snapshot_path(id: str) -> str:
-    return f"snapshots/{id}.json"
 
 
 def _require(storage: Storage, id: str) -> None:
@@ -102,10 +89,6 @@ def _require(storage: Storage, id: str) -> None:
         )
 
 
-def snapshot_ids(storage: Storage) -> list[str]:
-    return [name[:32] for name in storage.names("snapshots") if re.fullmatch(rf"{DIGEST}\.json", name)]
-
-
 def current_id(storage: Storage) -> str:
     require_cache(storage)
     if not storage.exists(MANIFEST):
@@ -114,16 +97,15 @@ def current_id(storage: Storage) -> str:
             f"{storage.label}: its first build has not finished{lost}. "
             "Run the same build again, which goes on from where it stopped."
         )
-    with parsing(storage, MANIFEST):
-        return checked_digest(read_document(storage, MANIFEST)["snapshot"])
+    return read_manifest(storage).snapshot
 
 
 def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
     """The current snapshot, or the one whose id starts with `prefix`."""
     if prefix is None:
-        return _read(storage, current_id(storage))
+        return _read_current(storage)
     if re.fullmatch(DIGEST, str(prefix)) and storage.exists(snapshot_path(prefix)):
-        return _read(storage, prefix)
+        return read_snapshot(storage, prefix)
     known = snapshot_ids(storage) or [current_id(storage)]
     matches = [id for id in known if id.startswith(str(prefix))]
     if len(matches) != 1:
@@ -131,28 +113,39 @@ def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
             f"{storage.label}: {len(matches) or 'no'} snapshots match {prefix!r}. "
             f"Choose one of {listed([id[:12] for id in known])}."
         )
-    return _read(storage, matches[0])
+    return read_snapshot(storage, matches[0])
 
 
-def _read(storage: Storage, id: str) -> Snapshot:
-    with parsing(storage, snapshot_path(id)):
-        body = read_document(storage, snapshot_path(id))
-        if digest_of(body["content"]) != id:
-            raise ValueError("its content does not match its name")
-        notes = parse_as(Notes, body["notes"])
-        checked_digest(notes.problems)
-        return Snapshot(storage, id, parse_content(body["content"]), parse_as(str, body["committed"]), notes)
+def _read_current(storage: Storage) -> Snapshot:
+    id = current_id(storage)
+    while True:
+        try:
+            return read_snapshot(storage, id)
+        except CorruptCacheError:
+            # A build may have committed another since, and a gc dropped this one.
+            tried, id = id, current_id(storage)
+            if id == tried:
+                raise
+
+
+def read_snapshot(storage: Storage, id: str) -> Snapshot:
+    description = read_description(storage, id)
+    return Snapshot(storage, id, description.content, description.committed, description.notes)
 
 
 def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str) -> None:
     body = {"committed": when, "notes": asdict(notes), "content": asdict(content)}
-    write_document(storage, snapshot_path(digest_of(body["content"])), body)
+    id = digest_of(body["content"])
+    with suppress(CorruptCacheError):
+        read_description(storage, id)  # raises if a newer prebake has said more about the same rows
+    write_document(storage, snapshot_path(id), body, needed_format(content))
 
 
 def commit(storage: Storage, content: Content, notes: Notes, previous: Snapshot | None) -> str:
     """Make `content` current. Its parts, indexes and shards must be on disk already."""
     id = digest_of(asdict(content))
     when = previous.committed if previous and previous.id == id else datetime.now(UTC).isoformat()
+    format = raise_format(storage, needed_format(content))
     write_snapshot(storage, content, notes, when)
-    write_document(storage, MANIFEST, {"snapshot": id})
+    write_document(storage, MANIFEST, {"snapshot": id}, format)
     return id

@@ -1,5 +1,6 @@
 """The files of one cache, addressed by names relative to its root, wherever that is."""
 
+import errno
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ import pyarrow as pa
 from prebake.errors import InputError, PrebakeError, StorageError, gist, printable
 
 PathLike: TypeAlias = str | os.PathLike[str]
+BUILD_RECORD = "prebake-build.json"
 LOCK = "prebake.lock"
 MANIFEST = "prebake.json"
 TEMPORARY = "tmp"
@@ -28,7 +30,7 @@ def local_path(what: str, path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"{what} must be a path, not {path!r}.")
     if (path := os.fspath(path)).startswith("file://"):
-        path = unquote(path.removeprefix("file://"))
+        path = unquote(path.removeprefix("file://"), errors="surrogateescape")
     if re.match(r"(s3a?|gc?s|az|abfs|https?|hf|memory):[/\\][^/]", path):
         raise InputError(f"{what}, {path}, looks like a URL that has lost a slash. Give it as a str, and not a Path.")
     if "://" in path:
@@ -38,8 +40,13 @@ def local_path(what: str, path: PathLike) -> Path:
 
 def mapped(path: str) -> Any:
     """A file as a read-only Arrow buffer, which unlike `mmap` keeps no descriptor open."""
-    with pa.memory_map(path) as file:
+    with pa.memory_map(os.fsencode(path)) as file:  # as text, Arrow takes only UTF-8
         return file.read_buffer()
+
+
+def is_full(error: StorageError) -> bool:
+    """Whether a write failed for want of room."""
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Storage(ABC):
@@ -86,6 +93,10 @@ class Storage(ABC):
     def each(self, work: Callable[[_In], _Out], inputs: Iterable[_In]) -> Iterator[_Out]:
         """`map`, for work that waits on this storage."""
         return map(work, inputs)
+
+    def rename(self, name: str, to: str) -> None:
+        self.write(to, [self.read(name)])
+        self.delete(name)
 
     def distrust_copies(self) -> None:  # noqa: B027
         """From now on `load` sees the file itself, as a check of the cache must."""

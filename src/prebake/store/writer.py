@@ -13,8 +13,7 @@ import xxhash
 
 from prebake.errors import EncoderError
 from prebake.store.container import make_header
-from prebake.store.documents import FORMAT
-from prebake.store.shard import Shard, parse_shard
+from prebake.store.shard import SHARD_FORMAT, Shard, parse_shard
 from prebake.store.storage import TEMPORARY, Storage
 from prebake.store.tensor import DTYPES, Array, RawTensor, Shape
 
@@ -45,7 +44,7 @@ class ShardWriter:
         self._seconds = SHARD_SECONDS if timed else math.inf
         self.sealed: list[Shard] = []
         self._storage, self._name, self._limit = storage, name, limit
-        self._metadata = {"format": str(FORMAT), "fingerprint": fingerprint, "about": json.dumps(about)}
+        self._metadata = {"format": str(SHARD_FORMAT), "fingerprint": fingerprint, "about": json.dumps(about)}
         self._layout: dict[str, tuple[str, int]] | None = None
         self._fields: dict[str, _Field] = {}
         self.discard()
