@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +39,8 @@ def test_every_byte_of_every_file(cache, harm):
                 refused += 1
             if at % 16 == 0 and name.endswith((".safetensors", ".arrow")):
                 assert not verify(cache).ok
+            if at % 64 == 0:
+                use(cache, rows=2)
         (cache / name).write_bytes(data)
     assert refused > 3000
 
@@ -48,20 +51,47 @@ def leaves(value, path=()):
         yield from leaves(inner, (*path, key))
 
 
-def use(cache):
-    """Each use may refuse, but only with our own error."""
-    loads = [
-        lambda preload=preload: list(prebake.Loader(prebake.open(cache), 2, preload=preload)) for preload in (0, 1)
+def assert_right(batches, rows, names):
+    """Against the values that `bake` was given. `names` are what the snapshot calls the columns and the mask."""
+    x, text, mask = names
+    ids = [int(id) for batch in batches for id in batch["id"]]
+    assert sorted(ids) == list(range(rows))
+    for batch in batches:
+        for at, id in enumerate(map(int, batch["id"])):
+            assert batch[x][at].tolist() == [id] * 8
+            letters = [[ord(letter), 1] for letter in f"^row {id}"]
+            spare = batch[text].shape[1] - len(letters)
+            assert batch[text][at].tolist() == letters + [[0, 0]] * spare
+            assert mask is None or batch[mask][at].tolist() == [True] * len(letters) + [False] * spare
+            assert "caption" not in batch or batch["caption"][at] == f"row {id}"
+
+
+def use(cache, rows=3, names=("x", "text", "text_mask")):
+    """Each use may refuse with our own error, and must otherwise give the right data. Returns how many gave it."""
+
+    def load(**options):
+        assert_right(list(prebake.Loader(prebake.open(cache), 2, **options)), rows, names)
+
+    def table():
+        assert prebake.open(cache).table["caption"].to_pylist() == [f"row {id}" for id in range(rows)]
+
+    reads = [
+        partial(load, read="mmap"),
+        partial(load, read="pread"),
+        partial(load, preload=True),
+        lambda: assert_right([content(cache)], rows, names),
     ]
-    for each in (
-        *loads,
-        lambda: content(cache),
-        lambda: prebake.open(cache).table,
-        lambda: describe(cache),
-        lambda: verify(cache),
-    ):
+    right = 0
+    for each in (*reads, table, partial(describe, cache), partial(verify, cache)):
         with suppress(PrebakeError):
             each()
+            right += each in reads
+    return right
+
+
+def names_in(body):
+    text, x = body["content"]["columns"]
+    return x["name"], text["name"], text["padding"] and text["padding"]["mask"]
 
 
 @pytest.mark.parametrize("value", [None, -1, 0, 7, 1 << 40, "../../outside", [], True], ids=repr)
@@ -69,15 +99,20 @@ def test_any_field_of_a_snapshot_forged(cache, value):
     bake(cache, range(3))
     body, manifest = json.loads(current(cache).read_text()), tree(cache)
     paths = [path for path in leaves(body) if len(path) > 1 and path[0] != "checksum"]
+    right = 0
     for *parents, key in paths:
         forged = inner = copy.deepcopy(body)
         for parent in parents:
             inner = inner[parent]
         inner[key] = value
         forge(cache, forged)
-        use(cache)
+        names = names_in(body)
+        with suppress(LookupError, TypeError, ValueError):
+            names = names_in(forged)
+        right += use(cache, names=names)
         current(cache).unlink()
     assert len(paths) > 90
+    assert right > 20
     assert tree(cache).keys() <= manifest.keys()
 
 
@@ -143,12 +178,14 @@ def test_a_forged_index_never_reads_outside_a_shard(cache, name, value, checksum
 class TestSpecialFiles:
     def test_a_pipe_in_any_files_place_does_not_hang(self, cache):
         bake(cache, range(3))
+        right = 0
         for name, (data, _) in tree(cache).items():
             (cache / name).unlink()
             os.mkfifo(cache / name)
-            use(cache)
+            right += use(cache)
             (cache / name).unlink()
             (cache / name).write_bytes(data)
+        assert right >= 8  # the two indexes can be done without
         assert verify(cache).ok
 
     @pytest.mark.parametrize("name", ["shards", "tmp", "snapshots", "prebake.lock"])
