@@ -40,10 +40,11 @@ from prebake.sources.base import Scan, Source
 from prebake.sources.dataset import Dataset
 from prebake.sources.detect import as_source
 from prebake.store.beacons import alone
-from prebake.store.destination import check_destination, claim, is_cache, recorded_precisions
+from prebake.store.destination import check_destination, claim, recorded_precisions
 from prebake.store.hints import relative_hints
 from prebake.store.locate import storage_at
 from prebake.store.memo import Memo
+from prebake.store.recognition import is_cache
 from prebake.store.schema import SPLITS
 from prebake.store.snapshot import Snapshot
 from prebake.store.storage import PathLike, Storage

@@ -33,8 +33,9 @@ from prebake.sources.base import Promised, Scan, Source, VideoFile
 from prebake.store.catalog import read_catalogs
 from prebake.store.shard import Shard
 from prebake.store.snapshot import Snapshot, open_snapshot
-from prebake.store.storage import Storage
+from prebake.store.storage import MANIFEST, Storage
 from prebake.store.tensor import RawTensor
+from prebake.store.unlocked import despite_writers
 
 _NEVER = 1 << 30
 _log = logging.getLogger("prebake")
@@ -53,15 +54,18 @@ def full_collections_put_off() -> Iterator[None]:
 
 
 def previous_snapshot(storage: Storage) -> Snapshot | None:
-    try:
+    def read() -> Snapshot:
         snapshot = open_snapshot(storage)
         snapshot.rows.table()
+        return snapshot
+
+    try:
+        return despite_writers(read) if storage.exists(MANIFEST) else None
     except (NotFoundError, IncompleteCacheError):
         return None
     except CorruptCacheError:
         _log.warning("%s: the last snapshot is damaged. This build makes it anew.", printable(storage.label))
         return None
-    return snapshot
 
 
 def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:

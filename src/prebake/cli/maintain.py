@@ -8,11 +8,12 @@ import typer
 from rich.filesize import decimal
 from typer import Option
 
-from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json
-from prebake.errors import counted, listed
+from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json, wrong_call
+from prebake.errors import InputError, counted, listed
 
 if TYPE_CHECKING:
     from prebake.inspection.collect import Collection
+    from prebake.inspection.reencode import Reencoded
     from prebake.inspection.verify import Verdict
 
 _MOST_LINES = 20
@@ -21,21 +22,53 @@ _MOST_LINES = 20
 def verify(
     cache: CacheArgument,
     repair: Annotated[bool, Option("--repair", help="Keep what is good, and remove what is not.")] = False,
+    encode: Annotated[
+        int | None, Option(min=1, metavar="N", help="Also encode N entries of each model again, and compare.")
+    ] = None,
+    source: Annotated[str | None, Option(metavar="PATH", help="For --encode: where the pictures are now.")] = None,
+    model: Annotated[
+        list[str] | None, Option("--model", metavar="M", help="For --encode: a model or pipeline. May be repeated.")
+    ] = None,
+    device: Annotated[str | None, Option(metavar="D", help="For --encode: where the models run.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Check every entry, shard and snapshot. Exits with 1 unless the cache is whole."""
     from prebake.inspection.repair import verify
 
+    with wrong_call():
+        if encode is None and (source or model or device):
+            raise InputError("--source, --model and --device go with --encode N.")
     with reporting():
         verdict = verify(cache, repair)
+        results: list[Reencoded] | None = None
+        if encode and verdict.ok:
+            from prebake.inspection.reencode import reencode
+
+            results = reencode(cache, encode, source, model or (), device or "auto")
+    ok = verdict.ok and (results is None or _outcome(results) == "agrees")
     if json:
-        say_json(asdict(verdict))
+        encoded = {"encoded": [asdict(result) for result in results or ()]} if encode else {}
+        say_json(asdict(verdict) | encoded | {"ok": ok})
     else:
-        _show_verdict(cache, verdict, repair)
-    raise typer.Exit(not verdict.ok)
+        _show_verdict(cache, verdict, repair, results)
+    raise typer.Exit(not ok)
 
 
-def _show_verdict(cache: str, verdict: "Verdict", repair: bool) -> None:
+def _outcome(results: "list[Reencoded]") -> str:
+    found = {result.result for result in results}
+    return next((outcome for outcome in ("differs", "agrees") if outcome in found), "not checked")
+
+
+def _encoding_advice(results: "list[Reencoded]") -> str:
+    if _outcome(results) == "differs":
+        return "It is whole, but stale. Run the build again with --rehash, which encodes what differs."
+    if _outcome(results) == "not checked":
+        return "It is whole, but nothing could be encoded again."
+    unchecked = [result.encoder for result in results if result.result == "not checked"]
+    return f"All is well, but {listed(unchecked)} could not be encoded again." if unchecked else "All is well."
+
+
+def _show_verdict(cache: str, verdict: "Verdict", repair: bool, results: "list[Reencoded] | None") -> None:
     for label, pairs in (("repaired", verdict.repaired), ("damaged", verdict.damaged)):
         for path, text in pairs[:_MOST_LINES]:
             say(f"{label} {path}: {text}")
@@ -46,7 +79,11 @@ def _show_verdict(cache: str, verdict: "Verdict", repair: bool) -> None:
         say(f"{encoder} cannot be read for {counted(len(ids), 'row')}: {listed(ids, _MOST_LINES)}")
     for id, count in verdict.older.items():
         say(f"the older snapshot {id[:12]} lacks {counted(count, 'entry', 'entries')}")
-    if verdict.ok:
+    for result in results or ():
+        say(f"{result.encoder}: {result.result}: {result.reason}.")
+    if results is not None:
+        advice = _encoding_advice(results)
+    elif verdict.ok:
         advice = "All is well."
     elif verdict.damaged and repair:
         advice = (

@@ -11,8 +11,8 @@ from prebake.compat._pairs import find_pairs
 from prebake.compat._torch_files import load_weights
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, listed
 from prebake.media.limits import Unusable
-from prebake.store.destination import is_cache
 from prebake.store.locate import storage_at
+from prebake.store.recognition import is_cache
 from prebake.store.snapshot import open_snapshot
 from prebake.store.storage import PathLike, Storage
 

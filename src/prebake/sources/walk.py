@@ -13,10 +13,9 @@ from prebake.media import video
 from prebake.media.text import storable
 from prebake.sources.base import File, Input, Scan, VideoFile
 from prebake.sources.places import Place, Remote, object_stamp, place_at, stamp_of
-from prebake.store.destination import BUILD_RECORD
 from prebake.store.memo import file_stamp
 from prebake.store.objects import REQUESTS
-from prebake.store.storage import MANIFEST, PathLike, local_path
+from prebake.store.storage import BUILD_RECORD, MANIFEST, PathLike, local_path
 
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
 _MARKS = {MANIFEST, BUILD_RECORD}  # of a cache

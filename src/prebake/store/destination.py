@@ -4,11 +4,9 @@ from contextlib import suppress
 
 from prebake.errors import CorruptCacheError, InputError, listed
 from prebake.store.documents import write_document
-from prebake.store.recognition import foreign_files
-from prebake.store.recognition import is_cache as is_cache
+from prebake.store.recognition import foreign_files, is_cache
 from prebake.store.records import cache_format, read_build_record, require_understood
-from prebake.store.storage import BUILD_RECORD as BUILD_RECORD
-from prebake.store.storage import Storage
+from prebake.store.storage import BUILD_RECORD, Storage
 
 
 def check_destination(storage: Storage) -> None:

@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from prebake.errors import PrebakeError
-from prebake.store.destination import BUILD_RECORD
 from prebake.store.documents import read_document
 from prebake.store.memo import Memo, stamp_now
-from prebake.store.storage import Storage
+from prebake.store.storage import BUILD_RECORD, Storage
 
 
 def relative_hints(storage: Storage, places: Mapping[str, object]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from prebake.builder.spot_check import spot_check
 from prebake.errors import EncoderError, InputError
 from prebake.sources.base import Scan
 from prebake.store.catalog import Catalog, key_array, positions, read_catalogs
-from prebake.store.destination import is_cache
+from prebake.store.recognition import is_cache
 from prebake.store.storage import Storage
 
 
