@@ -1,8 +1,8 @@
 """`prebake.Loader`."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, Literal
 
 import torch
@@ -15,14 +15,16 @@ from prebake.loading.combine import Combiner
 from prebake.loading.dataset import Readable
 from prebake.loading.gather import Reading, chosen_names
 from prebake.loading.order import Epoch, step_counts
+from prebake.loading.position import Cursor, Loop
 from prebake.loading.prefetch import Mover, prefetched
 from prebake.loading.readahead import ReadAhead
-from prebake.loading.state import Position, check_settings
+from prebake.loading.state import position_in, state_of
 from prebake.loading.steps import Steps
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch, BatchFunction, Transform
 
 _log = logging.getLogger("prebake")
+_EMPTY_EPOCHS = 1000  # after which a mix is taken never to fill a batch
 
 
 class Loader:
@@ -107,7 +109,8 @@ class Loader:
         self._blocks = None
         if self._shuffle == "blocks" or self._combiner.remote:
             self._blocks = Blocks.of(cache._snapshots, cache._reachable, self._block_bytes)
-        self._position = Position()
+        self._cursor = Cursor()
+        self._continued: Loop | None = None
         self._grouped: tuple[int, list[Array]] | None = None
         self._warned_at: int | None = None
         if drop_last:
@@ -115,34 +118,61 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches for each rank in an epoch. For a mix with buckets, that varies a little by epoch."""
-        return self._length(self._position.epoch)
+        return self._length(self._cursor.upcoming(self._length).epoch)
 
     def __iter__(self) -> Iterator[Batch]:
         """The next epoch or, after `load_state_dict`, the rest of the saved one."""
         # A generator, so that an iterator which is made but never used does not cost an epoch.
-        position = self._position = self._position.begin(self._length)
+        cursor = self._cursor
+        loop = self._continued or cursor.begin(self._length, endless=False)
+        self._continued = None
+        try:
+            while True:
+                with closing(self._batches(loop.epoch, loop.batch)) as batches:
+                    for batch in batches:
+                        cursor.count(loop)
+                        yield batch
+                        if loop.displaced:
+                            break
+                if not loop.displaced:
+                    break
+                cursor.rejoin(loop)
+            cursor.finish(loop)
+        finally:
+            if not loop.endless:
+                cursor.leave(loop)
+
+    def _batches(self, number: int, first: int) -> Generator[Batch, None, None]:
+        """Epoch `number`, from its batch `first`."""
         rank, world_size = options.ranks(*self._ranks)
-        epoch = self._epoch(position.epoch)
-        ahead = (
-            ReadAhead(self._combiner, epoch, bool(self._dropout), rank * 0.618 % 1) if self._combiner.remote else None
-        )
+        epoch = self._epoch(number)
         mover = Mover(self._device, side_stream=self._prefetch > 0)
-        steps = Steps(
-            *(self._combiner, epoch, self._seed, self.batch_size, rank, world_size, self._dropout),
-            *(self._reports_dropped, self._transforms, self._casts, self._device, mover, ahead),
-        )
-        remaining = range(position.batch, len(epoch))
-        with (
-            closing(ahead) if ahead else nullcontext(),
-            closing(prefetched(steps.make, remaining, self._prefetch, self._threads)) as batches,
-        ):
-            for batch, mark in batches:
+        with ExitStack() as stack:
+            ahead = None
+            if self._combiner.remote:
+                ahead = ReadAhead(self._combiner, epoch, bool(self._dropout), rank * 0.618 % 1)
+                stack.callback(ahead.close)
+            steps = Steps(
+                combiner=self._combiner,
+                epoch=epoch,
+                seed=self._seed,
+                batch_size=self.batch_size,
+                rank=rank,
+                world_size=world_size,
+                dropout=self._dropout,
+                reports_dropped=self._reports_dropped,
+                transforms=self._transforms,
+                casts=self._casts,
+                device=self._device,
+                mover=mover,
+                read_ahead=ahead,
+            )
+            remaining = range(first, len(epoch))
+            made = stack.enter_context(closing(prefetched(steps.make, remaining, self._prefetch, self._threads)))
+            for batch, mark in made:
                 if mark is not None:
                     mover.receive(batch, mark)
-                position.batch += 1
                 yield batch
-        if self._position is position:
-            self._position = Position(position.epoch + 1)
 
     def _epoch(self, number: int) -> Epoch:
         groups, seed = self._groups(number), self._seed
@@ -152,17 +182,28 @@ class Loader:
         return Epoch(groups, places, self._global_size(), *order, dealt, self._blocks.count if self._blocks else 1)
 
     def forever(self) -> Iterator[Batch]:
-        """Epoch after epoch, without end."""
+        """Epoch after epoch, without end. If it is left, the next loop goes on from there."""
         self._require_batches()
         return self._forever()
 
     def _forever(self) -> Iterator[Batch]:
-        while True:
-            yield from self
-            self._require_batches()
+        loop = self._cursor.begin(self._length, endless=True)
+        checked_size = None
+        try:
+            while True:
+                if checked_size != self._global_size():  # the process group may have started since
+                    checked_size = self._global_size()
+                    self._require_batches()
+                # Through __iter__, which a subclass may have wrapped.
+                self._continued = loop
+                yield from self
+        finally:
+            self._cursor.leave(loop)
 
     def _require_batches(self) -> None:
-        if not len(self):
+        # A mix draws afresh, so one epoch that fills no batch says little about the next.
+        varies = self.cache._mixed and len(self.cache) >= self._global_size()
+        if not len(self) and not (varies and any(map(self._length, range(_EMPTY_EPOCHS)))):
             raise InputError(
                 f"The loader has no batches: no bucket of its {len(self.cache)} rows fills one of "
                 f"{self._global_size()}. Lower batch_size, or turn drop_last off."
@@ -170,19 +211,15 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A position just loaded within that epoch is kept."""
-        self._position = self._position.moved_to(whole_number("epoch", epoch, 0))
+        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able, and the same on every rank. It counts batches consumed, not those prefetched."""
-        return {"epoch": self._position.epoch, "batch": self._position.batch, **self._settings()}
+        return state_of(self._cursor.position, self._settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next loop goes on from the saved batch. The global batch size must be as it was."""
-        check_settings(state, self._settings())
-        epoch, batch = whole_number("epoch", state.get("epoch"), 0), whole_number("batch", state.get("batch"), 0)
-        if batch > self._length(epoch):
-            raise InputError(f"The saved state is at batch {batch}, in an epoch of {self._length(epoch)}.")
-        self._position = Position(epoch, batch)
+        """The running loop, or else the next, goes on from the saved batch. The global batch size must be as it was."""
+        self._cursor.load(position_in(state, self._settings(), self._length))
 
     def _settings(self) -> dict[str, Any]:
         return {

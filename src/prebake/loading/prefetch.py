@@ -1,6 +1,7 @@
 """Making batches ahead on threads, and moving them to the device."""
 
 import atexit
+import os
 import queue
 import threading
 import weakref
@@ -16,26 +17,30 @@ import torch
 from prebake.transforms.base import Batch
 
 _Item = TypeVar("_Item")
+_FORK_WAIT = 10  # seconds; a transform may itself be waiting for the thread that forks
 
 
 class _Worker(Generic[_Item]):
     def __init__(self, make: Callable[[int], _Item], steps: range, depth: int) -> None:
-        self._make, self._steps, self._stopped = make, steps, False
+        self._make, self._steps = make, steps
+        self.stopped = False
+        self.busy = threading.Lock()
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(depth):
             self._room.put(None)
-        self._thread = threading.Thread(target=self._work, name="prebake-prefetch", daemon=True)
-        self._thread.start()
-        _WORKERS.add(self)
+        self.thread = threading.Thread(target=self._work, name="prebake-prefetch", daemon=True)
+        _WORKERS.running.add(self)
+        self.thread.start()
 
     def _work(self) -> None:
         try:
             for step in self._steps:
                 self._room.get()
-                if self._stopped:
+                if self.stopped:
                     return
-                self._ready.put((self._make(step), None))
+                with self.busy:
+                    self._ready.put((self._make(step), None))
         except BaseException as error:
             self._ready.put((None, error))
 
@@ -47,21 +52,54 @@ class _Worker(Generic[_Item]):
         return cast(_Item, item)
 
     def close(self) -> None:
-        self._stopped = True
+        # A loop that outlives the program is closed again when the module's names are gone.
+        if self.stopped:
+            return
+        self.stopped = True
         self._room.put(None)
         # The collector may close an abandoned loop on any thread, this one's own included.
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        if self.thread is not threading.current_thread():
+            self.thread.join()
 
 
-_WORKERS: weakref.WeakSet[_Worker[Any]] = weakref.WeakSet()
+class _Workers:
+    """All the process's workers, which neither a fork nor the end of the program may catch in mid-batch."""
+
+    def __init__(self) -> None:
+        self.running: weakref.WeakSet[_Worker[Any]] = weakref.WeakSet()
+        self.exiting = False
+        self._forking = threading.local()
+
+    def stop(self) -> None:
+        """A thread that is inside torch when the interpreter ends aborts the process."""
+        self.exiting = True
+        for worker in list(self.running):
+            worker.close()
+
+    def pause(self) -> None:
+        """A lock that a worker holds at a fork would stay held in the child."""
+        self._forking.paused = []
+        for worker in list(self.running):
+            if worker.stopped or worker.thread is threading.current_thread():
+                continue
+            if worker.busy.acquire(timeout=_FORK_WAIT):
+                self._forking.paused.append(worker)
+
+    def resume(self) -> None:
+        while self._forking.paused:
+            self._forking.paused.pop().busy.release()
+
+    def forget(self) -> None:
+        """A child has none of its parent's threads."""
+        self._forking.paused = []
+        for worker in list(self.running):
+            worker.stopped = True
 
 
-@atexit.register
-def _stop_workers() -> None:
-    """A thread that is inside torch when the interpreter ends aborts the process."""
-    for worker in list(_WORKERS):
-        worker.close()
+_WORKERS = _Workers()
+atexit.register(_WORKERS.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_WORKERS.pause, after_in_parent=_WORKERS.resume, after_in_child=_WORKERS.forget)
 
 
 @cache
@@ -73,17 +111,22 @@ def _keep_freed_blocks() -> None:
 def prefetched(make: Callable[[int], _Item], steps: range, depth: int, threads: int) -> Generator[_Item, None, None]:
     """`map`, about `depth` results ahead, with the threads taking steps in turn. Closing it ends them."""
     threads = min(threads, depth)
-    if not threads:
-        yield from map(make, steps)
-        return
-    _keep_freed_blocks()
-    with ExitStack() as stack:
-        workers = [
-            stack.enter_context(closing(_Worker(make, steps[turn::threads], -(-depth // threads))))
-            for turn in range(threads)
-        ]
-        for worker in islice(cycle(workers), len(steps)):
-            yield worker.take()
+    taken = 0
+    # A fork leaves the child without workers, and it starts its own.
+    while threads and taken < len(steps) and not _WORKERS.exiting:
+        _keep_freed_blocks()
+        left = steps[taken:]
+        with ExitStack() as stack:
+            workers = [
+                stack.enter_context(closing(_Worker(make, left[turn::threads], -(-depth // threads))))
+                for turn in range(threads)
+            ]
+            for worker in islice(cycle(workers), len(left)):
+                if worker.stopped:
+                    break
+                taken += 1
+                yield worker.take()
+    yield from map(make, steps[taken:])
 
 
 class Mover:

@@ -1,32 +1,33 @@
-"""Where a loader stands, and whether a saved state is its own."""
+"""A loader's saved state: its position, and the settings that show it to be this loader's."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from prebake.errors import InputError
+from prebake.errors import InputError, whole_number
+from prebake.loading.position import Length, Position
 
 
-@dataclass
-class Position:
-    epoch: int = 0
-    batch: int = 0  # consumed
-    begun: bool = False  # a loop has run from here, so the next loop is the next epoch
-    pinned: bool = False  # set_epoch asked for this very epoch
-
-    def begin(self, length: Callable[[int], int]) -> "Position":
-        """Where the next loop starts."""
-        spent = self.batch and self.batch >= length(self.epoch) and not self.pinned
-        if self.begun or spent:
-            return Position(self.epoch + 1, begun=True)
-        return Position(self.epoch, self.batch, begun=True)
-
-    def moved_to(self, epoch: int) -> "Position":
-        resumed = epoch == self.epoch and not self.begun
-        return Position(epoch, self.batch if resumed else 0, pinned=True)
+def state_of(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = {"epoch": position.epoch, "batch": position.batch}
+    # Only where they apply, since torch.distributed.checkpoint wants every key of a new loader's state in old files.
+    if position.ended:
+        state["ended"] = True
+    if position.next_epoch is not None:
+        state["next_epoch"] = position.next_epoch
+    return state | dict(settings)
 
 
-def check_settings(state: Any, settings: Mapping[str, Any]) -> None:
+def position_in(state: Any, settings: Mapping[str, Any], length: Length) -> Position:
+    _check_settings(state, settings)
+    epoch = whole_number("epoch", state.get("epoch"), 0)
+    batch = whole_number("batch", state.get("batch"), 0)
+    if batch > length(epoch):
+        raise InputError(f"The saved state is at batch {batch}, in an epoch of {length(epoch)}.")
+    next_epoch = whole_number("next_epoch", state["next_epoch"], 0) if "next_epoch" in state else None
+    return Position(epoch, batch, bool(state.get("ended")), next_epoch)
+
+
+def _check_settings(state: Any, settings: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "global_batch_size" not in state:
         raise InputError("This is not a loader's state. Pass what Loader.state_dict returned.")
     differing = [name for name, value in settings.items() if state.get(name) != value]
