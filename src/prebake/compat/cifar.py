@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import Dataset
@@ -71,6 +71,9 @@ class _PairLoader:
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return ((batch["pixels"], batch["label"]) for batch in self._loader)
 
+    def forever(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        return ((batch["pixels"], batch["label"]) for batch in self._loader.forever())
+
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
 
@@ -120,6 +123,9 @@ def build_cifar10_loader(
 
 def infinite_batches(loader: Iterable[_Batch]) -> Iterator[_Batch]:
     """Epoch after epoch."""
+    if isinstance(loader, Loader | _PairLoader):
+        # Leaving a plain loop would end its epoch, and a state saved afterwards would skip the rest.
+        yield from cast(Iterator[_Batch], loader.forever())
     # A loader that was resumed at the very end of an epoch may rightly give nothing once.
     empty = 0
     while empty < 2:
