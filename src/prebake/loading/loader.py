@@ -14,6 +14,7 @@ from prebake.loading.blocks import LARGEST_BLOCK, Blocks
 from prebake.loading.combine import Combiner
 from prebake.loading.dataset import Readable
 from prebake.loading.gather import Reading, chosen_names
+from prebake.loading.lightning import EpochFollower
 from prebake.loading.order import Epoch, step_counts
 from prebake.loading.position import Cursor, Loop
 from prebake.loading.prefetch import Mover, prefetched
@@ -110,6 +111,7 @@ class Loader:
         if self._shuffle == "blocks" or self._combiner.remote:
             self._blocks = Blocks.of(cache._snapshots, cache._reachable, self._block_bytes)
         self._cursor = Cursor()
+        self.batch_sampler = EpochFollower(self._cursor, self._length)
         self._continued: Loop | None = None
         self._grouped: tuple[int, list[Array]] | None = None
         self._warned_at: int | None = None
