@@ -29,7 +29,7 @@ def with_accelerate(cache: prebake.Cache, folder: Path, seen: list[int]) -> None
         accelerator = Accelerator(cpu=not torch.cuda.is_available())
         model = nn.Linear(4, 1)
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
-        loader = prebake.Loader(cache, 4, device=accelerator.device)
+        loader = prebake.Loader(cache, 4, accelerator=accelerator)
         accelerator.register_for_checkpointing(loader)
         if resumed:
             accelerator.load_state(str(folder / "state"))

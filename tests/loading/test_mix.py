@@ -1,16 +1,17 @@
 import json
 from collections import Counter
-from itertools import islice
+from itertools import islice, permutations
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.files import assert_same, put
+from support.files import assert_same, put, shards
 from support.functions import colour, letters, spelled
 
 import prebake
 from prebake import InputError, Loader, encoders, mix, sources
+from prebake.store import access
 
 
 @pytest.fixture(scope="module")
@@ -182,3 +183,65 @@ def test_wrong_caches_are_refused(pair):
             mix(wrong)
     with pytest.raises(InputError, match="no rows cannot have a share"):
         mix([pair[0], pair[1].select([])], [1, 1])
+
+
+@pytest.fixture(scope="module")
+def annotated(tmp_path_factory):
+    """Three caches of two rows, whose metadata differs in its names and its types."""
+    extras = [
+        {"score": 1, "tag": 7, "kept": True},
+        {"score": 0.5, "tag": "x", "kept": 2, "is_reg": True},
+        {"score": 2, "kept": False, "artist": "ann", "year": 1990},
+    ]
+    caches = []
+    for number, extra in enumerate(extras):
+        path = tmp_path_factory.mktemp("annotated")
+        prebake.build(sources.Dataset([{"row": torch.tensor(2 * number + at), **extra} for at in range(2)]), path)
+        caches.append(prebake.open(path))
+    return caches
+
+
+@pytest.mark.parametrize("places", list(permutations(range(3))), ids=str)
+def test_a_mix_keeps_every_caches_metadata_with_one_type(annotated, places):
+    mixed = mix([annotated[place] for place in places])
+    by_cache = {
+        "is_reg": (torch.bool, [False, True, False]),
+        "score": (torch.float32, [1, 0.5, 2]),
+        "kept": (torch.int64, [1, 2, 0]),
+        "artist": (list, [None, None, "ann"]),
+        "year": (list, [None, None, 1990]),
+        "tag": (list, ["7", '"x"', None]),
+    }
+    for name, (kind, values) in by_cache.items():
+        for batch in [*Loader(mixed, 1, columns=["row", name]), *Loader(mixed, 6, columns=["row", name])]:
+            assert getattr(batch[name], "dtype", list) == kind
+            assert list(batch[name]) == [values[row // 2] for row in batch["row"]]
+        assert mixed.table[name].to_pylist() == [values[place] for place in places for _ in range(2)]
+
+    flags = [place == 1 for place in places for _ in range(2)]
+    assert set(mixed.columns) == mixed[0].keys() == {"id", "caption", "row", "is_reg", "source"}
+    assert [row["is_reg"].item() for row in mixed] == mixed.to_dict()["is_reg"].tolist() == flags
+    assert next(iter(Loader(mixed, 6, shuffle=False)))["is_reg"].tolist() == flags
+    assert mixed.select([5, 0]).table["is_reg"].to_pylist() == [flags[0], flags[5]]
+
+
+def methods(cache):
+    return [gatherer.method for gatherer in Loader(cache, 2)._combiner._gatherers]
+
+
+def test_a_mix_shares_one_memory_budget(pair, monkeypatch):
+    sizes = [sum(path.stat().st_size for path in shards(cache._snapshot.storage.root)) for cache in pair]
+    expected = list(Loader(mix(pair), 4))
+    monkeypatch.setattr(access, "_memory", lambda: 2 * sum(sizes))
+    assert methods(mix(pair)) == ["mmap", "mmap"]
+    monkeypatch.setattr(access, "_memory", lambda: 2 * max(sizes))
+    assert [methods(cache) for cache in pair] == [["mmap"], ["mmap"]]
+    assert methods(mix(pair)) == ["pread", "pread"]
+    assert methods(mix([pair[0], pair[0].select([0])])) == ["mmap", "mmap"]  # whose pages are the same
+    assert_same(list(Loader(mix(pair), 4)), expected)
+
+
+def test_a_mix_shares_one_limit_of_maps(pair, monkeypatch):
+    monkeypatch.setattr(access, "_MOST_MAPS", len(shards(pair[0]._snapshot.storage.root)))
+    assert methods(pair[0]) == ["mmap"]
+    assert methods(mix(pair)) == methods(mix([pair[0], pair[0]])) == ["pread", "pread"]

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from prebake.loading.gather import Draws, Gatherer, Reading, read_records
+from prebake.loading.gather import Draws, Reading, gatherers
+from prebake.loading.metadata import MixedMetadata, metadata_names
 from prebake.store.access import Fetch
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
@@ -16,18 +17,12 @@ def row_offsets(snapshots: Sequence[Snapshot]) -> Array:
     return np.cumsum([0, *(len(snapshot.rows) for snapshot in snapshots)])
 
 
-def _remote_bytes(snapshot: Snapshot, names: Sequence[str]) -> int:
-    records = [] if snapshot.storage.root else read_records(snapshot.content, names)
-    return sum(size for record in records for _, size in snapshot.index(record).shards)
-
-
 class Combiner:
     def __init__(self, snapshots: Sequence[Snapshot], names: Sequence[str], reading: Reading, mixed: bool) -> None:
         self._snapshots, self._offsets, self._mixed = snapshots, row_offsets(snapshots), mixed
-        sizes = [_remote_bytes(snapshot, names) if len(snapshots) > 1 else 0 for snapshot in snapshots]
-        self._gatherers = [
-            Gatherer(each, names, reading, sum(sizes) - own) for each, own in zip(snapshots, sizes, strict=True)
-        ]
+        shared = metadata_names([snapshot.content for snapshot in snapshots]) if mixed else []
+        self._metadata = {name: MixedMetadata(snapshots, name) for name in names if name in shared}
+        self._gatherers = gatherers(snapshots, [name for name in names if name not in self._metadata], reading)
         self.columns = self._gatherers[0].columns
         self.longest: dict[str, int] = {}
         for column in (column for gatherer in self._gatherers for column in gatherer.columns):
@@ -77,6 +72,8 @@ class Combiner:
         batches = [self._gatherers[number].batch(part, lengths) for number, _, part in parts]
         sources = np.searchsorted(self._offsets, draws.rows, "right") - 1
         merged = batches[0] if len(batches) == 1 else _merge(batches, [which for _, which, _ in parts], len(sources))
+        for name, metadata in self._metadata.items():
+            merged[name] = metadata.read(draws.rows)
         return merged | {"source": torch.from_numpy(sources)}
 
     def _parts(self, draws: Draws) -> Iterator[tuple[int, Array, Draws]]:
@@ -96,11 +93,11 @@ def _merge(batches: list[Batch], places: list[Array], count: int) -> Batch:
     order = np.argsort(np.concatenate(places)).tolist()
     for name, first in batches[0].items():
         pieces = [batch[name] for batch in batches]
-        if all(isinstance(piece, torch.Tensor) and piece.dtype == first.dtype for piece in pieces):
+        if isinstance(first, torch.Tensor):
             merged[name] = first.new_empty((count, *first.shape[1:]))
             for piece, which in zip(pieces, places, strict=True):
                 merged[name][torch.from_numpy(which)] = piece
         else:
-            values = [value for piece in pieces for value in (piece if isinstance(piece, list) else piece.tolist())]
+            values = [value for piece in pieces for value in piece]
             merged[name] = [values[place] for place in order]
     return merged

@@ -57,6 +57,10 @@ class Readable(Dataset[Batch]):
     def _content(self) -> Content:
         return self._snapshots[0].content
 
+    @property
+    def _contents(self) -> list[Content]:
+        return [snapshot.content for snapshot in self._snapshots]
+
     def _groups(self, seed: int, epoch: int) -> list[Array]:
         draws = self._draws(seed, epoch)
         return group(draws, self._row_buckets[draws])
@@ -89,7 +93,7 @@ class Readable(Dataset[Batch]):
     def columns(self) -> list[str]:
         """The keys of a row."""
         masks = [each.padding.mask for each in self._content.columns if each.padding and each.padding.mask]
-        return default_names(self._content) + masks + ["source"] * self._mixed
+        return default_names(self._contents) + masks + ["source"] * self._mixed
 
     def to_dict(self) -> Batch:
         """All rows' first variants as one batch. They must be of one bucket."""
@@ -118,7 +122,7 @@ class Readable(Dataset[Batch]):
 
     @cached_property
     def _combiner(self) -> Combiner:
-        return Combiner(self._snapshots, default_names(self._content), Reading(), self._mixed)
+        return Combiner(self._snapshots, default_names(self._contents), Reading(), self._mixed)
 
     def __getstate__(self) -> dict[str, Any]:
         # A DataLoader's worker opens the files for itself.

@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from prebake.errors import InputError, listed
+from prebake.loading.dropout import is_zeroed
+from prebake.loading.metadata import is_numeric, metadata_names, number_tensor
 from prebake.loading.tensors import ColumnReader, PreloadedColumn, StoredColumn
-from prebake.store.access import Fetch, choose_method
+from prebake.store.access import Fetch, Method, choose_methods
 from prebake.store.entries import Entries
+from prebake.store.index import Index
 from prebake.store.schema import Column, Content, EncoderRecord
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
@@ -42,44 +44,69 @@ class Reading:
     copies: bool = True  # keep local copies of a remote cache's files
 
 
-def default_names(content: Content) -> list[str]:
-    pictures = _GEOMETRY if content.buckets[0].size else ()
-    return [
-        "id",
-        "caption",
-        *(column.name for column in content.columns),
-        *["label"] * bool(content.classes),
-        *["is_reg"] * ("is_reg" in content.metadata),
-        *pictures,
-    ]
+def default_names(contents: Sequence[Content]) -> list[str]:
+    """Of one cache or a mix, whose caches differ only in their metadata."""
+    content = contents[0]
+    names = ["id", "caption", *(column.name for column in content.columns)]
+    if content.classes:
+        names.append("label")
+    if "is_reg" in metadata_names(contents):
+        names.append("is_reg")
+    if content.buckets[0].size:
+        names += _GEOMETRY
+    return names
 
 
-def chosen_names(content: Content, wanted: Sequence[str] | None) -> list[str]:
+def chosen_names(contents: Sequence[Content], wanted: Sequence[str] | None) -> list[str]:
     """What to read. A ragged column's mask comes with it."""
-    usual = default_names(content)
+    content, usual = contents[0], default_names(contents)
     if wanted is None:
         return usual
     masks = {each.padding.mask: each.name for each in content.columns if each.padding and each.padding.mask}
-    known = usual + ["flipped"] * bool(content.buckets[0].size) + content.metadata
+    known = usual + ["flipped"] * bool(content.buckets[0].size) + metadata_names(contents)
     names = [masks.get(name, name) for name in ([wanted] if isinstance(wanted, str) else wanted)]
     if unknown := [str(name) for name in names if name not in (*known, "valid", "weight", "dropped", "source")]:
         raise InputError(f"The cache has no column {listed(unknown)}. It has {listed(known, 40)}.")
     return [name for name in dict.fromkeys(names) if name in known]
 
 
-def read_records(content: Content, names: Sequence[str]) -> list[EncoderRecord]:
+def _read_records(content: Content, names: Sequence[str]) -> list[EncoderRecord]:
     encoders = {column.encoder for column in content.columns if column.name in names}
     return [record for record in content.encoders if record.name in encoders]
 
 
+def gatherers(snapshots: Sequence[Snapshot], names: Sequence[str], reading: Reading) -> list["Gatherer"]:
+    """For snapshots that are read together, and so share the memory and the local disk."""
+    indexes = [_read_indexes(snapshot, names) for snapshot in snapshots]
+    wanted = [(snapshot.storage, own) for snapshot, own in zip(snapshots, indexes, strict=True)]
+    methods = choose_methods(wanted, reading.method, reading.copies)
+    return [
+        Gatherer(snapshot, names, reading, (own, method))
+        for snapshot, own, method in zip(snapshots, indexes, methods, strict=True)
+    ]
+
+
+def _read_indexes(snapshot: Snapshot, names: Sequence[str]) -> list[Index]:
+    return [snapshot.index(record) for record in _read_records(snapshot.content, names)]
+
+
 class Gatherer:
-    def __init__(self, snapshot: Snapshot, names: Sequence[str], reading: Reading, beside: int = 0) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        names: Sequence[str],
+        reading: Reading,
+        settled: tuple[list[Index], Method] | None = None,
+    ) -> None:
+        """`settled` has the indexes and how their shards are read, where that was chosen along with other caches."""
         content = snapshot.content
         self._rows, self._content, self._unconditional = snapshot.rows, content, reading.unconditional
         self.columns = [column for column in content.columns if column.name in names]
-        records = read_records(content, names)
-        indexes = [snapshot.index(record) for record in records]
-        self.method = choose_method(snapshot.storage, indexes, reading.method, reading.copies, beside)
+        records = _read_records(content, names)
+        if settled is None:
+            indexes = _read_indexes(snapshot, names)
+            settled = indexes, choose_methods([(snapshot.storage, indexes)], reading.method, reading.copies)[0]
+        indexes, self.method = settled
         self.remote = snapshot.storage.root is None
         self._entries = {
             record.name: Entries(snapshot, record, index, self.method, reading.checksums)
@@ -126,15 +153,11 @@ class Gatherer:
         for column in self.columns:
             length = lengths[column.name] if column.padding else None
             tensor = batch[column.name] = self._readers[column.name].read(self._slots(column, draws), length)
-            if draws.dropped is not None and self._zeroes(column):
+            if draws.dropped is not None and is_zeroed(column, self._unconditional):
                 tensor[torch.from_numpy(draws.dropped)] = 0
             if length is not None and column.padding and column.padding.mask:
                 batch[column.padding.mask] = torch.from_numpy(np.arange(length) < self.lengths(column, draws)[:, None])
         return batch
-
-    def _zeroes(self, column: Column) -> bool:
-        chosen = column.unconditional if self._unconditional == "auto" else self._unconditional
-        return column.textual and chosen == "zeros"
 
     def _slots(self, column: Column, draws: Draws) -> Array:
         slots = self._rows.slots.slot(column.varies, draws.rows, draws.captions, draws.variants)
@@ -155,17 +178,12 @@ class Gatherer:
         if name not in self._content.metadata:
             return partial(self._numbers, name)
         column = self._rows.table()[f"meta:{name}"]
-        numeric = (
-            pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type)
-        )
-        if numeric and not column.null_count:
+        if is_numeric(column.type) and not column.null_count:
             return partial(self._numbers, f"meta:{name}")
         return lambda draws: self._rows.take(f"meta:{name}", draws.rows)
 
     def _numbers(self, name: str, draws: Draws) -> torch.Tensor:
-        values = self._rows.pick(name, draws.rows)
-        # float64 becomes float32, as it does in torch.tensor.
-        return torch.from_numpy(values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64)))
+        return number_tensor(self._rows.pick(name, draws.rows))
 
     def _ids(self, draws: Draws) -> list[str]:
         if len(self._rows) > _FEW_TEXTS:

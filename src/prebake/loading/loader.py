@@ -9,7 +9,8 @@ import torch
 
 from prebake._devices import resolve_device
 from prebake.errors import InputError, fraction, one_of, whole_number
-from prebake.loading import options
+from prebake.loading import dropout, options
+from prebake.loading.accelerate import AcceleratedLoop, check_accelerator
 from prebake.loading.blocks import LARGEST_BLOCK, Blocks
 from prebake.loading.combine import Combiner
 from prebake.loading.dataset import Readable
@@ -51,6 +52,10 @@ class Loader:
         prefetch: Batches made ahead, on threads. With 0, each is made when it is asked for.
         block_bytes: How much "blocks" shuffles together, and how far a remote cache is read ahead. By default a
             quarter of the cache's `local_bytes`, and at most 4 GiB.
+        dropout_values: What a dropped row gets, by column: a number, one row's tensor, or None to leave it as it is.
+            For text that a source supplied as tensors.
+        accelerator: accelerate's `Accelerator`, which is then told where each epoch ends, so that gradient
+            accumulation steps there. Its device is the default `device`.
     """
 
     def __init__(
@@ -74,6 +79,8 @@ class Loader:
         checksums: bool = True,
         prefetch: int = 4,
         block_bytes: int | None = None,
+        dropout_values: Mapping[str, torch.Tensor | float | None] | None = None,
+        accelerator: Any = None,
     ) -> None:
         if not isinstance(cache, Readable):
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
@@ -83,18 +90,26 @@ class Loader:
         self._seed, self._drop_last = whole_number("seed", seed, 0), bool(drop_last)
         self._dropout = fraction("caption_dropout", caption_dropout)
         self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
+        self._accelerator = accelerator
+        if accelerator is not None:
+            check_accelerator(accelerator)
+            device = accelerator.device if device is None else device
         self._device, self._ranks = None if device is None else resolve_device(device), (rank, world_size)
         options.ranks(*self._ranks)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
-        names, *_ = (chosen_names(snapshot.content, columns) for snapshot in cache._snapshots)
+        names = chosen_names(cache._contents, columns)
         self._combiner = Combiner(cache._snapshots, names, reading, cache._mixed)
         read_columns = self._combiner.columns
+        flagged = "dropped" in (columns or ())
+        values = dropout.replacements(cache._contents, names, unconditional, dropout_values)
+        self._replacer = dropout.Replacer(values, read_columns) if values and self._dropout else None
         if self._dropout:
-            options.check_dropout(read_columns, unconditional)
+            dropout.check_replaceable(cache._contents, names, unconditional, values)
+            dropout.warn_if_idle(cache._contents, names, unconditional, values, flagged)
         captioned = "caption" in names and any(each.content.captioned for each in cache._snapshots)
         texts = any(column.textual for column in read_columns)
-        self._reports_dropped = bool(self._dropout or captioned or texts or "dropped" in (columns or ()))
+        self._reports_dropped = bool(self._dropout or captioned or texts or flagged)
         transforms = [transforms] if callable(transforms) else list(transforms)
         self._transforms = options.bind_transforms(transforms, read_columns, cache._content)
         # A user's function may keep state, so it sees the batches in order and on one thread.
@@ -102,6 +117,8 @@ class Loader:
         self._casts = options.casts(dtype, cache._content)
         if preload and len(cache):
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
+            if self._device is not None and self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # a loop may run under another stream than this
         if self._shuffle is True and "extents" in self._combiner.remote:
             _log.warning('The cache is larger than local_bytes, so each row costs requests. Try shuffle="blocks".')
         derived = self._shuffle == "blocks" and block_bytes is None and self._block_bytes < LARGEST_BLOCK
@@ -162,6 +179,7 @@ class Loader:
                 rank=rank,
                 world_size=world_size,
                 dropout=self._dropout,
+                replacer=self._replacer,
                 reports_dropped=self._reports_dropped,
                 transforms=self._transforms,
                 casts=self._casts,
@@ -171,9 +189,14 @@ class Loader:
             )
             remaining = range(first, len(epoch))
             made = stack.enter_context(closing(prefetched(steps.make, remaining, self._prefetch, self._threads)))
-            for batch, mark in made:
+            accelerated = None
+            if self._accelerator is not None:
+                accelerated = stack.enter_context(closing(AcceleratedLoop(self._accelerator)))
+            for step, (batch, mark) in enumerate(made, first):
                 if mark is not None:
                     mover.receive(batch, mark)
+                if accelerated and step == remaining[-1]:
+                    accelerated.reach_end()
                 yield batch
 
     def _epoch(self, number: int) -> Epoch:

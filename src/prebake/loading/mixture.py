@@ -13,6 +13,7 @@ from prebake.errors import InputError, counted, whole_number
 from prebake.loading.cache import Cache, selection
 from prebake.loading.combine import row_offsets
 from prebake.loading.dataset import Readable
+from prebake.loading.metadata import joined_column, metadata_names
 from prebake.loading.order import permutation
 from prebake.store.schema import Content
 from prebake.store.snapshot import Snapshot
@@ -98,11 +99,13 @@ class Mix(Readable):
     @property
     def table(self) -> Any:
         """As a cache's, with `source`."""
-        tables = [view.table for view in self._views(self._rows)]
-        tagged = [
-            table.append_column("source", pa.array(np.full(len(table), number))) for number, table in enumerate(tables)
-        ]
-        return pa.concat_tables(tagged, promote_options="permissive")
+        views = self._views(self._rows)
+        table = pa.concat_tables(
+            [view.table.drop_columns(view._content.metadata) for view in views], promote_options="permissive"
+        )
+        for name in metadata_names(self._contents):
+            table = table.append_column(name, joined_column(self._snapshots, name).take(self._rows))
+        return table.append_column("source", pa.array(np.repeat(np.arange(len(views)), list(map(len, views)))))
 
     def select(self, indices_or_mask: Any) -> "Mix":
         """A mix of just these draws, grouped by cache."""

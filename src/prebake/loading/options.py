@@ -33,15 +33,6 @@ def block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:
     return min([LARGEST_BLOCK, *(max(limit // 4, 1) for limit in limits)])
 
 
-def check_dropout(columns: Sequence[Column], unconditional: str) -> None:
-    for column in columns:
-        if column.textual and column.unconditional is None and unconditional != "zeros":
-            raise InputError(
-                f"{column.name} has no entry for the empty caption, so caption dropout cannot replace it. "
-                "Pass unconditional='zeros', or leave it out of columns."
-            )
-
-
 def bind_transforms(several: Sequence[Any], columns: Sequence[Column], content: Content) -> list[BatchFunction]:
     for each in several:
         if not callable(each) or isinstance(each, type):

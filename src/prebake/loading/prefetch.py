@@ -5,8 +5,8 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from itertools import cycle, islice
 from typing import Any, Generic, TypeVar, cast
@@ -141,7 +141,13 @@ class Mover:
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
     def making(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        return self._on_gpu() if self._cuda else nullcontext()
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        # A new thread's device is 0. Pinning memory there, or leaving a stream for it, makes a context on GPU 0.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
 
     def move(self, batch: Batch) -> None:
         if self._device is not None:

@@ -1,6 +1,6 @@
 """One rank's batch for one step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from prebake.errors import InputError
 from prebake.loading.combine import Combiner
+from prebake.loading.dropout import Replacer
 from prebake.loading.gather import Draws
 from prebake.loading.order import Epoch
 from prebake.loading.prefetch import Mover
@@ -27,6 +28,7 @@ class Steps:
     rank: int
     world_size: int
     dropout: float
+    replacer: Replacer | None
     reports_dropped: bool
     transforms: Sequence[BatchFunction]
     casts: dict[str, torch.dtype]
@@ -43,15 +45,17 @@ class Steps:
         valid = len(rows)
         # Padding follows the global batch, so that it is the same at any number of ranks.
         lengths = self.combiner.lengths(draws)
+        if self.replacer:
+            lengths = self.replacer.lengths(lengths)
         first = self.rank * self.batch_size
         if self.world_size > 1:
             # A short batch wraps round. A lone process keeps it short, having nobody to keep in step with.
             draws = draws.part(np.arange(first, first + self.batch_size) % valid)
-        batch = self.combiner.batch(draws, lengths)
-        self._flag(batch, draws, valid - first, valid)
         if self.device is None and not self.transforms and not self.casts:
-            return batch, None
+            return self._gather(draws, lengths, valid - first, valid), None
+        # With preload the gather is the device's work too, so it must be on the stream that reads its result.
         with self.mover.making():
+            batch = self._gather(draws, lengths, valid - first, valid)
             self.mover.move(batch)
             random = Random((self.seed, self.epoch.number, step), first, len(draws.rows), self.device)
             return self._transform(batch, random), self.mover.mark()
@@ -62,7 +66,10 @@ class Steps:
         captions, variants = self.combiner.choose(rows, uniform[:, :2]) if self.combiner.has_variants else (None, None)
         return Draws(rows, captions, variants, uniform[:, 2] < self.dropout if self.dropout else None)
 
-    def _flag(self, batch: Batch, draws: Draws, own_valid: int, all_valid: int) -> None:
+    def _gather(self, draws: Draws, lengths: Mapping[str, int], own_valid: int, all_valid: int) -> Batch:
+        batch = self.combiner.batch(draws, lengths)
+        if self.replacer and draws.dropped is not None:
+            self.replacer.apply(batch, draws.dropped)
         count = len(draws.rows)
         valid, weight = np.zeros(count, bool), np.zeros(count, np.float32)
         if own_valid > 0:
@@ -72,6 +79,7 @@ class Steps:
             batch["dropped"] = torch.from_numpy(
                 np.zeros(count, bool) if draws.dropped is None else draws.dropped.copy()
             )
+        return batch
 
     def _transform(self, batch: Batch, random: Random) -> Batch:
         for transform in self.transforms:

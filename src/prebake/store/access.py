@@ -23,16 +23,29 @@ _MOST_MAPS = 16_000  # Linux allows a process 65,530
 _Out = TypeVar("_Out")
 
 
-def choose_method(storage: Storage, indexes: Sequence[Index], asked: str, copies: bool, beside: int) -> Method:
-    """Without `copies`, a remote cache is read entry by entry, as suits a look at a few rows.
+def choose_methods(caches: Sequence[tuple[Storage, Sequence[Index]]], asked: str, copies: bool) -> list[Method]:
+    """For each of some caches that are read together, and so share the local disk, the memory and the maps.
 
-    `beside` is the size of the other remote caches that are read with it.
+    Without `copies`, a remote cache is read entry by entry, as suits a look at a few rows.
     """
-    shards = [size for index in indexes for _, size in index.shards]
-    if isinstance(storage, RemoteStorage) and (not copies or sum(shards) + beside > 0.9 * storage.mirror.room()):
-        return "extents"
-    fits = len(shards) <= _MOST_MAPS and sum(shards) <= _memory() // 2
-    return "mmap" if asked == "mmap" or (asked == "auto" and fits) else "pread"
+    remote_bytes = _bytes([cache for cache in caches if isinstance(cache[0], RemoteStorage)])
+    in_extents = [
+        isinstance(storage, RemoteStorage) and (not copies or remote_bytes > 0.9 * storage.mirror.room())
+        for storage, _ in caches
+    ]
+    whole = [cache for cache, extents in zip(caches, in_extents, strict=True) if not extents]
+    maps = sum(len(index.shards) for _, indexes in whole for index in indexes)
+    fits = maps <= _MOST_MAPS and _bytes(whole) <= _memory() // 2
+    method: Method = "mmap" if asked == "mmap" or (asked == "auto" and fits) else "pread"
+    return ["extents" if extents else method for extents in in_extents]
+
+
+def _bytes(caches: Sequence[tuple[Storage, Sequence[Index]]]) -> int:
+    """Views of one cache map its shards again, but share their pages and their local copies."""
+    sizes = {
+        (storage.label, path): size for storage, indexes in caches for index in indexes for path, size in index.shards
+    }
+    return sum(sizes.values())
 
 
 def _memory() -> int:
