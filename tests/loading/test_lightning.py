@@ -79,6 +79,23 @@ def test_a_loader_made_anew_for_each_epoch_goes_on(numbered):
     assert model.trained == plain(numbered(16), 3)
 
 
+def test_the_shorter_of_two_loaders_never_repeats_an_epoch_and_resumes(numbered, tmp_path):
+    class Both(Model):
+        def training_step(self, batch):
+            return super().training_step(batch["short"])
+
+    def run(**options):
+        loaders = {"long": Loader(numbered(20), 4), "short": Loader(short, 4)}
+        return fit(loaders, model=Both(), max_epochs=3, **options)[0].trained
+
+    short = numbered(16).select(slice(8))
+    expected = [rows for first in (0, 6, 12) for rows in plain(short, 9)[first : first + 5]]
+    by_step = Checkpoint(tmp_path, "every-{step}", every_n_train_steps=1, save_top_k=-1)
+    assert run(saving=[by_step, Checkpoint(tmp_path, "default-{step}", save_top_k=-1)]) == expected
+    for name, step in [("default", 5), *(("every", step) for step in range(5, 10))]:
+        assert run(checkpoint=tmp_path / f"{name}-step={step}.ckpt") == expected[step:], (name, step)
+
+
 def test_an_epoch_that_the_user_sets_is_where_lightning_starts(numbered):
     loader = Loader(numbered(16), 4)
     loader.set_epoch(2)
