@@ -40,7 +40,8 @@ def test_a_block_is_a_few_runs_of_neighbours(cache):
 def test_it_resumes_at_another_world_size_and_after_gc(cache):
     whole = order(Loader(numbered(cache, 1000), 24, seed=3, **BLOCKS))
     first = Loader(prebake.open(cache), 24, seed=3, **BLOCKS)
-    assert order(islice(first, 17)) == whole[:17]
+    running = iter(first)  # held, since a loop that is left ends its epoch
+    assert order(islice(running, 17)) == whole[:17]
     assert "0 shards" not in cli("gc", cache).stdout
     ranks = [Loader(prebake.open(cache), 8, seed=3, rank=rank, world_size=3, **BLOCKS) for rank in range(3)]
     for loader in ranks:

@@ -60,6 +60,7 @@ def test_the_position_follows_a_plain_reference(make, epochs):
             self.allowance = 0  # batches that other loops may take without outrunning it
             self.loaded = False
             self.asked = False  # set_epoch has named the next loop's epoch, so that loop would be no look
+            self.save()
 
         def take(self):
             epoch, batch = self.coming.pop(0)
@@ -119,7 +120,6 @@ def test_the_position_follows_a_plain_reference(make, epochs):
             resumed = order(make(state, prefetch=0).forever(), STEPS + 1)
             assert resumed == [epochs[epoch][batch] for epoch, batch in self.coming[: STEPS + 1]]
 
-        @precondition(lambda self: self.states)
         @rule(data=st.data(), anew=st.booleans())
         def load(self, data, anew):
             state, coming, self.asked, at_end = data.draw(st.sampled_from(self.states))
@@ -129,11 +129,17 @@ def test_the_position_follows_a_plain_reference(make, epochs):
             self.coming, self.loaded, self.allowance = list(coming), True, 0
             self.left = 0 if at_end else STEPS - coming[0][1]
 
+        @precondition(lambda self: self.loop is not None)
+        @rule(data=st.data(), count=st.integers(1, STEPS))
+        def roll_back(self, data, count):
+            self.load(data, anew=False)
+            self.go_on(count)
+
         def teardown(self):
             self.loop, self.looks = None, []
 
     run_state_machine_as_test(
-        Machine, settings=settings(max_examples=80, stateful_step_count=30, phases=[Phase.generate])
+        Machine, settings=settings(max_examples=120, stateful_step_count=30, phases=[Phase.generate])
     )
 
 
