@@ -1,10 +1,17 @@
+import os
+import shutil
+import subprocess
+import tarfile
+
 import pytest
 import torch
 from hypothesis import settings
 from support import models
-from support.files import SHARED
+from support.files import ROOT, SHARED, python
 
 from prebake.store import mirror
+
+RELEASE_1 = "3457282"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -55,3 +62,20 @@ def pretrained():
         hf_hub_download("facebook/dinov2-small", "config.json")
     except Exception as error:
         pytest.skip(f"needs the model hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def release_1(tmp_path_factory):
+    """Runs Python code against the first release's own source, and returns what it prints."""
+    root = tmp_path_factory.mktemp("release")
+    command = ["git", "-C", ROOT, "archive", "-o", root / "release.tar", RELEASE_1, "src"]
+    if not shutil.which("git") or subprocess.run(command, capture_output=True, check=False).returncode:
+        pytest.skip("needs the repository's history")
+    with tarfile.open(root / "release.tar") as archive:
+        archive.extractall(root, filter="data")
+
+    def run(code, *arguments):
+        guard = f"import prebake; assert prebake.__file__.startswith({str(root)!r})\n"
+        return python(guard + code, *arguments, env=os.environ | {"PYTHONPATH": str(root / "src")})
+
+    return run

@@ -17,7 +17,7 @@ def test_dropped_columns_are_named(src, cache, saved, dry_run):
     first = prebake.build(src, cache, encoders=[encoders.Features(saved / "dinov2"), letters(), colour()])
     report = prebake.build(src, cache, encoders=[colour(), encoders.Pixels()], dry_run=dry_run)
     assert (report.dropped_columns, report.removed_rows) == (["features", "features_pooled", "text"], [])
-    assert first.snapshot[:12] in reasons(report.warnings, "text")
+    assert first.snapshot[:12] in reasons(report.warnings, "columns")
     assert report.committed != dry_run
 
 
@@ -76,7 +76,7 @@ def test_the_command_says_it_once_before_it_encodes_and_the_page_repeats_it(src,
     assert cli("build", src, cache, "--text", saved / "t5").exit_code == 0
     planned = cli("build", tmp_path / "wrong", cache, "--pixels", "--dry-run")
     assert "1 column to drop, 20 rows to remove" in planned.stdout
-    assert "warning: text: this build drops the column" in planned.stderr
+    assert "warning: columns: this build drops text." in planned.stderr
     assert len(json.loads(cli("build", src, cache, "--pixels", "--dry-run", "--json").stdout)["dropped_columns"]) == 1
     done = cli("build", tmp_path / "wrong", cache, "--pixels")
     assert (done.exit_code, done.stderr.count("removes 20 of 20 rows: 000.png")) == (0, 1)

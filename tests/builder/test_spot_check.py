@@ -356,3 +356,11 @@ def test_a_function_that_cannot_run_here_still_rebuilds_and_is_named(src, cache)
     assert report.committed
     assert "could not be checked" in reasons(report.warnings, "f")
     assert "ZeroDivisionError" in reasons(report.warnings, "f")
+
+
+def test_a_cache_whose_model_changed_is_not_mixed_with_its_past_in_either_order(src, cache):
+    fill(src, 2)
+    ids = [prebake.build(src, cache, encoders=text(each)).snapshot for each in (models.t5(), hooked(models.t5()))]
+    for order in (ids, ids[::-1]):
+        with pytest.raises(InputError, match="differ in text's behaviour"):
+            prebake.mix([prebake.open(cache, snapshot=id) for id in order])

@@ -83,3 +83,10 @@ def test_wrong_calls_are_explained(src, cache):
     prebake.build(src, cache, encoders=encoders.Pixels())
     assert cli("verify", cache, "--source", src).exit_code == cli("verify", cache, "--encode", 0).exit_code == 2
     assert "does not exist" in cli("verify", cache, "--encode", 1, "--model", src / "none" / "such").stderr
+
+
+@pytest.mark.usefixtures("pretrained")
+def test_a_model_from_the_hub_is_found_in_its_local_cache(src, cache):
+    fill(src, 2)
+    assert cli("build", src, cache, "--features", "facebook/dinov2-small", "--size", 56).exit_code == 0
+    assert results(cache, "--encode", 2) == (0, {"features": ("agrees", 2)})

@@ -318,3 +318,14 @@ next(batches), next(plain)
 
 def test_a_program_ends_quietly_in_mid_loop_and_its_last_handlers_still_get_batches(make, epochs):
     assert json.loads(python(EXIT, make().cache._snapshot.storage.label)) == epochs[0][1:] + epochs[1][:3]
+
+
+def test_loading_the_state_of_a_loop_that_was_left_says_what_is_skipped(make, caplog):
+    loader = make()
+    for _ in islice(loader, 2):
+        inside = loader.state_dict()
+    make().load_state_dict(inside)
+    assert not caplog.text
+    make().load_state_dict(loader.state_dict())
+    assert "left after 2 of its" in caplog.text
+    assert "set_epoch(0)" in caplog.text

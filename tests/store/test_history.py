@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from support import fixture, models
 from support.changes import hooked, patched_forward
 from support.damage import content
-from support.files import assert_same, cli, put
+from support.files import assert_same, cli, fill, put
 from support.functions import letters
 
 import prebake
@@ -136,3 +136,26 @@ class TestFormat1:
         for command in (["info"], ["report", "-o", tmp_path / "a.html"], ["gc"], ["verify"]):
             assert cli(command[0], cache, *command[1:]).exit_code == 0
         assert not any(fixture.build(src, cache).encoded.values())
+
+
+_BUILD = """
+import sys, transformers, prebake
+from prebake import encoders
+
+def build(source, cache, saved):
+    wanted = [
+        encoders.from_pipeline(f"{saved}/sd"),
+        encoders.Text(transformers.T5EncoderModel.from_pretrained(f"{saved}/t5"), name="t5"),
+        encoders.Features(f"{saved}/dinov2"),
+        encoders.Function("peak", lambda image: image.amax((2, 3))),
+    ]
+    return prebake.build(source, cache, encoders=wanted, size=32, flip=True)
+"""
+
+
+def test_what_the_first_release_encoded_with_models_is_not_encoded_again(src, cache, saved, release_1):
+    fill(src, 3)
+    snapshot = release_1(_BUILD + "print(build(*sys.argv[1:]).snapshot)", src, cache, saved).strip()
+    exec(_BUILD, scope := {})
+    report = scope["build"](src, cache, saved)
+    assert (report.snapshot, sum(report.encoded.values()), report.warnings) == (snapshot, 0, [])

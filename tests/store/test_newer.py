@@ -1,15 +1,11 @@
 """What this prebake does not know is a newer one's: it is refused by name, and never changed."""
 
 import json
-import os
-import shutil
-import subprocess
-import tarfile
 
 import pytest
 import xxhash
 from support.damage import bake, content, current, files, flip, forge, forge_shard, sign
-from support.files import ROOT, assert_same, cli, python, shards
+from support.files import assert_same, cli, shards
 
 import prebake
 from prebake.inspection.collect import collect
@@ -18,8 +14,6 @@ from prebake.inspection.repair import verify
 from prebake.store import formats
 from prebake.store.destination import claim
 from prebake.store.locate import storage_at
-
-RELEASE_1 = "3457282"
 
 
 def edit(path, **changes):
@@ -192,9 +186,8 @@ import sys, torch, prebake
 from prebake.inspection.collect import collect
 from prebake.inspection.repair import verify
 
-assert prebake.__file__.startswith(sys.argv[1])
 source = prebake.sources.Tensors({"x": torch.arange(3)})
-for cache in sys.argv[2:]:
+for cache in sys.argv[1:]:
     for use in (lambda: prebake.build(source, cache), lambda: verify(cache, True), lambda: collect(cache, 1, True)):
         try:
             use()
@@ -202,21 +195,6 @@ for cache in sys.argv[2:]:
         except prebake.InputError as error:
             print("refused" if "has format 2" in str(error) else error)
 """
-
-
-@pytest.fixture
-def release_1(tmp_path):
-    command = ["git", "-C", ROOT, "archive", "-o", tmp_path / "release.tar", RELEASE_1, "src"]
-    if not shutil.which("git") or subprocess.run(command, capture_output=True, check=False).returncode:
-        pytest.skip("needs the repository's history")
-    with tarfile.open(tmp_path / "release.tar") as archive:
-        archive.extractall(tmp_path, filter="data")
-
-    def use(*caches):
-        environment = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
-        return python(_RELEASE_1_USES, tmp_path / "src", *caches, env=environment).splitlines()
-
-    return use
 
 
 def test_release_1_takes_format_1_and_leaves_format_2_untouched(tmp_path, later, release_1):
@@ -232,7 +210,7 @@ def test_release_1_takes_format_1_and_leaves_format_2_untouched(tmp_path, later,
     (lost / "prebake.json").unlink()
     flip(shards(new)[0], -1)
     before = [files(cache) for cache in newer]
-    assert release_1(plain, *newer) == ["done"] * 3 + ["refused"] * 12
+    assert release_1(_RELEASE_1_USES, plain, *newer).splitlines() == ["done"] * 3 + ["refused"] * 12
     assert [files(cache) for cache in newer] == before
 
 

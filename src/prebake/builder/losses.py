@@ -29,11 +29,12 @@ def find_losses(plan: Plan, previous: Snapshot | None) -> Losses:
     successors = np.where(places < 0, -1, living[places])  # each old row's number in the plan
     columns = _dropped_columns(plan, previous)
     rows = old_ids.take(_removed_rows(plan, previous, successors)).to_pylist()
-    kept = f"The snapshot {previous.id[:12]} keeps {{}} until `gc --keep` drops it"
-    warnings = [(name, f"this build drops the column. {kept.format('it')}") for name in columns]
+    kept, warnings = f"The last snapshot, {previous.id[:12]}, stays whole until `gc --keep` drops it", []
+    if columns:
+        warnings.append(("columns", f"this build drops {listed(columns, len(columns))}. {kept}"))
     if rows:
         reason = f"this build removes {len(rows):,} of {counted(len(old_ids), 'row')}: {listed(rows)}"
-        warnings.append(("rows", f"{reason}. {kept.format('them all')}"))
+        warnings.append(("rows", f"{reason}. {kept}"))
     if classes := [name for name in previous.content.classes if name not in set(plan.scan.classes)]:
         warnings.append(("label", f"this build loses {counted(len(classes), 'class', 'classes')}: {listed(classes)}"))
     for name, lost in (("label", _lost_labels), ("caption", _lost_captions)):

@@ -104,7 +104,11 @@ def in_hub_cache(label: str) -> Path | None:
     with suppress(OSError, ValueError, PrebakeError):
         if len(parts) in (2, 3) and ".." not in parts and not os.path.exists(label):
             hub = import_extra("huggingface_hub", "models")
-            return Path(hub.snapshot_download("/".join(parts[:2]), local_files_only=True), *parts[2:])
+            for name in ("model_index.json", "config.json"):
+                if isinstance(
+                    file := hub.try_to_load_from_cache("/".join(parts[:2]), "/".join([*parts[2:], name])), str
+                ):
+                    return Path(file).parent
     return None
 
 

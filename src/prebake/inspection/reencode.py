@@ -26,6 +26,7 @@ from prebake.store.schema import EncoderRecord
 from prebake.store.snapshot import Snapshot, open_snapshot
 from prebake.store.storage import PathLike
 
+_UNCHANGING = ("supplied", "mask", "pyramid")  # their keys cover all that decides their values
 _AT_ONCE = 4  # decoded inputs in memory
 
 
@@ -40,7 +41,7 @@ class Reencoded:
 def reencode(
     cache: PathLike, count: int, source: str | None = None, models: Sequence[str] = (), device: str = "auto"
 ) -> list[Reencoded]:
-    """One result for each encoder of the current snapshot, apart from tensors that were stored as they came."""
+    """One result for each model, function and `pixels` of the current snapshot."""
     snapshot = open_snapshot(storage_at(cache))
     setup = Setup(resolve_device(device), Memo.load(snapshot.storage))
     remembered, inputs = Remembered(snapshot, setup, models), _Inputs(snapshot, setup.memo, source)
@@ -53,7 +54,7 @@ def reencode(
             return Reencoded(record.name, result, 0, str(error).rstrip("."))
 
     with inputs.resources:
-        return [check(record) for record in snapshot.content.encoders if record.kind != "supplied"]
+        return [check(record) for record in snapshot.content.encoders if record.kind not in _UNCHANGING]
 
 
 def _compare(plan: Plan, snapshot: Snapshot, count: int) -> Reencoded:

@@ -38,8 +38,10 @@ class Remembered:
         """One with the very fingerprint of `record`. Raises InputError with the reason why there is none."""
         if record.kind == "pixels":
             return encoders.Pixels(name=record.name, input=record.inputs[0])._prepare(self._setup)
+        if record.kind == "function":
+            raise InputError("a cache holds no code. Every build checks a function")
         if record.kind not in _OF_MODELS:
-            raise InputError("only models and pixels can be encoded from here. Every build checks a function")
+            raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
         home, others = self._homes.get(record.name), []
         for place in filter(None, (home, *self._names)):
             for prepared in self._candidates(record, place):

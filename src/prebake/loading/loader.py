@@ -244,7 +244,16 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The running loop, or else the next, goes on from the saved batch. The global batch size must be as it was."""
-        self._cursor.load(position_in(state, self._settings(), self._length))
+        position = position_in(state, self._settings(), self._length)
+        if position.ended and position.batch < (length := self._length(position.epoch)):
+            _log.warning(
+                "The saved loop had been left after %d of its %d batches, so the next loop is the next epoch. "
+                "To go on from that batch instead, call set_epoch(%d).",
+                position.batch,
+                length,
+                position.epoch,
+            )
+        self._cursor.load(position)
 
     def _settings(self) -> dict[str, Any]:
         return {

@@ -63,8 +63,8 @@ def _check_alike(first: Content, other: Content, number: int) -> None:
         }
 
     ours, theirs = traits(first), traits(other)
-    for name, value in ours.items():
-        if theirs.get(name) != value:
+    for name in ours | theirs:
+        if theirs.get(name) != (value := ours.get(name)):
             raise InputError(
                 f"Caches 0 and {number} cannot be mixed: they differ in {name} ({value!r:.200} and "
                 f"{theirs.get(name)!r:.200}). Build both with the same encoders and options."

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from prebake.errors import PrebakeError
 from prebake.store.documents import damaged
 from prebake.store.extents import ExtentReader, places_of
 from prebake.store.index import Index
@@ -64,6 +65,8 @@ def _lend(storage: Storage, index: Index, shard: int, use: Callable[[str], _Out]
         return storage.load(path, use)
     try:
         return storage.load(path, use, partial(check_copy, path))
+    except PrebakeError:  # a newer format is no damage
+        raise
     except ValueError as error:
         raise damaged(storage, path, f"the file is damaged ({error})") from error
 
