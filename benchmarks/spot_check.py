@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import prebake
 from prebake import encoders
 from prebake._devices import resolve_device
+from prebake.builder.difference import Entry
 from prebake.builder.planning import make_plan, scan_source
 from prebake.builder.recipe import Recipe
 from prebake.builder.samples import sample
@@ -100,6 +102,10 @@ def checks(encoder: Encoder, cases: list[Case], device: str = "cpu") -> list[Com
         return [spot_check(prepared, encode, cases[start : start + 3]) for start in range(0, len(cases) - 2, 3)]
 
 
+def blank(entry: Entry) -> Entry:
+    return {name: replace(tensor, data=tensor.data * 0) for name, tensor in entry.items()}
+
+
 def spread(values: list[float]) -> str:
     return f"{min(values):.2%} to {max(values):.2%}"
 
@@ -122,7 +128,7 @@ def main(coco: Path, count: int, device: str) -> None:
             encoder = kind(model, precision=precision)
             cases = stored_cases(source, encoder)
             # A check works its tolerance out in full only when it fails.
-            failed = checks(encoder, [case._replace(stored={}) for case in cases])
+            failed = checks(encoder, [case._replace(stored=blank(case.stored)) for case in cases])
             print(f"{name} in {precision}: tolerance {spread([each.tolerance for each in failed])}")
             for label, (change, where) in changes.items():
                 with change(model):

@@ -149,17 +149,6 @@ def test_a_folder_does_not_inherit_the_entries_of_its_patched_object(src, cache,
     assert prebake.build(src, cache, encoders=named).snapshot == first.snapshot
 
 
-@pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.servers)])
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_workers_check_a_named_model_and_write_under_its_behaviour(src, cache, saved, tmp_path, executor):
-    fill(src, 3)
-    prebake.build(src, cache, encoders=text(patched_forward(models.t5())))
-    named = encoders.Text(saved / "t5", precision="fp32")
-    report = prebake.build(src, cache, encoders=named, device="cpu", workers=2, executor=executor)
-    assert report.reasons == {"text": {"behaviour changed": 4}}
-    assert_same(rows(cache), fresh(src, named, tmp_path), **NEAR)
-
-
 def test_independent_builders_agree_on_the_new_behaviour(src, cache, tmp_path):
     fill(src, 20)
     prebake.build(src, cache, encoders=text(models.t5()))
@@ -364,3 +353,89 @@ def test_a_cache_whose_model_changed_is_not_mixed_with_its_past_in_either_order(
     for order in (ids, ids[::-1]):
         with pytest.raises(InputError, match="differ in text's behaviour"):
             prebake.mix([prebake.open(cache, snapshot=id) for id in order])
+
+
+def test_caches_whose_models_both_changed_are_mixed_with_a_warning(src, tmp_path, caplog):
+    fill(src, 2)
+    for change in (hooked, patched_forward):
+        for model in (models.t5(), change(models.t5())):
+            prebake.build(src, tmp_path / change.__name__, encoders=text(model))
+    prebake.mix([prebake.open(tmp_path / name) for name in ("hooked", "patched_forward")])
+    assert "cannot tell that it changed alike" in caplog.text
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_twins_that_differ_only_by_a_hook_get_their_own_entries_in_one_build(src, cache, tmp_path, earlier):
+    fill(src, 3)
+    twins = {"a": patched_forward(models.t5()), "b": hooked(models.t5()), "c": hooked(models.t5())}
+    if earlier:
+        prebake.build(src, cache, encoders=text(models.t5()))
+    wanted = [text(model, name=name) for name, model in twins.items()]
+    first = prebake.build(src, cache, encoders=wanted)
+    for name, model in twins.items():
+        assert_same(rows(cache)["001.png"][name], fresh(src, text(model), tmp_path)["001.png"]["text"], **NEAR)
+    again = prebake.build(src, cache, encoders=wanted)
+    assert (again.snapshot, sum(again.encoded.values()), again.warnings) == (first.snapshot, 0, [])
+
+
+def test_a_dropped_snapshots_id_is_not_given_to_other_values(src, cache):
+    fill(src, 2)
+    ids = []
+    for model in (models.t5(), hooked(models.t5()), patched_forward(models.t5())):
+        ids.append(prebake.build(src, cache, encoders=text(model)).snapshot)
+        collect(cache, keep=1)
+    assert len(set(ids)) == 3
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_model_whose_hook_spoiled_every_row_works_once_it_is_mended(src, cache, earlier):
+    fill(src, 3)
+    if earlier:
+        prebake.build(src, cache, encoders=text(models.t5()))
+    broken = models.t5()
+    broken.encoder.final_layer_norm.register_forward_hook(lambda module, inputs, output: output * torch.nan)
+    with pytest.raises(InputError, match="NaN"):
+        prebake.build(src, cache, encoders=text(broken))
+    assert prebake.build(src, cache, encoders=text(hooked(models.t5()))).encoded == {"text": 4}
+
+
+def test_a_model_that_depends_on_its_batch_is_kept_and_a_random_one_is_not(src, tmp_path):
+    def centred(module, inputs, output):
+        return output - 3 * output.mean(0).roll(1, -1)
+
+    def noisy(module, inputs, output):
+        return output + torch.randn_like(output)
+
+    fill(src, 8, (32, 32))
+    for hook, expected in [(centred, 0), (noisy, 8)]:
+        model = models.vision("dinov2")
+        model.layernorm.register_forward_hook(hook)
+        for _ in range(2):
+            report = prebake.build(src, tmp_path / hook.__name__, encoders=encoders.Features(model))
+        assert report.encoded == {"features": expected}
+
+
+def test_a_change_to_the_posteriors_width_alone_is_seen(src, cache):
+    fill(src, 2)
+    prebake.build(src, cache, encoders=encoders.Latents(models.vae()))
+    wide, shift = models.vae(), torch.tensor([0] * 4 + [4] * 4).view(8, 1, 1)
+    wide.quant_conv.register_forward_hook(lambda module, inputs, output: output + shift)
+    assert prebake.build(src, cache, encoders=encoders.Latents(wide)).encoded == {"latents": 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "input"),
+    [
+        (lambda k: lambda captions: padded(captions) * k, "caption"),
+        (lambda k: lambda image: {"mean": scaled(image, k), "noise": torch.rand(len(image))}, "image"),
+        (lambda k: lambda captions: torch.tensor([[k] + [0] * 511] * len(captions)), "caption"),
+        (lambda k: lambda image: (image / image.float().mean()) ** k, "image"),
+    ],
+    ids=["padded to the longest", "beside a random field", "one id in 512", "scaled by its batch"],
+)
+def test_what_excuses_one_difference_does_not_hide_another(src, cache, make, input):
+    for number in range(9):
+        put(src / f"{number}.png", number, (8, 8), "x" * (number * 5 % 9 + 1))
+    for k, warned in [(1, False), (1, False), (2, True)]:
+        report = prebake.build(src, cache, encoders=encoders.Function("f", make(k), (input,)))
+        assert bool(report.warnings) == warned

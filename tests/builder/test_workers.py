@@ -12,6 +12,7 @@ import time
 import pytest
 import torch
 from support import models
+from support.changes import patched_forward
 from support.files import assert_same, cli, fill, put, rows, shards
 from support.functions import colour, letters
 from support.layouts import SOURCES
@@ -72,6 +73,24 @@ def test_two_workers_give_what_one_process_gives(src, tmp_path, saved, two):
     assert len(pids) == 2 or "executor" in two  # an actor that starts late may find nothing left
     assert spread == prebake.build(src, tmp_path / "one", **options)
     assert_same(rows(tmp_path / "two"), rows(tmp_path / "one"), atol=2e-3, rtol=2e-3)
+
+
+def test_workers_check_a_named_model_and_write_under_its_behaviour(src, cache, saved, tmp_path, two):
+    fill(src, 3)
+    prebake.build(src, cache, encoders=encoders.Text(patched_forward(models.t5()), models.word_tokenizer()))
+    named = encoders.Text(saved / "t5", precision="fp32")
+    assert prebake.build(src, cache, encoders=named, **two).reasons == {"text": {"behaviour changed": 4}}
+    prebake.build(src, tmp_path / "fresh", encoders=named)
+    assert_same(rows(cache), rows(tmp_path / "fresh"), atol=5e-3, rtol=5e-3)
+
+
+def test_a_patch_that_does_not_reach_the_workers_is_an_error(src, cache, monkeypatch):
+    fill(src, 2)
+    model = models.t5()
+    monkeypatch.setattr(type(model.encoder.block[0].layer[1]), "forward", lambda self, states: states.roll(1, -1))
+    with pytest.raises(InputError, match="the workers' copy of the model gives other values"):
+        prebake.build(src, cache, encoders=encoders.Text(model, models.word_tokenizer()), workers=2, device="cpu")
+    assert not shards(cache)
 
 
 def test_a_failure_in_a_worker_is_the_builds_error(src, cache, two):

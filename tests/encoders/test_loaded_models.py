@@ -1,13 +1,13 @@
 """Models as training scripts hold them: compiled, wrapped and quantised."""
 
 import copy
-import warnings
+import os
 
 import pytest
 import torch
 import transformers
 from support import models
-from support.files import assert_same, fill, reasons, rows
+from support.files import ROOT, assert_same, fill, python, reasons, rows
 
 import prebake
 from prebake import encoders
@@ -41,11 +41,11 @@ def test_a_wrapped_model_is_the_model_inside(src, cache, saved, wrap):
 class ScaledFp8(torch.nn.Module):
     """Like transformers' FP8Linear, it applies its scale only to weights that are still of one byte."""
 
-    def __init__(self, layer):
+    def __init__(self, layer, hold):
         super().__init__()
         scale = layer.weight.abs().max() / 448
-        self.weight = torch.nn.Parameter((layer.weight / scale).to(torch.float8_e4m3fn), requires_grad=False)
-        self.scale = torch.nn.Parameter(scale)
+        self.weight = hold((layer.weight / scale).to(torch.float8_e4m3fn))
+        self.scale = float(scale)
 
     def forward(self, x):
         return x @ (self.weight.float() * self.scale if self.weight.itemsize == 1 else self.weight).to(x.dtype).T
@@ -60,10 +60,11 @@ def direct(model, caption="photo 1"):
 
 
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
-def test_fp8_layers_keep_their_scales_whatever_precision_is_asked_for(src, cache, precision):
+@pytest.mark.parametrize("hold", [torch.nn.Parameter, torch.nn.Buffer])
+def test_fp8_layers_keep_their_scales_whatever_precision_is_asked_for(src, cache, precision, hold):
     model = models.t5()
     for block in model.encoder.block:
-        block.layer[0].SelfAttention.v = ScaledFp8(block.layer[0].SelfAttention.v)
+        block.layer[0].SelfAttention.v = ScaledFp8(block.layer[0].SelfAttention.v, hold)
     fill(src, 2)
     report = prebake.build(src, cache, encoders=text(model, precision=precision))
     torch.testing.assert_close(rows(cache)["001.png"]["text"], direct(model))
@@ -96,28 +97,48 @@ def test_a_vae_with_layerwise_casting_gives_its_own_values(src, tmp_path):
     assert_same(rows(tmp_path / "cast"), rows(tmp_path / "widened"), atol=2e-3, rtol=2e-3)
 
 
-def bitsandbytes(folder, **options):
-    return transformers.T5EncoderModel.from_pretrained(
-        folder, quantization_config=transformers.BitsAndBytesConfig(**options), device_map="cpu"
-    )
+_QUANTISED_BUILDS = """
+import sys, torch, transformers, prebake
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+source, work, folder = sys.argv[1:]
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+def load(**options):
+    config = {"quantization_config": transformers.BitsAndBytesConfig(**options), "device_map": "cpu"} if options else {}
+    return transformers.T5EncoderModel.from_pretrained(folder, **config)
+
+def direct(model):
+    with torch.no_grad():
+        return model(tokenizer("photo 1", return_tensors="pt").input_ids)[0][0]
+
+def check(label, model, cache):
+    report = prebake.build(source, f"{work}/{cache}", encoders=prebake.encoders.Text(model, tokenizer), device="cpu")
+    near = torch.cosine_similarity(prebake.open(f"{work}/{cache}")[1]["text"].float(), direct(load())).min() > 0.97
+    print(label, report.encoded["text"], bool(near))
+
+quantised = {"nf4": load(load_in_4bit=True, bnb_4bit_quant_type="nf4"), "int8": load(load_in_8bit=True), "ao": load()}
+quantize_(quantised["ao"], Int8WeightOnlyConfig())
+quantised["nf4"].save_pretrained(f"{work}/saved")
+check("folder", f"{work}/saved", "folder")
+for name, model in quantised.items():
+    for cache in (name, f"second-{name}", name):
+        check(name, model, cache)
+    assert torch.cosine_similarity(direct(model), direct(load())).min() > 0.97
+"""
 
 
-@pytest.fixture(scope="module")
-def wide_t5(tmp_path_factory):
-    """Of sizes that bitsandbytes' CPU kernels take."""
+def test_bitsandbytes_and_torchao_models_survive_builds(src, tmp_path):
+    quantisers = ROOT / ".venv" / "quantisers"
+    if not quantisers.is_dir():
+        pytest.skip("needs the quantisers that make installs")
+    fill(src, 2)
     config = transformers.T5Config(vocab_size=64, d_model=64, d_kv=32, d_ff=128, num_layers=2, num_heads=2)
     model = models.seeded(lambda: transformers.T5EncoderModel(config))
-    return models.save(tmp_path_factory.mktemp("wide"), model, models.word_tokenizer())
-
-
-@pytest.mark.parametrize("options", [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, {"load_in_8bit": True}])
-def test_a_bitsandbytes_model_survives_builds_and_its_folder_gives_the_same(src, tmp_path, wide_t5, options):
-    fill(src, 2)
-    with warnings.catch_warnings(action="ignore"):
-        model, exact = bitsandbytes(wide_t5, **options), direct(transformers.T5EncoderModel.from_pretrained(wide_t5))
-        models.save(tmp_path / "saved", bitsandbytes(wide_t5, **options), models.word_tokenizer())
-        for name, given in [("first", model), ("second", model), ("named", tmp_path / "saved")]:
-            prebake.build(src, tmp_path / name, encoders=text(given), device="cpu")
-            assert torch.cosine_similarity(rows(tmp_path / name)["001.png"]["text"], exact).min() > 0.97
-        assert prebake.build(src, tmp_path / "first", encoders=text(model), device="cpu").encoded == {"text": 0}
-        assert torch.cosine_similarity(direct(model), exact).min() > 0.97
+    folder = models.save(tmp_path / "t5", model, models.word_tokenizer())
+    environment = os.environ | {"PYTHONPATH": str(quantisers), "HF_HUB_OFFLINE": "1"}
+    expected = [f"{name} {count} True" for name in ("nf4", "int8", "ao") for count in (3, 3, 0)]
+    assert python(_QUANTISED_BUILDS, src, tmp_path, folder, env=environment).splitlines() == [
+        "folder 3 True",
+        *expected,
+    ]

@@ -26,7 +26,9 @@ def check_info(cache, ids, caplog):
 
 def check_build(cache, ids, caplog):
     report = bake(cache, range(5), dry_run=True)
-    assert (report.encoded, report.warnings) == ({"text": 0, "x": 0}, [])
+    assert report.encoded == {"text": 0, "x": 0}
+    # It saw the cache before or after the build of six rows.
+    assert (report.removed_rows, [about for about, _ in report.warnings]) in [([], []), (["5"], ["rows"])]
     assert "damaged" not in caplog.text
 
 

@@ -38,7 +38,7 @@ def test_every_kind_of_model_agrees_with_its_entries_and_nothing_is_written(src,
     expected = dict.fromkeys(("latents", "second", "features", "pixels"), ("agrees", 5))
     expected |= dict.fromkeys(("text", "t5"), ("agrees", 6))
     assert results(cache, "--encode", 5) == (0, expected | {"colour": ("not checked", 0)})
-    assert "All is well, but colour could not" in cli("verify", cache, "--encode", 1).stdout
+    assert "It is whole, but colour could not" in cli("verify", cache, "--encode", 1).stdout
     assert tree(cache) == before
 
 
@@ -83,6 +83,16 @@ def test_wrong_calls_are_explained(src, cache):
     prebake.build(src, cache, encoders=encoders.Pixels())
     assert cli("verify", cache, "--source", src).exit_code == cli("verify", cache, "--encode", 0).exit_code == 2
     assert "does not exist" in cli("verify", cache, "--encode", 1, "--model", src / "none" / "such").stderr
+    mistyped = cli("verify", cache, "--encode", 1, "--source", src / "none")
+    assert (mistyped.exit_code, mistyped.stdout, "does not exist" in mistyped.stderr) == (1, "", True)
+
+
+def test_another_tokenizer_in_the_models_folder_is_told(src, cache, saved, tmp_path):
+    fill(src, 2)
+    folder = shutil.copytree(saved / "t5", tmp_path / "t5")
+    prebake.build(src, cache, encoders=[encoders.Text(folder), encoders.Pixels()])
+    models.save(folder, models.word_tokenizer(template="<s> $A"))
+    assert results(cache, "--encode", 1) == (1, {"text": ("differs", 0), "pixels": ("agrees", 1)})
 
 
 @pytest.mark.usefixtures("pretrained")

@@ -329,3 +329,21 @@ def test_loading_the_state_of_a_loop_that_was_left_says_what_is_skipped(make, ca
     make().load_state_dict(loader.state_dict())
     assert "left after 2 of its" in caplog.text
     assert "set_epoch(0)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("beside", "warned"),
+    [
+        (lambda loader: next(iter(loader)), False),
+        (lambda loader: [held := iter(loader), next(held)], True),
+        (lambda loader: list(islice(loader, 2)), True),
+    ],
+    ids=["a peek", "a kept iterator", "a loop that outruns the first"],
+)
+def test_a_state_that_could_mean_another_open_loop_says_so(make, caplog, beside, warned):
+    loader = make()
+    first = iter(loader)
+    next(first)
+    _kept = beside(loader)
+    loader.state_dict()
+    assert ("another loop on the loader is open" in caplog.text) == warned

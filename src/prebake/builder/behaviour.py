@@ -6,7 +6,6 @@ new shards get a `lineage` of their own in their `about`, so that later checks s
 
 import itertools
 import logging
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,9 +16,10 @@ from prebake.builder.lane import default_batch
 from prebake.builder.plan import BEHAVIOURS, Plan, Task
 from prebake.builder.recipe import Recipe
 from prebake.builder.report import Problem
-from prebake.builder.samples import EMPTY_CAPTION, sample, stored_slots
+from prebake.builder.samples import EMPTY_CAPTION, has_clips, inputs, sample, stored_slots
 from prebake.builder.spot_check import Case, Comparison
 from prebake.encoders.base import Prepared
+from prebake.encoders.model import Model
 from prebake.errors import EncoderError, gist
 from prebake.store.documents import digest_of
 from prebake.store.snapshot import Snapshot
@@ -42,10 +42,11 @@ class Behaviours:
     def __init__(self, plan: Plan, storage: Storage, recipe: Recipe, executor: Executor, dry_run: bool) -> None:
         self._plan, self._storage, self._recipe, self._executor = plan, storage, recipe, executor
         self._dry_run = dry_run
+        self._settled: list[Prepared] = []
 
     def settle(self) -> list[Problem]:
         """Check every encoder that needs it, and change the plan to fit. Returns what the user must know."""
-        found = []
+        found, self._settled = [], []
         # Backwards, so that the model which is left loaded is the first to encode.
         for task in reversed([task for tasks in passes(self._plan.tasks) for task in tasks]):
             if task.encoder.models:
@@ -63,12 +64,12 @@ class Behaviours:
         try:
             cases, comparison = self._compare(task)
         except EncoderError as error:
-            self._join(task, [])
+            task.encoder = _with_lineage(task, [])
             return f"it could not be checked against its stored entries: {gist(error)}"
         if comparison and not comparison.agrees:
-            self._join(task, [])
+            task.encoder = _with_lineage(task, [])
             return f"it gives other values than it stored ({comparison}), but its version is the same, {advice}"
-        self._join(task, cases)
+        task.encoder = _with_lineage(task, cases)
         source = task.encoder.about["source"]
         if any(shard.about.get("source", source) != source for shard in task.catalog.shards):
             return f"its source changed but its version did not, {advice}"
@@ -77,12 +78,16 @@ class Behaviours:
     def _settle_model(self, task: Task) -> str | None:
         memo, key = self._plan.scan.memo, bytes.fromhex(digest_of(["checked", task.encoder.name]))
         will_load = not self._dry_run and len(self._plan.missing(task))
-        if task.encoder.named and not will_load and memo.get(key) == self._voucher(task, writes=False):
+        vouched = task.encoder.named and not will_load and memo.get(key) == self._voucher(task, writes=False)
+        if vouched and not self._twins(task):
+            self._settled.append(task.encoder)
             return None
         chosen, cases, mismatch = self._choose(task)
-        self._join(chosen, cases)
-        if chosen is not task:
-            self._plan.replace(task, chosen)
+        chosen.encoder = _with_lineage(chosen, cases)
+        # With no entry that agrees, what was rejected before may have been another model's doing.
+        chosen.retries = not cases
+        self._plan.replace(task, chosen)
+        self._settled.append(chosen.encoder)
         memo.put(key, self._voucher(chosen, writes=bool(len(self._plan.missing(chosen)))))
         if mismatch is None:
             return None
@@ -90,61 +95,70 @@ class Behaviours:
             _log.info("%s: the model behaves as in an earlier build, whose entries are reused", task.encoder.name)
             return None
         return (
-            f"the model gives other values than it stored ({mismatch}), though its weights and settings are the same. "
-            "A hook, a patched forward, an adapter or a library may have changed. It is encoded again, and older "
-            "snapshots keep their entries"
+            f"the model gives other values than {mismatch}, though its weights and settings are the same. A hook, a "
+            "patched forward, an adapter or a library may differ. It gets entries of its own, and the others stay"
         )
 
-    def _choose(self, task: Task) -> tuple[Task, list[Case], Comparison | None]:
-        """The task of the model's present behaviour, the cases that prove it, and how it differs from `task`'s."""
-        mismatch = None
-        for candidate in itertools.chain([task], self._other_behaviours(task)):
-            cases, comparison = self._compare(candidate)
-            if comparison and comparison.agrees:
-                return candidate, cases, mismatch
-            if candidate is task:
-                mismatch = comparison
+    def _choose(self, task: Task) -> tuple[Task, list[Case], str | None]:
+        """The task of the model's present behaviour, the stored cases that prove it, and why it is not `task`."""
+        encoders = [task.encoder.behaving(number) for number in range(BEHAVIOURS)]
+        stored = [encoder.behaviour for encoder in encoders if self._has_entries(encoder)]
+        cases, mismatch = self._test(task)
+        if cases and not mismatch:
+            return task, cases, None
+        for number in stored:
+            if number != task.encoder.behaviour:
+                cases, objection = self._test(candidate := self._plan.task(encoders[number]))
+                if cases and not objection:
+                    return candidate, cases, mismatch
         if mismatch is None:
             return task, [], None
-        for encoder in map(task.encoder.behaving, range(BEHAVIOURS)):
-            if not self._has_entries(encoder):
-                return self._plan.task(encoder), [], mismatch
+        # Upwards, so that a dropped snapshot's id does not come to mean other values.
+        first = max(stored, default=0) + 1
+        for encoder in encoders[first:] + encoders[:first]:
+            if encoder.behaviour not in stored and not self._test(candidate := self._plan.task(encoder))[1]:
+                return candidate, [], mismatch
         raise EncoderError(
             f"{task.encoder.name}: the model has behaved in {BEHAVIOURS} different ways. If it is random, make it a "
             "Function. Otherwise drop the old entries with `prebake gc --keep 1 --unfinished`."
         )
 
-    def _other_behaviours(self, task: Task) -> Iterator[Task]:
-        for encoder in map(task.encoder.behaving, range(BEHAVIOURS)):
-            if encoder.behaviour != task.encoder.behaviour and self._has_entries(encoder):
-                yield self._plan.task(encoder)
-
     def _has_entries(self, encoder: Prepared) -> bool:
         return any(len(shard.keys) for shard in self._plan.catalogs[encoder.fingerprint].shards)
 
+    def _test(self, task: Task) -> tuple[list[Case], str | None]:
+        """The stored cases that were tried, and what shows that `task`'s keys are another model's, if anything does."""
+        cases, comparison = self._compare(task)
+        if comparison and not comparison.agrees:
+            return cases, f"it stored ({comparison})"
+        for twin in self._twins(task):
+            with closing(InProcess(self._executor.device)) as here:
+                theirs = here.fresh_cases(self._plan, twin, inputs(self._plan, task, self._count(task)))
+            if theirs and not (comparison := self._check(task.encoder, theirs)).agrees:
+                return cases, f"that of {twin.name} ({comparison})"
+        return cases, None
+
+    def _twins(self, task: Task) -> list[Prepared]:
+        """This build's encoders that would share `task`'s entries, and have other model objects."""
+        encoder = task.encoder
+        alike = [other for other in self._settled if other.fingerprint == encoder.fingerprint]
+        return [other for other in alike if not all(map(Model.is_surely, other.models, encoder.models))]
+
+    def _count(self, task: Task) -> int:
+        return 1 if has_clips(self._plan, task) else _CASES
+
     def _compare(self, task: Task) -> tuple[list[Case], Comparison | None]:
-        encoder, frames = task.encoder, self._plan.survey.frames
-        clips = encoder.framed and any(frame.length > 1 for frame in frames)
-        cases = list(sample(self._plan, task, self._storage, 1 if clips else _CASES))
-        if not cases:
-            return [], None
+        cases = list(sample(self._plan, task, self._storage, self._count(task)))
+        return cases, self._check(task.encoder, cases) if cases else None
+
+    def _check(self, encoder: Prepared, cases: list[Case]) -> Comparison:
         if encoder.named:
-            return cases, self._executor.check(self._plan, encoder, cases, 1)
+            return self._executor.check(self._plan, encoder, cases, 1)
         # What is loaded here is checked here, so that a build with nothing to encode starts no workers.
-        pixels = max((frame.pixels for frame in frames), default=1)
+        pixels = max((frame.pixels for frame in self._plan.survey.frames), default=1)
         batch_size = 1 if encoder.models else self._recipe.batch_size or default_batch(encoder, pixels)
         with closing(InProcess(self._executor.device)) as here:
-            return cases, here.check(self._plan, encoder, cases, batch_size)
-
-    def _join(self, task: Task, agreeing: list[Case]) -> None:
-        """New shards take the lineage of entries that were found to agree, or else one that no shard has."""
-        if any(case.id != EMPTY_CAPTION for case in agreeing):
-            lineage = task.catalog.place(int(task.entries.max()))[0].about.get("lineage", 0)
-        else:
-            taken = [shard.about.get("lineage", 0) for shard in task.catalog.shards if len(shard.keys)]
-            lineage = next(number for number in itertools.count() if number not in taken)
-        about = {name: value for name, value in task.encoder.about.items() if name != "lineage"}
-        task.encoder = replace(task.encoder, about=about | ({"lineage": lineage} if lineage else {}))
+            return here.check(self._plan, encoder, cases, batch_size)
 
     def _voucher(self, task: Task, writes: bool) -> bytes:
         """Equal to the memo's only if these very files and libraries were last seen to give these entries."""
@@ -153,3 +167,14 @@ class Behaviours:
             groups.add(digest_of(encoder.about))
         origins = [model.provenance(self._plan.scan.memo) for model in encoder.models] if encoder.named else None
         return digest_of([encoder.fingerprint, origins, sorted(groups)]).encode()
+
+
+def _with_lineage(task: Task, agreeing: list[Case]) -> Prepared:
+    """New shards take the lineage of entries that were found to agree, or else one that no shard has."""
+    if any(case.id != EMPTY_CAPTION for case in agreeing):
+        lineage = task.catalog.place(int(task.entries.max()))[0].about.get("lineage", 0)
+    else:
+        taken = [shard.about.get("lineage", 0) for shard in task.catalog.shards if len(shard.keys)]
+        lineage = next(number for number in itertools.count() if number not in taken)
+    about = {name: value for name, value in task.encoder.about.items() if name != "lineage"}
+    return replace(task.encoder, about=about | ({"lineage": lineage} if lineage else {}))

@@ -24,6 +24,8 @@ def encode_missing(
             with terminate_gently():
                 executor.run(plan, missing, allowed)
             plan.drop_rejected(missing)
+            for task in missing:
+                task.retries = False
             check_rejections(plan.scan, max_rejected, int(plan.alive.sum()))
             # An entry whose file could not be read is made from a duplicate, if there is one.
             if failures == sum(len(task.failed) for task in tasks):

@@ -30,6 +30,7 @@ class Task:
     # By row and not by key, since a duplicate's file may be readable. It holds for this build only.
     failed: dict[str, str] = field(default_factory=dict)
     encoded: int = 0
+    retries: bool = False  # whether what earlier builds rejected is tried again
 
     def __post_init__(self) -> None:
         self.entries = self.catalog.find(self.keys)  # by slot; -1 where there is none
@@ -92,6 +93,8 @@ class Plan:
     def settle(self, storage: Storage) -> None:
         """Once all builders are done. A row that this one dropped lives if another could encode it."""
         self._retry = False
+        for task in self.tasks:
+            task.retries = False
         self._revive()
         self.refresh(storage)
 
@@ -101,7 +104,7 @@ class Plan:
 
     def _drop_remembered(self) -> None:
         if not self._retry:
-            self.drop_rejected(self.tasks)
+            self.drop_rejected(task for task in self.tasks if not task.retries)
 
     def drop_rejected(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -122,7 +125,7 @@ class Plan:
     def missing(self, task: Task) -> Array:
         """The first slot of each key that a living row needs and no shard holds."""
         wanted = task.slots_of(self.alive) & (task.entries < 0)
-        if task.encoder.encodes_empty and not self._retry and task.catalog.rejections(task.keys[-1:]):
+        if task.encoder.encodes_empty and not (self._retry or task.retries) and task.catalog.rejections(task.keys[-1:]):
             wanted[-1] = False
         slots = np.flatnonzero(wanted)
         keys = task.keys.take(slots)

@@ -31,18 +31,31 @@ def sample(plan: Plan, task: Task, storage: Storage, count: int) -> Iterator[Cas
     chosen = [_spread(task, slots, -(-count // len(groups))) for slots in groups]
     if not chosen:
         return
-    slots = np.sort(np.concatenate(chosen))
-    entries = dict(zip(task.keys.take(slots).to_pylist(), task.entries[slots].tolist(), strict=True))
-    for job in ordered_jobs(plan, {task: slots}):
-        if load(plan.survey, job).faults:
+    for slot, case in _loaded(plan, task, np.sort(np.concatenate(chosen))):
+        try:
+            stored = read_entry(storage, *task.catalog.place(int(task.entries[slot])))
+        except (CorruptCacheError, FileNotFoundError):  # damage is no evidence, and a gc may be running
             continue
-        id = EMPTY_CAPTION if job.row is None else plan.survey.items[job.row].id
-        for want in job.wants:
-            try:
-                stored = read_entry(storage, *task.catalog.place(entries[want.key]))
-            except (CorruptCacheError, FileNotFoundError):  # damage is no evidence, and a gc may be running
-                continue
-            yield Case(id, job.arguments(want), stored)
+        yield case._replace(stored=stored)
+
+
+def inputs(plan: Plan, task: Task, count: int) -> list[Case]:
+    """Cases from all over the rows that have nothing to compare with yet."""
+    slots = np.unique(np.linspace(0, task.starts[-1] - 1, count).astype(np.int64))
+    return [case for _, case in _loaded(plan, task, slots)]
+
+
+def has_clips(plan: Plan, task: Task) -> bool:
+    return task.encoder.framed and any(frame.length > 1 for frame in plan.survey.frames)
+
+
+def _loaded(plan: Plan, task: Task, slots: Array) -> Iterator[tuple[int, Case]]:
+    """Each slot whose input can be read."""
+    by_key = dict(zip(task.keys.take(slots).to_pylist(), slots.tolist(), strict=True))
+    for job in ordered_jobs(plan, {task: slots}):
+        if not load(plan.survey, job).faults:
+            id = EMPTY_CAPTION if job.row is None else plan.survey.items[job.row].id
+            yield from ((by_key[want.key], Case(id, job.arguments(want), {})) for want in job.wants)
 
 
 def _spread(task: Task, slots: Array, count: int) -> Array:

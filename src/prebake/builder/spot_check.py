@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from prebake.builder.difference import Entry, differences
+from prebake.builder.difference import Entry, differences, is_code
 from prebake.builder.results import batch_shape, encode_batch
 from prebake.builder.transfers import Uploader, on_device
 from prebake.encoders.base import Encode, Prepared
@@ -20,10 +20,12 @@ from prebake.errors import EncoderError, PrebakeError, gist, listed
 
 # benchmarks/spot_check.py measures the margins that these leave.
 _ALWAYS_ALIKE = 0.01  # storing in bfloat16 alone can cost 0.4%
+_ALIKE_FOR_A_STD = 0.5  # a trained VAE's is so small that few of its bits mean anything
+_RANDOM = 0.05  # between two runs of a model
 _MARGIN = 2.0  # over what another rounding was seen to do
-_MOST_FOR_A_MODEL = 0.25
+_FUNCTION_MARGIN = 4.0  # over what a few other batches or draws were seen to do
 _REPEATS = 8  # a function that flips a coin can come out the same several times
-_REPEATS_IF_IT_DRAWS = 100  # and the coin may seldom fall
+_REPEATS_IF_IT_DRAWS = 50  # and the coin may seldom fall
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _PRODUCTS |= {"conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"}
 
@@ -35,7 +37,7 @@ class Case(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Of the case that differs most."""
+    """Of the case and field that are furthest from agreeing."""
 
     id: str
     difference: float
@@ -48,41 +50,68 @@ class Comparison(NamedTuple):
     def __str__(self) -> str:
         if math.isinf(self.difference):
             return f"{self.id} comes out with other shapes, other types or values that are not finite"
-        return f"{self.id} comes out {self.difference:.1%} off, where rounding explains up to {self.tolerance:.1%}"
+        return f"{self.id} comes out {self.difference:.2%} off, where rounding explains up to {self.tolerance:.2%}"
 
 
 def spot_check(encoder: Prepared, encode: Encode, cases: Sequence[Case], batch_size: int = 1) -> Comparison:
     run = partial(_encoded, encoder, encode, cases)
     with on_device(encoder.device), _random_state_kept():
         fresh = run(batch_size)
-        found = differences(encoder, [case.stored for case in cases], fresh)
-        worst, tolerance = int(np.argmax(found)), _ALWAYS_ALIKE
-        finite = [entry for entry in fresh if entry is not None]
-        if found[worst] > tolerance and len(finite) == len(fresh):
-            for control in _controls(encoder, run, batch_size, len(cases) if batch_size == 1 else 1):
-                tolerance = max(tolerance, _MARGIN * max(differences(encoder, finite, control)))
-                if found[worst] <= tolerance:
-                    break
-    if encoder.models:  # one that is this unsteady has no values that new entries could be said to share
-        tolerance = min(tolerance, _MOST_FOR_A_MODEL)
-    return Comparison(cases[worst].id, found[worst], tolerance)
+        found = differences([case.stored for case in cases], fresh)
+        tolerances = _least_tolerances(encoder, cases[0].stored)
+        worst, finite = _worst(cases, found, tolerances), [entry for entry in fresh if entry is not None]
+        if worst.agrees or len(finite) < len(fresh):
+            return worst
+        if encoder.models and max(max(errors.values()) for errors in differences(finite, run(batch_size))) > _RANDOM:
+            return worst  # chance would excuse any change
+        for margin, control in _controls(encoder, run, batch_size, len(cases) if batch_size == 1 else 1):
+            for errors in differences(finite, control):
+                for name, error in errors.items():
+                    tolerances[name] = max(tolerances[name], margin * error)
+            if (worst := _worst(cases, found, tolerances)).agrees:
+                break
+    return worst
+
+
+def fresh_cases(encoder: Prepared, encode: Encode, inputs: Sequence[Case]) -> list[Case]:
+    """These inputs with what `encoder` makes of them, for another to be checked against."""
+    with on_device(encoder.device), _random_state_kept():
+        entries = _encoded(encoder, encode, inputs, 1)
+    return [case._replace(stored=entry) for case, entry in zip(inputs, entries, strict=True) if entry is not None]
+
+
+def _least_tolerances(encoder: Prepared, entry: Entry) -> dict[str, float]:
+    tolerances: dict[str, float] = defaultdict(lambda: _ALWAYS_ALIKE)
+    tolerances |= {name: 0.0 for name, tensor in entry.items() if is_code(tensor)}
+    tolerances |= {name: _ALIKE_FOR_A_STD for name, traits in encoder.traits.items() if traits.role == "latents_std"}
+    return tolerances
+
+
+def _worst(cases: Sequence[Case], found: Sequence[Mapping[str, float]], tolerances: Mapping[str, float]) -> Comparison:
+    comparisons = [
+        Comparison(case.id, error, tolerances[name])
+        for case, errors in zip(cases, found, strict=True)
+        for name, error in errors.items()
+    ]
+    return max(comparisons, key=lambda one: -math.inf if math.isinf(one.tolerance) else one.difference - one.tolerance)
 
 
 def _controls(
     encoder: Prepared, run: Callable[[int], list[Entry | None]], batch_size: int, other_size: int
-) -> Iterator[list[Entry | None]]:
-    """What the same encoder might have given just as well: in other kernels, in other company, or by chance."""
+) -> Iterator[tuple[float, list[Entry | None]]]:
+    """What the same encoder might have given just as well, each with its margin."""
     # A GPU may multiply float32 as TF32. A function's precision is not in its key, and may have been bfloat16.
     with _OtherRounding(torch.finfo(torch.float16).eps if encoder.models else 2 * torch.finfo(torch.bfloat16).eps):
         rounded = run(batch_size)
-    yield rounded
+    yield _MARGIN, rounded
+    margin = _MARGIN if encoder.models else _FUNCTION_MARGIN
     with suppress(EncoderError):  # not every function takes a batch of one, nor every device a larger one
-        yield run(other_size)
+        yield margin, run(other_size)
     if not encoder.models:
         before = _random_state()
-        yield run(batch_size)
+        yield margin, run(batch_size)
         for _ in range(_REPEATS if _random_state() == before else _REPEATS_IF_IT_DRAWS):
-            yield run(batch_size)
+            yield margin, run(batch_size)
 
 
 def _encoded(encoder: Prepared, encode: Encode, cases: Sequence[Case], batch_size: int) -> list[Entry | None]:

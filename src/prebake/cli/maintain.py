@@ -65,7 +65,7 @@ def _encoding_advice(results: "list[Reencoded]") -> str:
     if _outcome(results) == "not checked":
         return "It is whole, but nothing could be encoded again."
     unchecked = [result.encoder for result in results if result.result == "not checked"]
-    return f"All is well, but {listed(unchecked)} could not be encoded again." if unchecked else "All is well."
+    return f"It is whole, but {listed(unchecked)} could not be encoded again." if unchecked else "All is well."
 
 
 def _show_verdict(cache: str, verdict: "Verdict", repair: bool, results: "list[Reencoded] | None") -> None:

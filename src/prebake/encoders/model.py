@@ -75,6 +75,10 @@ class Model:
             return None
         return next((each.dtype for each in self._object.parameters() if each.is_floating_point()), None)
 
+    def is_surely(self, other: "Model") -> bool:
+        """For two of one identity: whether nothing outside that can set them apart."""
+        return bool(self.location and other.location) or self._object is other._object is not None
+
     def provenance(self, memo: Memo) -> str:
         """For a named model, a digest of all that goes into loading and running it: its files and the libraries."""
         return digest_of([self._contents(memo), _versions()])
@@ -140,7 +144,7 @@ def unwrapped(model: Any) -> Any:
 
 def _described(model: Any, inspect: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     quantised = isinstance(model, torch.nn.Module) and is_quantised(model)
-    return inspect(model) | {"quantised": str(compute_dtype(model)) if quantised else None}
+    return inspect(model) | {"quantised": str(compute_dtype(model)).removeprefix("torch.") if quantised else None}
 
 
 def _versions() -> dict[str, str]:

@@ -54,7 +54,7 @@ def settle_compute(
     """`models` has each one's facts. `fp16` says whether auto may choose it."""
     for model, facts in models.items():
         if facts["quantised"]:
-            own = {str(dtype): name for name, dtype in PRECISIONS.items()}.get(facts["quantised"], "fp32")
+            own = _NAMES.get(getattr(torch, facts["quantised"]), "fp32")
             device = setup.device if model.location else device_of(model.take())
             if asked in ("auto", own):
                 return Compute(own, device)

@@ -7,20 +7,28 @@ import torch
 
 
 def is_quantised(model: torch.nn.Module) -> bool:
+    weights = list(model.parameters())
+    if weights and all(_is_fp8(weight) for weight in weights):
+        return False  # merely cast, which widening undoes exactly
     return any(map(_is_quantised_layer, model.modules()))
 
 
 def _is_quantised_layer(layer: torch.nn.Module) -> bool:
-    if type(layer).__module__.startswith("torch.ao.nn.quantized"):  # its weights are packed out of sight
+    home = type(layer).__module__
+    if home.startswith("torch.ao.nn.quantized"):  # its weights are packed out of sight
         return True
-    parameters = dict(layer.named_parameters(recurse=False))
-    if any(is_wrapper(weight) or not weight.is_floating_point() for weight in parameters.values()):
+    parameters, buffers = dict(layer.named_parameters(recurse=False)), dict(layer.named_buffers(recurse=False))
+    weights = [*parameters.values(), *(buffer for name, buffer in buffers.items() if name.endswith("weight"))]
+    if any(is_wrapper(weight) or not weight.is_floating_point() for weight in weights):
         return True
-    if not any(weight.itemsize == 1 for weight in parameters.values()):
-        return False
-    # Bare fp8 weights widen exactly, and cannot run until they have. With scales or a casting hook they can.
-    others = parameters.keys() | dict(layer.named_buffers(recurse=False)).keys()
-    return bool(others - {"weight", "bias"}) or "forward" in vars(layer)
+    tensors = parameters | buffers
+    # One of torch's own layers cannot run in fp8 until it is widened, unless it has been given scales or a hook.
+    plain = home.startswith("torch.nn.") and tensors.keys() <= {"weight", "bias"} and "forward" not in vars(layer)
+    return not plain and any(map(_is_fp8, tensors.values()))
+
+
+def _is_fp8(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

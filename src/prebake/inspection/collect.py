@@ -112,6 +112,7 @@ def _require_whole(storage: Storage, inventory: Inventory, keep: int | None) -> 
 
 def _columns(snapshots: Sequence[Snapshot]) -> set[str]:
     names = {column.name for snapshot in snapshots for column in snapshot.content.columns}
+    names |= {name for snapshot in snapshots for name in snapshot.content.metadata}
     if any(snapshot.content.classes for snapshot in snapshots):
         names.add("label")
     return names

@@ -79,7 +79,9 @@ class _Inputs:
     def __init__(self, snapshot: Snapshot, memo: Memo, source: str | None) -> None:
         self._snapshot, self._scan = snapshot, Scan(memo, snapshot.storage.root)
         self.resources = self._scan.resources
-        self._source = None if source is None else detect_source(source)
+        self._scanned = source is not None
+        if source is not None:  # at once, so that a mistyped path is an error
+            detect_source(source)._scan(self._scan)
 
     def plan(self, encoder: Prepared) -> Plan:
         if encoder.encodes_empty:
@@ -92,11 +94,9 @@ class _Inputs:
 
     @cached_property
     def _items(self) -> list[Item]:
-        source, folder = self._source, Hints(self._snapshot.storage).place("")
-        if source is None and folder and folder.is_dir():
-            source = detect_source(folder)
-        if source is not None:
-            source._scan(self._scan)
+        folder = Hints(self._snapshot.storage).place("")
+        if not self._scanned and folder and folder.is_dir():
+            detect_source(folder)._scan(self._scan)
         if not self._scan.items:
             raise InputError("its pictures are not at hand. Say where they are with --source")
         return self._scan.items

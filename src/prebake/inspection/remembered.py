@@ -36,6 +36,8 @@ class Remembered:
 
     def encoder(self, record: EncoderRecord) -> Prepared:
         """One with the very fingerprint of `record`. Raises InputError with the reason why there is none."""
+        if record.inputs == ["control"]:
+            raise InputError("a cache does not record where its control pictures are")
         if record.kind == "pixels":
             return encoders.Pixels(name=record.name, input=record.inputs[0])._prepare(self._setup)
         if record.kind == "function":
@@ -49,9 +51,9 @@ class Remembered:
                     return prepared
                 if place == home:
                     others.append(prepared.identity)
-        for part in ("weights", "config"):
-            if others and all(identity[part] != record.identity.get(part) for identity in others):
-                raise ModelChanged(f"the model in {home} differs in its {part} from the one that made the entries")
+        for part in ("weights", "config", "tokenizer"):
+            if others and all(identity.get(part) != record.identity.get(part) for identity in others):
+                raise ModelChanged(f"the entries were not made with the {part} that {home} has now")
         if others:
             raise InputError("it was built with options that the cache does not record")
         raise InputError("its model is not at hand. Name it with --model")

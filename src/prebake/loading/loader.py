@@ -132,6 +132,7 @@ class Loader:
         self._continued: Loop | None = None
         self._grouped: tuple[int, list[Array]] | None = None
         self._warned_at: int | None = None
+        self._warned_of_rival = False
         if drop_last:
             len(self)  # warns now of buckets that can never fill a batch
 
@@ -240,7 +241,18 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able, and the same on every rank. It counts batches consumed, not those prefetched."""
-        return state_of(self._cursor.position, self._settings())
+        position, rival = self._cursor.position, self._cursor.rival
+        if rival is not None and not self._warned_of_rival:
+            self._warned_of_rival = True
+            _log.warning(
+                "This state is at epoch %d, batch %d, but another loop on the loader is open at epoch %d, batch %d. "
+                "Delete an iterator that you no longer need, or give it a Loader of its own.",
+                position.epoch,
+                position.batch,
+                rival.epoch,
+                rival.batch,
+            )
+        return state_of(position, self._settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The running loop, or else the next, goes on from the saved batch. The global batch size must be as it was."""

@@ -1,5 +1,6 @@
 """`prebake.mix`."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prebake.errors import InputError, counted, whole_number
+from prebake.errors import InputError, counted, listed, whole_number
 from prebake.loading.cache import Cache, selection
 from prebake.loading.combine import row_offsets
 from prebake.loading.dataset import Readable
@@ -18,6 +19,8 @@ from prebake.loading.order import permutation
 from prebake.store.schema import Content
 from prebake.store.snapshot import Snapshot
 from prebake.store.tensor import Array
+
+_log = logging.getLogger("prebake")
 
 
 def mix(caches: Sequence[Cache], weights: Sequence[float] | None = None, length: int | None = None) -> "Mix":
@@ -30,6 +33,7 @@ def mix(caches: Sequence[Cache], weights: Sequence[float] | None = None, length:
         raise InputError("mix takes a list of caches from prebake.open. List a mix's caches, not the mix.")
     for number, cache in enumerate(caches[1:], 1):
         _check_alike(caches[0]._content, cache._content, number)
+    _warn_of_behaviours(caches)
     sizes = [len(cache._draws(0, 0)) for cache in caches]
     shares = list(sizes if weights is None else weights)
     if len(shares) != len(caches) or not all(_is_share(share) for share in shares) or not sum(shares):
@@ -65,10 +69,23 @@ def _check_alike(first: Content, other: Content, number: int) -> None:
     ours, theirs = traits(first), traits(other)
     for name in ours | theirs:
         if theirs.get(name) != (value := ours.get(name)):
+            advice = "Build both with the same encoders and options."
+            if name.endswith("'s behaviour"):
+                advice = "One's model changed outside its weights. If both have the same model now, build new caches."
             raise InputError(
                 f"Caches 0 and {number} cannot be mixed: they differ in {name} ({value!r:.200} and "
-                f"{theirs.get(name)!r:.200}). Build both with the same encoders and options."
+                f"{theirs.get(name)!r:.200}). {advice}"
             )
+
+
+def _warn_of_behaviours(caches: Sequence[Cache]) -> None:
+    """Each cache numbers a model's behaviours for itself, so equal numbers prove nothing."""
+    changed = [record.name for record in caches[0]._content.encoders if "behaviour" in record.identity]
+    if changed and len({cache._snapshot.storage.label for cache in caches}) > 1:
+        _log.warning(
+            "In these caches, the model of %s changed outside its weights. mix cannot tell that it changed alike.",
+            listed(changed),
+        )
 
 
 def quotas(shares: Sequence[float], total: int) -> list[int]:

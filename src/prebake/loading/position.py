@@ -45,6 +45,8 @@ class Cursor:
         self._pinned = False  # set_epoch asked for the resting epoch, even if nothing is left of it
         self._rejoin_at = Position()
         self._given_beside = 0  # by other loops, since the lead's last batch
+        self.rival: Loop | None = None  # an open loop that the user may take for the running one
+        self._overtaken: Loop | None = None  # a lead that is still open
         self._newest_epoch = 0
         self.choices = 0  # how often a state was loaded or an epoch set
 
@@ -100,12 +102,15 @@ class Cursor:
     def count(self, loop: Loop) -> None:
         """`loop` gives a batch."""
         loop.batch += 1
+        self.rival = None
         if loop is self._lead:
             self._given_beside = 0
         elif self._lead is not None:
             self._given_beside += 1
+            self.rival = loop
             if self._given_beside > self._lead.batch:
                 loop.next_epoch, self._lead.next_epoch = self._lead.next_epoch, None
+                self._overtaken = self._lead
                 self._follow(loop)
         elif self._is_free():
             self._follow(loop)
@@ -129,16 +134,20 @@ class Cursor:
 
     def leave(self, loop: Loop) -> None:
         # This may run while the interpreter is ending, when the module's names are gone.
+        if loop is self._overtaken:
+            self._overtaken = None
+        if loop is self.rival:
+            self.rival = None
         if loop is self._lead:
-            self._lead, self._left = None, loop
+            self._lead, self._left, self.rival = None, loop, self._overtaken
 
     def _is_free(self) -> bool:
         return self._lead is None and not self._loaded and not self._pinned
 
     def _follow(self, loop: Loop) -> None:
-        self._lead, self._left, self._given_beside = loop, None, 0
+        self._lead, self._left, self.rival, self._given_beside = loop, None, None, 0
         self._loaded = self._pinned = False
 
     def _rest(self, position: Position) -> None:
-        self._lead, self._left, self._resting = None, None, position
+        self._lead, self._left, self.rival, self._resting = None, None, None, position
         self._loaded = self._pinned = False

@@ -10,7 +10,7 @@ from prebake.builder.executors.loaded import Loaded
 from prebake.builder.jobs import pass_number
 from prebake.builder.plan import Plan, Task
 from prebake.builder.run import pass_progress, run_pass
-from prebake.builder.spot_check import Case, Comparison, spot_check
+from prebake.builder.spot_check import Case, Comparison, fresh_cases, spot_check
 from prebake.encoders.base import Encode, Prepared
 from prebake.store.tensor import Array
 
@@ -32,6 +32,9 @@ class InProcess(Executor):
 
     def check(self, plan: Plan, encoder: Prepared, cases: Sequence[Case], batch_size: int) -> Comparison:
         return spot_check(encoder, self._encode(plan, encoder), cases, batch_size)
+
+    def fresh_cases(self, plan: Plan, encoder: Prepared, inputs: Sequence[Case]) -> list[Case]:
+        return fresh_cases(encoder, self._encode(plan, encoder), inputs)
 
     def _encode(self, plan: Plan, encoder: Prepared) -> Encode:
         return self._loaded.encode(encoder, pass_number(plan, encoder.name))
