@@ -24,6 +24,7 @@ _ALIKE_FOR_A_STD = 0.5  # a trained VAE's is so small that few of its bits mean 
 _RANDOM = 0.05  # between two runs of a model
 _MARGIN = 2.0  # over what another rounding was seen to do
 _FUNCTION_MARGIN = 4.0  # over what a few other batches or draws were seen to do
+_ROUNDINGS = 3  # one draw can be lucky, and a false alarm costs a whole build
 _REPEATS = 8  # a function that flips a coin can come out the same several times
 _REPEATS_IF_IT_DRAWS = 50  # and the coin may seldom fall
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
@@ -101,9 +102,11 @@ def _controls(
 ) -> Iterator[tuple[float, list[Entry | None]]]:
     """What the same encoder might have given just as well, each with its margin."""
     # A GPU may multiply float32 as TF32. A function's precision is not in its key, and may have been bfloat16.
-    with _OtherRounding(torch.finfo(torch.float16).eps if encoder.models else 2 * torch.finfo(torch.bfloat16).eps):
-        rounded = run(batch_size)
-    yield _MARGIN, rounded
+    step = torch.finfo(torch.float16).eps if encoder.models else 2 * torch.finfo(torch.bfloat16).eps
+    for _ in range(_ROUNDINGS):
+        with _OtherRounding(step):
+            rounded = run(batch_size)
+        yield _MARGIN, rounded
     margin = _MARGIN if encoder.models else _FUNCTION_MARGIN
     with suppress(EncoderError):  # not every function takes a batch of one, nor every device a larger one
         yield margin, run(other_size)
