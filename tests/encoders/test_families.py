@@ -211,6 +211,26 @@ def test_a_loaded_pipeline_shares_entries_with_its_folder_and_runs_in_bf16(built
         assert 0 < (exact - rough).norm() / exact.norm() < 0.1
 
 
+_BUILD_EACH = """
+import json, sys, prebake
+
+def build(root, cache, frames):
+    wanted, clips = prebake.encoders.from_pipeline(f"{root}/model"), prebake.Clips(frames) if frames else None
+    return prebake.build(f"{root}/src", cache, encoders=wanted, size=(64, 32), clips=clips)
+"""
+
+
+def test_no_family_encodes_again_what_the_first_release_stored(built, tmp_path, release_1):
+    families = [*IMAGE, *VIDEO]
+    builds = [(str(built(name)[1].parent), str(tmp_path / name), VIDEO.get(name)) for name in families]
+    code = _BUILD_EACH + "for each in json.loads(sys.argv[1]): print(build(*each).snapshot)"
+    snapshots = release_1(code, json.dumps(builds)).split()
+    exec(_BUILD_EACH, scope := {})
+    for family, arguments, snapshot in zip(families, builds, snapshots, strict=True):
+        report = scope["build"](*arguments)
+        assert (report.snapshot, sum(report.encoded.values())) == (snapshot, 0), family
+
+
 @pytest.mark.parametrize(
     ("family", "words"),
     [

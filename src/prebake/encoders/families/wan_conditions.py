@@ -87,7 +87,7 @@ class _ImageEmbeds(Encoder):
         return Prepared(
             self.name,
             "image_embeds",
-            facts["identity"] | steps | {"precision": compute.precision},
+            facts["identity"] | {"processor": steps["processor"], "precision": compute.precision},
             (Read(self.input, "picture"),),
             open,
             {MAIN: Traits("condition")},
