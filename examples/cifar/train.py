@@ -64,6 +64,8 @@ def main(argv: list[str] | None = None) -> list[float]:
         if step % args.every == 0 or step == args.steps:
             history.append(evaluate(model, held_out, accelerator))
             accelerator.print(f"step {step}: {history[-1]:.3f} bits per dimension on the {split} split")
+    del model  # if it outlives its process group, torch can deadlock in freeing it
+    accelerator.free_memory()
     accelerator.end_training()
     return history
 

@@ -114,6 +114,8 @@ def main(argv: list[str] | None = None) -> list[float]:
                 states = {name: part.state_dict() for name, part in parts.items()}
                 torch.save({"step": step, "shape": shape, **states}, f"{path}.new")
                 os.replace(f"{path}.new", path)
+    del model  # if it outlives its process group, torch can deadlock in freeing it
+    accelerator.free_memory()
     accelerator.end_training()
     return history
 

@@ -73,21 +73,27 @@ def test_resuming_takes_a_new_rate_and_refuses_another_model(baked, tmp_path):
         train(baked, tmp_path, "--steps", 3, "--width", 16)
 
 
+# Freeing the model after its group hangs about one run in fifteen, so the order is what is checked.
+_TRAIN_AND_END_IN_ORDER = """
+import gc, torch
+from examples.latent_diffusion.train import main
+
+def destroy(group, original=torch.distributed.destroy_process_group):
+    assert torch.nn.parallel.DistributedDataParallel not in map(type, gc.get_objects())
+    original(group)
+
+torch.distributed.destroy_process_group = destroy
+main()
+"""
+
+
 def test_two_processes_learn_what_one_does(baked, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     (*_, alone), _ = train(baked, tmp_path / "one", "--steps", 6)
-    command = [
-        "-m",
-        "examples.latent_diffusion.train",
-        baked,
-        tmp_path / "two",
-        *SMALL,
-        "--steps",
-        6,
-        "--batch-size",
-        2,
-    ]
-    assert float(run_ranks(*command)[0].split()[-1]) == pytest.approx(alone, rel=2e-3)
+    printed, _ = run_ranks(
+        "-c", _TRAIN_AND_END_IN_ORDER, baked, tmp_path / "two", *SMALL, "--steps", 6, "--batch-size", 2
+    )
+    assert float(printed.split()[-1]) == pytest.approx(alone, rel=2e-3)
 
 
 def test_an_imported_cache_trains(tmp_path):
