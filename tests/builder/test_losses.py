@@ -82,4 +82,7 @@ def test_the_command_says_it_once_before_it_encodes_and_the_page_repeats_it(src,
     assert (done.exit_code, done.stderr.count("removes 20 of 20 rows: 000.png")) == (0, 1)
     assert "1 column dropped, 20 rows removed" in done.stdout
     cli("report", cache, "-o", tmp_path / "page.html")
-    assert "removes 20 of 20 rows" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "removes 20 of 20 rows" in page
+    assert "Losses since the snapshot before" in page
+    assert "Other warnings" not in page

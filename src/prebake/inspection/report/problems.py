@@ -17,6 +17,7 @@ from prebake.store.snapshot import Snapshot
 SHOWN = 100  # of each kind
 DAMAGED = "Damaged, of the rows shown"
 _KINDS = {
+    "Losses since the snapshot before": "this build ",
     "Empty masks": "is empty within the crop",
     "Missing masks": "is missing, so zeros",
     "Missing captions": "it has no caption",
