@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import tarfile
 
@@ -15,6 +16,9 @@ RELEASE_1 = "3457282"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+# A shell's background job, and all that it starts, would ignore the tests' Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
