@@ -7,11 +7,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: .venv/ready
 	$(BIN)/python examples/demo.py demo
 
-# One half on each core. The tests that start servers get a network namespace of their own.
+# The tests that start servers get a network namespace of their own. The rest take longer, so two workers share them.
 test: export OMP_NUM_THREADS = 1
 test: .venv/ready
 	$(BIN)/python tests/support/isolated.py $(BIN)/python -m pytest -q -m servers > .venv/servers.log 2>&1 & \
-	$(BIN)/python -m pytest -q -m "not servers"; status=$$?; \
+	$(BIN)/python -m pytest -q -m "not servers" -n 2 --dist worksteal; status=$$?; \
 	wait $$! || status=1; cat .venv/servers.log; exit $$status
 
 lint: .venv/ready
