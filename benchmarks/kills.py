@@ -18,8 +18,8 @@ import torch
 from harness import scratch
 
 import prebake
-from prebake.inspection.collect import collect
-from prebake.inspection.repair import verify
+from prebake.maintenance.gc import collect
+from prebake.maintenance.repair import verify
 
 
 def build(cache: Path, first: int) -> prebake.Report:

@@ -12,8 +12,8 @@ from harness import scratch, timed
 
 import prebake
 from prebake import encoders
-from prebake.inspection.info import describe
-from prebake.store.objects import Objects
+from prebake.maintenance.info import describe
+from prebake.store.storage.objects import Objects
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import stores

@@ -22,13 +22,12 @@ from PIL import Image
 
 import prebake
 from prebake import encoders
-from prebake.store.catalog import Catalog, key_array
-from prebake.store.index import make_index, write_index
-from prebake.store.locate import storage_at
-from prebake.store.parts import write_rows
-from prebake.store.snapshot import commit, open_snapshot
+from prebake.store.format.index import KeyIndex, key_array, make_index, write_index
+from prebake.store.format.parts import write_rows
+from prebake.store.format.snapshot import commit, open_snapshot
+from prebake.store.format.writer import ShardWriter
+from prebake.store.storage.locate import storage_at
 from prebake.store.tensor import RawTensor
-from prebake.store.writer import ShardWriter
 
 
 def template(work: Path) -> Path:
@@ -64,7 +63,7 @@ def widen(cache: Path, count: int) -> None:
         for at, values in enumerate(random.random((slots, 3), np.float32).view(np.uint8)):
             writer.add(keys[16 * at : 16 * at + 16], {"value": RawTensor("float32", (3,), values)})
         writer.seal()
-        catalog, digest = Catalog(writer.sealed), xxhash.xxh3_128_hexdigest(keys)
+        catalog, digest = KeyIndex(writer.sealed), xxhash.xxh3_128_hexdigest(keys)
         write_index(storage, digest, make_index(record.name, catalog, catalog.find(key_array(keys))))
         columns[f"keys:{record.name}"] = pa.LargeListArray.from_arrays(starts, key_array(keys[: 16 * count]))
         records.append(replace(record, keys=digest, slots=slots))

@@ -23,11 +23,11 @@ from prebake.builder.planning import make_plan, scan_source
 from prebake.builder.recipe import Recipe
 from prebake.builder.samples import sample
 from prebake.builder.spot_check import Case, Comparison, spot_check
-from prebake.encoders.base import Encoder, Setup
-from prebake.encoders.precision import PRECISIONS
+from prebake.encoders.base import Encoder, Environment
+from prebake.encoders.models.precision import PRECISIONS
 from prebake.sources.base import Scan
 from prebake.sources.detect import as_source
-from prebake.store.locate import storage_at
+from prebake.store.storage.locate import storage_at
 
 LAYERS = (torch.nn.Linear, torch.nn.Conv2d)
 Change = Callable[[torch.nn.Module], AbstractContextManager[object]]
@@ -89,7 +89,7 @@ def stored_cases(source: Path, encoder: Encoder) -> list[Case]:
     cache, recipe, scan = source.with_name("cache"), Recipe(224), Scan()
     shutil.rmtree(cache, ignore_errors=True)
     prebake.build(source, cache, encoders=encoder, size=224, device="cpu", batch_size=16)
-    prepared, storage = encoder._prepare(Setup(torch.device("cpu"))), storage_at(cache)
+    prepared, storage = encoder._prepare(Environment(torch.device("cpu"))), storage_at(cache)
     scan_source(as_source(source), scan, recipe)
     plan = make_plan(scan, [prepared], recipe.framing([prepared]), recipe, storage)
     return list(sample(plan, plan.tasks[0], storage, len(scan.items)))
@@ -97,7 +97,7 @@ def stored_cases(source: Path, encoder: Encoder) -> list[Case]:
 
 def checks(encoder: Encoder, cases: list[Case], device: str = "cpu") -> list[Comparison]:
     """Three entries at a time, as a build takes them."""
-    prepared = encoder._prepare(Setup(resolve_device(device)))
+    prepared = encoder._prepare(Environment(resolve_device(device)))
     with prepared.open() as encode:
         return [spot_check(prepared, encode, cases[start : start + 3]) for start in range(0, len(cases) - 2, 3)]
 

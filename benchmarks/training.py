@@ -18,7 +18,7 @@ from harness import interleave, rate, ratio, scratch
 
 import prebake
 from prebake import encoders
-from prebake.encoders.precision import has_native_bf16
+from prebake.encoders.models.precision import has_native_bf16
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from examples.latent_diffusion import train

@@ -7,7 +7,7 @@ import torch
 from harness import evict, ratio, scratch, timed
 
 import prebake
-from prebake.inspection.repair import verify
+from prebake.maintenance.repair import verify
 
 
 def read_all(cache: Path) -> None:

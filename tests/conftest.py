@@ -10,7 +10,7 @@ from hypothesis import settings
 from support import models
 from support.files import ROOT, SHARED, python
 
-from prebake.store import mirror
+from prebake.store.storage import disk_cache
 
 RELEASE_1 = "3457282"
 
@@ -29,7 +29,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def local_copies(tmp_path_factory, monkeypatch):
     """Kept out of the user's own folder."""
-    monkeypatch.setattr(mirror, "default_folder", lambda: tmp_path_factory.getbasetemp() / "copies")
+    monkeypatch.setattr(disk_cache, "default_folder", lambda: tmp_path_factory.getbasetemp() / "copies")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from support.functions import colour
 import prebake
 from prebake import encoders
 from prebake.errors import EncoderError
-from prebake.store import writer
+from prebake.store.format import writer
 
 STALLING = """
 import pathlib, sys, time, prebake

@@ -10,12 +10,12 @@ import prebake
 from prebake import encoders
 from prebake.builder import inputs
 from prebake.builder.transfers import Uploader
-from prebake.encoders.base import Encoder, Output, Prepared, Read, Traits
+from prebake.encoders.base import ColumnSpec, Encoder, InputSpec, Output, PreparedEncoder
 
 
 class Spy(Encoder):
     def __init__(self, name, log, gigabytes, read=("image", "picture")):
-        self.name, self.log, self.size, self.read = name, log, gigabytes << 30, Read(*read)
+        self.name, self.log, self.size, self.read = name, log, gigabytes << 30, InputSpec(*read)
 
     @contextmanager
     def open(self):
@@ -24,8 +24,8 @@ class Spy(Encoder):
         self.log.append(f"-{self.name}")
 
     def _prepare(self, setup):
-        traits = {"value": Traits("tensor")}
-        return Prepared(self.name, self.name, {}, (self.read,), self.open, traits, model_bytes=self.size)
+        traits = {"value": ColumnSpec("tensor")}
+        return PreparedEncoder(self.name, self.name, {}, (self.read,), self.open, traits, model_bytes=self.size)
 
 
 def test_only_one_large_model_is_open_at_a_time(src, cache):

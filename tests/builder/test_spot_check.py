@@ -18,7 +18,7 @@ from support.functions import colour
 
 import prebake
 from prebake import InputError, encoders
-from prebake.inspection.collect import collect
+from prebake.maintenance.gc import collect
 
 NEAR = {"atol": 5e-3, "rtol": 5e-3}
 
@@ -121,7 +121,7 @@ def test_a_named_model_is_checked_when_it_has_work_and_is_loaded_once(src, cache
 
 
 def test_a_large_model_stays_loaded_from_its_check_to_its_pass(src, cache, saved, monkeypatch, caplog):
-    monkeypatch.setattr("prebake.encoders.model.LARGE_MODEL", 1)
+    monkeypatch.setattr("prebake.encoders.models.loading.LARGE_MODEL", 1)
     fill(src, 3)
     prebake.build(src, cache, encoders=encoders.Features(saved / "dinov2"))
     put(src / "new.png", 9)

@@ -17,7 +17,7 @@ from prebake import IncompleteCacheError, InputError, encoders
 from prebake.builder import inputs, team
 from prebake.builder.shares import Seat, find_seat
 from prebake.errors import EncoderError
-from prebake.inspection.collect import collect
+from prebake.maintenance.gc import collect
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from support.videos import film
 
 import prebake
 from prebake import Clips, InputError, Loader, encoders, transforms
-from prebake.encoders import pipeline_text
+from prebake.encoders.pipelines import prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 CAPTIONS = ["a cat", "The big red dog runs on the mat"]
@@ -296,7 +296,7 @@ def test_prompting_options_and_text_cleaners_are_in_the_key(built, src, cache, m
         prebake.build(src, cache, encoders=encoders.from_pipeline(folder, max_length=9))
     text = encoders.from_pipeline(built("wan")[1])[1]
     for present in (False, True):
-        monkeypatch.setattr(pipeline_text, "installed", lambda _, present=present: present)
+        monkeypatch.setattr(prompts, "installed", lambda _, present=present: present)
         report = prebake.build(src, cache, encoders=text)
     assert report.reasons == {"text": {"cleaning changed": 2}}
 

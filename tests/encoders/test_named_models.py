@@ -16,8 +16,8 @@ from tokenizers.models import BPE
 
 import prebake
 from prebake import InputError, encoders
-from prebake.encoders import tokenizer as tokenizers
-from prebake.encoders.parts import Parts
+from prebake.encoders.models import tokenizer as tokenizers
+from prebake.encoders.pipelines.parts import Parts
 
 CAPTION = "a cat in a garden"
 
@@ -42,7 +42,7 @@ def test_an_adapter_beside_the_weights_counts(src, cache, saved, tmp_path):
 
 @pytest.mark.parametrize("pointer", ["index", "config"])
 def test_weights_that_another_file_points_to_count_however_large(src, cache, saved, tmp_path, monkeypatch, pointer):
-    monkeypatch.setattr("prebake.encoders.hub._LARGEST_SETTINGS", 20_000)
+    monkeypatch.setattr("prebake.encoders.models.finding._LARGEST_SETTINGS", 20_000)
     fill(src, 2)
     folder = shutil.copytree(saved / "t5", tmp_path / "t5")
     weights = load_file(folder / "model.safetensors")

@@ -11,7 +11,7 @@ from support.functions import colour, letters, spelled
 
 import prebake
 from prebake import InputError, Loader, encoders, mix, sources
-from prebake.store import access
+from prebake.store.read import entries as access
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader
 
 import prebake
 from prebake import InputError, Loader, sources, transforms
-from prebake.store import access, parts, readers
+from prebake.store.format import parts
+from prebake.store.read import entries as access
+from prebake.store.read import readers
 
 WAYS = [{"read": "mmap"}, {"read": "pread"}, {"preload": True}, {"prefetch": 0, "checksums": False}]
 ways = pytest.mark.parametrize("way", WAYS, ids=str)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 from support import stores
 
-from prebake.store import objects
+from prebake.store.storage import objects
 
 
 @pytest.fixture(scope="package", params=["moto", "seaweedfs"])

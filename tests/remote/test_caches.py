@@ -12,9 +12,9 @@ from support.serving import served
 import prebake
 from prebake import CorruptCacheError, IncompleteCacheError, InputError, encoders
 from prebake.errors import MissingExtraError, NotFoundError, StorageError
-from prebake.store import objects
-from prebake.store.locate import storage_at
-from prebake.store.snapshot import open_snapshot
+from prebake.store.format.snapshot import open_snapshot
+from prebake.store.storage import objects
+from prebake.store.storage.locate import storage_at
 
 pytestmark = pytest.mark.servers
 

@@ -6,7 +6,7 @@ from support.videos import film
 import prebake
 from prebake import encoders, sources
 from prebake.errors import NotFoundError, StorageError
-from prebake.store.objects import Objects
+from prebake.store.storage.objects import Objects
 
 pytestmark = pytest.mark.servers
 

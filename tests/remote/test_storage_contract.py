@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support.files import python
 
-from prebake.store import beacons
-from prebake.store.locate import storage_at
+from prebake.store.storage import locks
+from prebake.store.storage.locate import storage_at
 
 pytestmark = pytest.mark.servers
 
@@ -67,9 +67,8 @@ def test_the_lock_admits_one_at_a_time(storage):
 
 
 def test_a_dead_process_does_not_keep_a_remote_lock(bucket):
-    hold = (
-        "import os, sys; from prebake.store.locate import storage_at\nwith storage_at(sys.argv[1]).lock(): os._exit(0)"
-    )
+    hold = "import os, sys; from prebake.store.storage.locate import storage_at\n"
+    hold += "with storage_at(sys.argv[1]).lock(): os._exit(0)"
     python(hold, bucket)
     storage = storage_at(bucket)
     (left,) = storage.names("tmp")
@@ -78,15 +77,15 @@ def test_a_dead_process_does_not_keep_a_remote_lock(bucket):
 
 
 def test_a_holder_on_another_machine_keeps_the_lock_until_it_falls_silent(bucket, monkeypatch):
-    monkeypatch.setattr(beacons, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(beacons, "SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "SILENCE_SECONDS", 1.0)
     storage, entered = storage_at(bucket), threading.Event()
 
     def enter():
         with storage.lock():
             entered.set()
 
-    with beacons.Beacon(storage, "lock", machine="elsewhere") as other:
+    with locks.Beacon(storage, "lock", machine="elsewhere") as other:
         (thread := threading.Thread(target=enter)).start()
         assert not entered.wait(2)
         other._stop.set()

@@ -15,7 +15,7 @@ from support.functions import letters
 
 import prebake
 from prebake import encoders
-from prebake.store.mirror import Mirror
+from prebake.store.storage.disk_cache import DiskCache
 
 pytestmark = pytest.mark.servers
 ROWS = 240
@@ -131,7 +131,7 @@ def test_a_mix_whose_caches_fit_only_one_at_a_time_is_streamed(bucket, proxy, tm
 
 
 def test_the_least_recently_used_copy_goes_and_other_files_stay(tmp_path):
-    mirror, fetched = Mirror(tmp_path, 3500), []
+    mirror, fetched = DiskCache(tmp_path, 3500), []
     (tmp_path / "notes.txt").write_bytes(bytes(9000))
 
     def use(key, size=1000):

@@ -13,8 +13,8 @@ import prebake
 from prebake import InputError
 from prebake.media.text import decode_text
 from prebake.sources import Folder
-from prebake.sources.delimited import parse_delimited
-from prebake.sources.json_text import nesting
+from prebake.sources.captions.delimited import parse_delimited
+from prebake.sources.captions.json_text import nesting
 
 EXPECTED = {"a.png": ["NA"], "sub/b.png": ["café, au lait"], "sub/c.png": ["007"]}
 

@@ -16,7 +16,7 @@ from support.files import assert_same, cli, noise, planes, reasons, rows, tree
 
 import prebake
 from prebake import InputError, encoders
-from prebake.sources import Dataset, Parquet, WebDataset, gzipped, parquet, tars
+from prebake.sources import Dataset, Parquet, WebDataset, parquet, tars
 from prebake.sources.patterns import expand_braces
 
 PIXELS = {"encoders": encoders.Pixels()}
@@ -105,8 +105,8 @@ class TestWebDataset:
         path = tmp_path_factory.getbasetemp() / "joined.gz"
         path.write_bytes(gzip.compress(plain[:joint], 1) + gzip.compress(plain[joint:], 1))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(gzipped, "_SPACING", 30_000)
-            reader = gzipped.GzipRanges(str(path))
+            patch.setattr(tars, "_SPACING", 30_000)
+            reader = tars.GzipRanges(str(path))
             assert [reader.read(*each) for each in ranges] == [plain[at : at + size] for at, size in ranges]
 
 

@@ -6,7 +6,7 @@ from support.files import cli, put, reasons
 
 from prebake.media.limits import Unusable
 from prebake.sources import Folder
-from prebake.sources.delimited import parse_delimited
+from prebake.sources.captions.delimited import parse_delimited
 
 MOVED = "file_name,text\n/gone/setA/1.png,A1\n/gone/setB/1.png,B1\n/gone/setB/2.png,B2"
 

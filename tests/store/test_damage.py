@@ -18,11 +18,11 @@ from support.files import assert_same, cli, shards, tree
 
 import prebake
 from prebake import PrebakeError
-from prebake.inspection.collect import collect
-from prebake.inspection.info import describe
-from prebake.inspection.repair import verify
-from prebake.store.container import make_header, parse_header
-from prebake.store.parts import arrow_bytes
+from prebake.maintenance.gc import collect
+from prebake.maintenance.info import describe
+from prebake.maintenance.repair import verify
+from prebake.store.format.container import make_header, parse_header
+from prebake.store.format.parts import arrow_bytes
 
 
 @pytest.mark.parametrize("harm", ["change", "cut"])

@@ -14,10 +14,10 @@ from support.files import assert_same, shards
 
 import prebake
 from prebake.errors import StorageError
-from prebake.inspection.collect import collect
-from prebake.inspection.repair import verify
-from prebake.store import local
-from prebake.store.local import LocalStorage
+from prebake.maintenance.gc import collect
+from prebake.maintenance.repair import verify
+from prebake.store.storage import local
+from prebake.store.storage.local import LocalStorage
 
 
 class Crash(BaseException):

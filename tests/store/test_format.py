@@ -12,7 +12,7 @@ from support.functions import letters
 
 import prebake
 from prebake import encoders, sources
-from prebake.store import parts
+from prebake.store.format import parts
 from prebake.store.tensor import DTYPES
 
 

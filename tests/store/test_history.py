@@ -17,8 +17,8 @@ from support.functions import letters
 
 import prebake
 from prebake import encoders
-from prebake.inspection.collect import collect
-from prebake.inspection.repair import verify
+from prebake.maintenance.gc import collect
+from prebake.maintenance.repair import verify
 
 names = st.sampled_from(["a", "b", "c", "sub/a", "sub/d"])
 

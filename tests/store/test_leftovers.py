@@ -11,7 +11,7 @@ from support.damage import bake, content
 from support.files import assert_same, tree
 
 import prebake
-from prebake.inspection.repair import verify
+from prebake.maintenance.repair import verify
 
 HEX = "0123456789abcdef" * 2
 

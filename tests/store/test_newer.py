@@ -8,12 +8,12 @@ from support.damage import bake, content, current, files, flip, forge, forge_sha
 from support.files import assert_same, cli, shards
 
 import prebake
-from prebake.inspection.collect import collect
-from prebake.inspection.info import describe
-from prebake.inspection.repair import verify
-from prebake.store import formats
+from prebake.maintenance.gc import collect
+from prebake.maintenance.info import describe
+from prebake.maintenance.repair import verify
 from prebake.store.destination import claim
-from prebake.store.locate import storage_at
+from prebake.store.format import codecs
+from prebake.store.storage.locate import storage_at
 
 
 def edit(path, **changes):
@@ -155,11 +155,11 @@ def format_of(path):
 @pytest.fixture
 def later(monkeypatch):
     """Builds as a release would that reads format 2, and whose text columns need it."""
-    monkeypatch.setattr(formats, "NEWEST", 2)
+    monkeypatch.setattr(codecs, "NEWEST", 2)
 
     def build(cache, values):
         with monkeypatch.context() as patch:
-            patch.setitem(formats.ROLES, "text", 2)
+            patch.setitem(codecs.ROLES, "text", 2)
             return bake(cache, values)
 
     return build
@@ -183,8 +183,8 @@ def test_a_cache_is_format_1_until_a_snapshot_needs_more_and_then_stays_so(cache
 
 _RELEASE_1_USES = """
 import sys, torch, prebake
-from prebake.inspection.collect import collect
-from prebake.inspection.repair import verify
+from prebake.maintenance.gc import collect
+from prebake.maintenance.repair import verify
 
 source = prebake.sources.Tensors({"x": torch.arange(3)})
 for cache in sys.argv[1:]:
@@ -217,7 +217,7 @@ def test_release_1_takes_format_1_and_leaves_format_2_untouched(tmp_path, later,
 def test_a_build_can_claim_a_newer_format_before_its_first_shard(cache, monkeypatch):
     bake(cache, range(3))
     with monkeypatch.context() as patch:
-        patch.setattr(formats, "NEWEST", 2)
+        patch.setattr(codecs, "NEWEST", 2)
         claim(storage_at(cache), {}, {}, needs=2)
         claim(storage_at(cache), {}, {})
     assert_refused(cache)

@@ -7,7 +7,7 @@ import xxhash
 
 import prebake
 from prebake import sources
-from prebake.store.documents import digest_of
+from prebake.store.format.documents import digest_of
 from support.files import tree
 from support.functions import letters
 

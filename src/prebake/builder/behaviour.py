@@ -18,18 +18,18 @@ from prebake.builder.recipe import Recipe
 from prebake.builder.report import Problem
 from prebake.builder.samples import EMPTY_CAPTION, has_clips, inputs, sample, stored_slots
 from prebake.builder.spot_check import Case, Comparison
-from prebake.encoders.base import Prepared
-from prebake.encoders.model import Model
+from prebake.encoders.base import PreparedEncoder
+from prebake.encoders.models.loading import Model
 from prebake.errors import EncoderError, gist
-from prebake.store.documents import digest_of
-from prebake.store.snapshot import Snapshot
-from prebake.store.storage import Storage
+from prebake.store.format.documents import digest_of
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.storage.base import Storage
 
 _CASES = 3
 _log = logging.getLogger("prebake")
 
 
-def as_last_time(encoder: Prepared, previous: Snapshot | None) -> Prepared:
+def as_last_time(encoder: PreparedEncoder, previous: Snapshot | None) -> PreparedEncoder:
     """`encoder` with the behaviour that it had in the last snapshot, which is the first to be checked."""
     for record in previous.content.encoders if previous else ():
         behaviour = record.identity.get("behaviour")
@@ -42,7 +42,7 @@ class Behaviours:
     def __init__(self, plan: Plan, storage: Storage, recipe: Recipe, executor: Executor, dry_run: bool) -> None:
         self._plan, self._storage, self._recipe, self._executor = plan, storage, recipe, executor
         self._dry_run = dry_run
-        self._settled: list[Prepared] = []
+        self._settled: list[PreparedEncoder] = []
 
     def settle(self) -> list[Problem]:
         """Check every encoder that needs it, and change the plan to fit. Returns what the user must know."""
@@ -123,7 +123,7 @@ class Behaviours:
             "Function. Otherwise drop the old entries with `prebake gc --keep 1 --unfinished`."
         )
 
-    def _has_entries(self, encoder: Prepared) -> bool:
+    def _has_entries(self, encoder: PreparedEncoder) -> bool:
         return any(len(shard.keys) for shard in self._plan.catalogs[encoder.fingerprint].shards)
 
     def _test(self, task: Task) -> tuple[list[Case], str | None]:
@@ -138,7 +138,7 @@ class Behaviours:
                 return cases, f"that of {twin.name} ({comparison})"
         return cases, None
 
-    def _twins(self, task: Task) -> list[Prepared]:
+    def _twins(self, task: Task) -> list[PreparedEncoder]:
         """This build's encoders that would share `task`'s entries, and have other model objects."""
         encoder = task.encoder
         alike = [other for other in self._settled if other.fingerprint == encoder.fingerprint]
@@ -151,7 +151,7 @@ class Behaviours:
         cases = list(sample(self._plan, task, self._storage, self._count(task)))
         return cases, self._check(task.encoder, cases) if cases else None
 
-    def _check(self, encoder: Prepared, cases: list[Case]) -> Comparison:
+    def _check(self, encoder: PreparedEncoder, cases: list[Case]) -> Comparison:
         if encoder.named:
             return self._executor.check(self._plan, encoder, cases, 1)
         # What is loaded here is checked here, so that a build with nothing to encode starts no workers.
@@ -169,7 +169,7 @@ class Behaviours:
         return digest_of([encoder.fingerprint, origins, sorted(groups)]).encode()
 
 
-def _with_lineage(task: Task, agreeing: list[Case]) -> Prepared:
+def _with_lineage(task: Task, agreeing: list[Case]) -> PreparedEncoder:
     """New shards take the lineage of entries that were found to agree, or else one that no shard has."""
     if any(case.id != EMPTY_CAPTION for case in agreeing):
         lineage = task.catalog.place(int(task.entries.max()))[0].about.get("lineage", 0)

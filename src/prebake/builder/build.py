@@ -31,25 +31,23 @@ from prebake.builder.report import Report, log_problems
 from prebake.builder.shares import find_seat
 from prebake.builder.splits import assign_splits, split_warnings
 from prebake.builder.team import Team
-from prebake.encoders.base import Encoder, Prepared
-from prebake.encoders.optional import IfPresent
-from prebake.encoders.pixels import Pixels
+from prebake.encoders.base import Encoder, PreparedEncoder
+from prebake.encoders.simple import IfPresent, Pixels
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
 from prebake.sources.dataset import Dataset
 from prebake.sources.detect import as_source
-from prebake.store.beacons import alone
 from prebake.store.destination import check_destination, claim, recorded_precisions
-from prebake.store.hints import relative_hints
-from prebake.store.locate import storage_at
-from prebake.store.memo import Memo
-from prebake.store.recognition import is_cache
-from prebake.store.schema import SPLITS
-from prebake.store.snapshot import Snapshot
-from prebake.store.storage import PathLike, Storage
+from prebake.store.format.recognition import is_cache
+from prebake.store.format.schema import SPLITS
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.format.writer import SHARD_BYTES
+from prebake.store.memo import Memo, relative_hints
+from prebake.store.storage.base import PathLike, Storage
+from prebake.store.storage.locate import storage_at
+from prebake.store.storage.locks import alone
 from prebake.store.tensor import Array
-from prebake.store.writer import SHARD_BYTES
 
 
 def build(
@@ -171,7 +169,7 @@ def _prepare(
     storage: Storage,
     previous: Snapshot | None,
     runner: Executor,
-) -> list[Prepared]:
+) -> list[PreparedEncoder]:
     """Scan the source and settle the encoders, which `runner` is then told of."""
     with nullcontext() if isinstance(source, Dataset) else full_collections_put_off():
         supplied = scan_source(source, scan, recipe)
@@ -182,7 +180,7 @@ def _prepare(
     return prepared
 
 
-def _settled(encoders: Sequence[Prepared]) -> dict[str, str]:
+def _settled(encoders: Sequence[PreparedEncoder]) -> dict[str, str]:
     return {each.name: each.settings["precision"] for each in encoders if "precision" in each.settings}
 
 

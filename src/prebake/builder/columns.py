@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prebake.encoders.base import Prepared, Traits
+from prebake.encoders.base import ColumnSpec, PreparedEncoder
 from prebake.errors import EncoderError
-from prebake.store.index import FieldIndex, Index, distinct_rows
-from prebake.store.schema import Bucket, Column, Padding
-from prebake.store.shard import MAIN
+from prebake.store.format.index import FieldIndex, Index, distinct_rows
+from prebake.store.format.schema import Bucket, Column, Padding
+from prebake.store.format.shard import MAIN
 from prebake.store.tensor import Array
 
 
 @dataclass(frozen=True)
 class Indexed:
-    encoder: Prepared
+    encoder: PreparedEncoder
     index: Index
     starts: Array  # each row's first slot
 
@@ -54,7 +54,7 @@ def _column(indexed: Indexed, name: str, field: FieldIndex, sizes: Array | None)
     )
 
 
-def _padding(indexed: Indexed, name: str, traits: Traits, sizes: Array | None) -> Padding | None:
+def _padding(indexed: Indexed, name: str, traits: ColumnSpec, sizes: Array | None) -> Padding | None:
     field, mask = indexed.index.fields[name], f"{indexed.encoder.column(name)}_mask"
     shapes = field.shapes
     if traits.trimmed:

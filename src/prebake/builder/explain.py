@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from prebake.builder.keys import NO_CAPTION
 from prebake.builder.plan import Plan, Task
 from prebake.errors import CorruptCacheError
-from prebake.store.catalog import key_array, positions
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.index import key_array, positions
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from prebake.builder.jobs import Job
 from prebake.builder.survey import Survey
-from prebake.encoders.base import Read
+from prebake.encoders.base import InputSpec
 from prebake.errors import EncoderError, printable
 from prebake.media.coverage import faintness
 from prebake.media.images import Content, decode_picture
@@ -14,13 +14,13 @@ from prebake.media.masks import mask_cells, mask_shares
 from prebake.media.records import content_digest
 from prebake.media.video import Video, as_video, decode_clip
 from prebake.sources.base import Input, Promised, failure
-from prebake.sources.companions import Alpha
-from prebake.sources.places import stamp_of
+from prebake.sources.folder.companions import Alpha
+from prebake.sources.paths import stamp_of
 
 
 def load(survey: Survey, job: Job) -> Job:
     """Fill in the job's values or faults."""
-    variants: dict[Read, set[int]] = defaultdict(set)
+    variants: dict[InputSpec, set[int]] = defaultdict(set)
     for want in job.wants:
         for read in want.task.encoder.reads:
             if read.form != "caption":
@@ -38,7 +38,9 @@ def load(survey: Survey, job: Job) -> Job:
     return job
 
 
-def _values(survey: Survey, row: int, read: Read, variants: list[int], notes: dict[Read, str]) -> dict[int, Any]:
+def _values(
+    survey: Survey, row: int, read: InputSpec, variants: list[int], notes: dict[InputSpec, str]
+) -> dict[int, Any]:
     source = survey.items[row].inputs.get(read.input)
     try:
         content = None if source is None else source.load()
@@ -61,7 +63,12 @@ def _changed(source: Input, content: Content | Video, digest: bytes) -> bool:
 
 
 def _decode(
-    survey: Survey, row: int, read: Read, content: Content | Video | None, variants: list[int], notes: dict[Read, str]
+    survey: Survey,
+    row: int,
+    read: InputSpec,
+    content: Content | Video | None,
+    variants: list[int],
+    notes: dict[InputSpec, str],
 ) -> list[Any]:
     placements = [survey.frame(row).placements[variant] for variant in variants]
     turn = survey.turns.get((survey.items[row].id, read.input))

@@ -9,8 +9,8 @@ import numpy as np
 
 from prebake.builder.keys import NO_CAPTION
 from prebake.builder.plan import Plan, Task
-from prebake.encoders.base import Read
-from prebake.encoders.model import LARGE_MODEL
+from prebake.encoders.base import InputSpec
+from prebake.encoders.models.loading import LARGE_MODEL
 from prebake.store.tensor import Array, RawTensor
 
 # Rows are reordered only within windows that all encoders share, so a run of rows touches few shards.
@@ -31,10 +31,10 @@ class Job:
     row: int | None
     wants: list[Want]
     # By form and variant, once loaded.
-    values: dict[Read, Mapping[int, Any]] = field(default_factory=dict)
+    values: dict[InputSpec, Mapping[int, Any]] = field(default_factory=dict)
     # Why a form could not be had, and whether that is for good.
-    faults: dict[Read, tuple[str, bool]] = field(default_factory=dict)
-    notes: dict[Read, str] = field(default_factory=dict)
+    faults: dict[InputSpec, tuple[str, bool]] = field(default_factory=dict)
+    notes: dict[InputSpec, str] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:

@@ -3,13 +3,13 @@
 from xxhash import xxh3_128_digest as digest
 
 from prebake.builder.survey import Survey
-from prebake.encoders.base import Prepared
-from prebake.store.catalog import Keys, key_array
+from prebake.encoders.base import PreparedEncoder
+from prebake.store.format.index import Keys, key_array
 
 NO_CAPTION = ("",)
 
 
-def encoder_keys(encoder: Prepared, survey: Survey) -> Keys:
+def encoder_keys(encoder: PreparedEncoder, survey: Survey) -> Keys:
     """One key a slot and, last, the empty caption's if the encoder has one."""
     fingerprint = bytes.fromhex(encoder.fingerprint)
     heads = [fingerprint] * len(survey.items)

@@ -10,9 +10,9 @@ from prebake.builder.plan import Task
 from prebake.builder.results import Results, batch_shape, encode_batch
 from prebake.builder.sink import Sink
 from prebake.builder.transfers import Uploader, is_out_of_memory, release_memory
-from prebake.encoders.base import Encode, Prepared
+from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.errors import EncoderError, PrebakeError, gist, listed
-from prebake.store.writer import ShardWriter
+from prebake.store.format.writer import ShardWriter
 
 _log = logging.getLogger("prebake")
 BATCH_BYTES = 64 << 20  # of inputs, at which a batch is full unless the user has chosen its size
@@ -28,7 +28,7 @@ class Pending(NamedTuple):
     note: str  # on its input
 
 
-def default_batch(encoder: Prepared, pixels: int) -> int:
+def default_batch(encoder: PreparedEncoder, pixels: int) -> int:
     return max(1, min(encoder.batch, encoder.batch_pixels // pixels)) if encoder.framed else encoder.batch
 
 

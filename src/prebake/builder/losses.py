@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from prebake.builder.plan import Plan, Task
 from prebake.builder.report import Problem
 from prebake.errors import counted, listed
-from prebake.store.catalog import key_array, positions
-from prebake.store.schema import Column
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.index import key_array, positions
+from prebake.store.format.schema import Column
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 
 

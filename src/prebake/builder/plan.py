@@ -8,12 +8,12 @@ import numpy as np
 
 from prebake.builder.keys import encoder_keys
 from prebake.builder.survey import Survey
-from prebake.encoders.base import Prepared
+from prebake.encoders.base import PreparedEncoder
 from prebake.sources.base import Scan
-from prebake.store.catalog import Catalog, Keys, positions, read_catalogs
-from prebake.store.shard import Shard
-from prebake.store.slots import Slots
-from prebake.store.storage import Storage
+from prebake.store.format.index import KeyIndex, Keys, positions, read_key_indexes
+from prebake.store.format.schema import Slots
+from prebake.store.format.shard import Shard
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 BEHAVIOURS = 100  # that one model may have in one cache
@@ -23,10 +23,10 @@ BEHAVIOURS = 100  # that one model may have in one cache
 class Task:
     """One encoder's part of a plan."""
 
-    encoder: Prepared
+    encoder: PreparedEncoder
     keys: Keys
     starts: Array  # each row's first slot; the empty caption's follows the last row's
-    catalog: Catalog
+    catalog: KeyIndex
     # By row and not by key, since a duplicate's file may be readable. It holds for this build only.
     failed: dict[str, str] = field(default_factory=dict)
     encoded: int = 0
@@ -36,7 +36,7 @@ class Task:
         self.entries = self.catalog.find(self.keys)  # by slot; -1 where there is none
 
     def absorb(self, shards: Iterable[Shard]) -> None:
-        self.catalog = Catalog([*self.catalog.shards, *shards])
+        self.catalog = KeyIndex([*self.catalog.shards, *shards])
         self.entries = self.catalog.find(self.keys)
 
     def owners(self, slots: Array) -> Array:
@@ -53,8 +53,8 @@ class Plan:
         self,
         scan: Scan,
         survey: Survey,
-        encoders: Sequence[Prepared],
-        catalogs: Mapping[str, Catalog],
+        encoders: Sequence[PreparedEncoder],
+        catalogs: Mapping[str, KeyIndex],
         retry: bool,
         shards: dict[str, Shard | None] | None = None,
     ) -> None:
@@ -64,7 +64,7 @@ class Plan:
         self.tasks = [self.task(encoder) for encoder in encoders]
         self._drop_remembered()
 
-    def task(self, encoder: Prepared) -> Task:
+    def task(self, encoder: PreparedEncoder) -> Task:
         keys, starts = encoder_keys(encoder, self.survey), self.slots.starts(encoder.varies)
         return Task(encoder, keys, starts, self.catalogs[encoder.fingerprint])
 
@@ -81,9 +81,9 @@ class Plan:
 
     def reread(self, storage: Storage) -> None:
         """Take in the shards that have come or gone since the plan was made."""
-        self.catalogs, _ = read_catalogs(storage, self.catalogs.keys(), self.shards)
+        self.catalogs, _ = read_key_indexes(storage, self.catalogs.keys(), self.shards)
         for task in self.tasks:
-            task.catalog = Catalog()
+            task.catalog = KeyIndex()
             task.absorb(self.catalogs[task.encoder.fingerprint].shards)
 
     def refresh(self, storage: Storage) -> None:

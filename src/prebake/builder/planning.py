@@ -17,8 +17,8 @@ from prebake.builder.rejections import check_rejections
 from prebake.builder.report import Problem, Report, log_problems
 from prebake.builder.splits import assign_splits
 from prebake.builder.survey import take_survey
-from prebake.encoders.base import Prepared, Traits
-from prebake.encoders.supplied import supplied
+from prebake.encoders.base import ColumnSpec, PreparedEncoder
+from prebake.encoders.simple import supplied
 from prebake.errors import (
     CorruptCacheError,
     IncompleteCacheError,
@@ -30,12 +30,12 @@ from prebake.errors import (
 from prebake.media.limits import Unusable
 from prebake.media.sizing import Framing
 from prebake.sources.base import Promised, Scan, Source, VideoFile
-from prebake.store.catalog import read_catalogs
-from prebake.store.shard import Shard
-from prebake.store.snapshot import Snapshot, open_snapshot
-from prebake.store.storage import MANIFEST, Storage
+from prebake.store.format.index import read_key_indexes
+from prebake.store.format.shard import Shard
+from prebake.store.format.snapshot import Snapshot, open_snapshot
+from prebake.store.storage.base import MANIFEST, Storage
+from prebake.store.storage.locks import despite_writers
 from prebake.store.tensor import RawTensor
-from prebake.store.unlocked import despite_writers
 
 _NEVER = 1 << 30
 _log = logging.getLogger("prebake")
@@ -68,7 +68,7 @@ def previous_snapshot(storage: Storage) -> Snapshot | None:
         return None
 
 
-def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:
+def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[PreparedEncoder]:
     """Fill `scan`. Returns the encoders that store the source's own tensors."""
     source._scan(scan)
     _log.info("%s: %s", printable(str(source)), counted(len(scan.items) + len(scan.rejected), "item"))
@@ -93,14 +93,18 @@ def scan_source(source: Source, scan: Scan, recipe: Recipe) -> list[Prepared]:
     batch = min(4 if scan.views else 1024, max(1, (4 << 20) // (sum(sizes.values()) or 1 << 17)))
     return [
         supplied(
-            name, Traits(role, views=bool(scan.views) and name not in scan.viewless), sizes[name], batch, scan.imported
+            name,
+            ColumnSpec(role, views=bool(scan.views) and name not in scan.viewless),
+            sizes[name],
+            batch,
+            scan.imported,
         )
         for name, role in scan.stored.items()
     ]
 
 
 def make_plan(
-    scan: Scan, encoders: Sequence[Prepared], framing: Framing | None, recipe: Recipe, storage: Storage
+    scan: Scan, encoders: Sequence[PreparedEncoder], framing: Framing | None, recipe: Recipe, storage: Storage
 ) -> Plan:
     if not encoders:
         raise InputError("Nothing to encode. Name an encoder: --model, --vae, --text, --features or --pixels.")
@@ -113,7 +117,7 @@ def make_plan(
     shards: dict[str, Shard | None] = {}
     fingerprints = {encoder.fingerprint for encoder in encoders}
     fingerprints |= {each.behaving(n).fingerprint for each in encoders if each.models for n in range(BEHAVIOURS)}
-    catalogs, unreadable = read_catalogs(storage, fingerprints, shards)
+    catalogs, unreadable = read_key_indexes(storage, fingerprints, shards)
     scan.warnings += [
         (path, "this shard is damaged and not used. `prebake verify --repair` saves its good entries")
         for path in unreadable

@@ -13,12 +13,11 @@ from prebake.builder.plan import Plan, Task
 from prebake.builder.recipe import check_names
 from prebake.builder.rows import row_table
 from prebake.media.text import storable
-from prebake.store.catalog import key_bytes
-from prebake.store.index import make_index, write_index
-from prebake.store.parts import write_problems, write_rows
-from prebake.store.schema import RESERVED, Content, EncoderRecord, Notes
-from prebake.store.snapshot import Snapshot, commit
-from prebake.store.storage import Storage
+from prebake.store.format.index import key_bytes, make_index, write_index
+from prebake.store.format.parts import write_problems, write_rows
+from prebake.store.format.schema import RESERVED, Content, EncoderRecord, Notes
+from prebake.store.format.snapshot import Snapshot, commit
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 Problems = Sequence[tuple[str, str]]

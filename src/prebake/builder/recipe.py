@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prebake.encoders.base import Encoder, Prepared
+from prebake.encoders.base import Encoder, PreparedEncoder
 from prebake.encoders.views import per_view
 from prebake.errors import InputError, fraction, whole_number
 from prebake.media.clips import Clips, frame_counts
 from prebake.media.colour import WHITE, parse_colour
 from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
+from prebake.store.format.writer import SHARD_BYTES
 from prebake.store.tensor import Shape
-from prebake.store.writer import SHARD_BYTES
 
 _log = logging.getLogger("prebake")
 _USUAL_FRAMES = 81  # for a video VAE that comes without its pipeline
@@ -51,7 +51,7 @@ class Recipe:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def for_views(self, encoders: Sequence[Prepared], colour: Shape) -> list[Prepared]:
+    def for_views(self, encoders: Sequence[PreparedEncoder], colour: Shape) -> list[PreparedEncoder]:
         """The encoders of scenes whose `color` has this shape."""
         size = colour[3], colour[2]
         if self.flip or self.crops > 1 or self.clips or self.size not in (None, "auto", size):
@@ -62,7 +62,7 @@ class Recipe:
         check_size(size, encoders)
         return [per_view(encoder, colour) if encoder.framed else encoder for encoder in encoders]
 
-    def framing(self, encoders: Sequence[Prepared]) -> Framing | None:
+    def framing(self, encoders: Sequence[PreparedEncoder]) -> Framing | None:
         """None when no encoder reads a picture."""
         framed = [encoder for encoder in encoders if encoder.framed]
         if not framed:
@@ -110,7 +110,7 @@ def _val(val: Any) -> float:
     return int(val)
 
 
-def _native_size(encoders: Sequence[Prepared]) -> Size | None:
+def _native_size(encoders: Sequence[PreparedEncoder]) -> Size | None:
     # A VAE's size is the one that training happens at; a feature model resizes for itself.
     for encoder in sorted(encoders, key=lambda encoder: encoder.kind != "latents"):
         if encoder.native_size:
@@ -119,7 +119,7 @@ def _native_size(encoders: Sequence[Prepared]) -> Size | None:
     return None
 
 
-def _settle_buckets(buckets: Buckets, encoders: Sequence[Prepared]) -> Buckets:
+def _settle_buckets(buckets: Buckets, encoders: Sequence[PreparedEncoder]) -> Buckets:
     side = buckets.side
     if side == "auto":
         native = _native_size(encoders)
@@ -135,7 +135,7 @@ def _settle_buckets(buckets: Buckets, encoders: Sequence[Prepared]) -> Buckets:
     return replace(buckets, side=int(side), step=int(step))
 
 
-def _settle_clips(clips: Clips | None, encoders: Sequence[Prepared]) -> Clips | None:
+def _settle_clips(clips: Clips | None, encoders: Sequence[PreparedEncoder]) -> Clips | None:
     rules = {encoder.name: encoder.frames for encoder in encoders if encoder.frames}
     if clips is None and not rules:
         return None
@@ -157,7 +157,7 @@ def _settle_clips(clips: Clips | None, encoders: Sequence[Prepared]) -> Clips | 
     return replace(clips, frames=frame_counts(clips), fps=clips.fps and float(clips.fps))
 
 
-def check_size(size: Size, encoders: Iterable[Prepared]) -> None:
+def check_size(size: Size, encoders: Iterable[PreparedEncoder]) -> None:
     for encoder in encoders:
         step = encoder.multiple
         if size[0] % step or size[1] % step:

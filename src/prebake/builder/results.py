@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from prebake.builder.transfers import Downloader, Uploader
-from prebake.encoders.base import Encode, Output, Prepared
-from prebake.encoders.supplied import SUPPLIED
+from prebake.encoders.base import Encode, Output, PreparedEncoder
+from prebake.encoders.simple import SUPPLIED
 from prebake.sources.tensors import raw_tensor
-from prebake.store.shard import MAIN
+from prebake.store.format.shard import MAIN
 from prebake.store.tensor import RawTensor
 
 _NOT_FINITE, _OVERFLOW = 2, 1
@@ -18,7 +18,7 @@ _NOT_FINITE, _OVERFLOW = 2, 1
 class Results:
     """Made on the model's thread, which it never blocks; read on the writer's."""
 
-    def __init__(self, encoder: Prepared, output: Output) -> None:
+    def __init__(self, encoder: PreparedEncoder, output: Output) -> None:
         self._encoder, self._lengths, self._notes = encoder, output.lengths, output.notes
         downloader = Downloader()
         self._fields: dict[str, list[torch.Tensor]] = {}
@@ -68,7 +68,9 @@ def batch_shape(arguments: Sequence[Any]) -> object:
     return tuple((argument.shape, argument.dtype) for argument in arguments if not isinstance(argument, str))
 
 
-def encode_batch(encoder: Prepared, encode: Encode, uploader: Uploader, rows: Sequence[Sequence[Any]]) -> Results:
+def encode_batch(
+    encoder: PreparedEncoder, encode: Encode, uploader: Uploader, rows: Sequence[Sequence[Any]]
+) -> Results:
     """`rows` has each row's arguments."""
     columns = zip(encoder.reads, zip(*rows, strict=True), strict=True)
     with torch.no_grad():

@@ -13,7 +13,7 @@ from prebake.builder.splits import TRAIN
 from prebake.builder.survey import Survey
 from prebake.media.text import storable
 from prebake.sources.base import Item
-from prebake.store.catalog import key_array
+from prebake.store.format.index import key_array
 from prebake.store.tensor import Array
 
 

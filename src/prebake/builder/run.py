@@ -19,11 +19,11 @@ from prebake.builder.recipe import Recipe
 from prebake.builder.sink import Sink
 from prebake.builder.transfers import on_device
 from prebake.encoders.base import Encode
-from prebake.encoders.supplied import SUPPLIED
+from prebake.encoders.simple import SUPPLIED
 from prebake.sources.base import Held
-from prebake.store.storage import Storage
+from prebake.store.format.writer import ShardWriter
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
-from prebake.store.writer import ShardWriter
 
 _DECODED_BYTES = 128 << 20  # ahead of the models
 

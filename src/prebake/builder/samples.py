@@ -9,9 +9,9 @@ from prebake.builder.jobs import ordered_jobs
 from prebake.builder.plan import Plan, Task
 from prebake.builder.spot_check import Case
 from prebake.errors import CorruptCacheError
-from prebake.store.copying import read_entry
-from prebake.store.documents import digest_of
-from prebake.store.storage import Storage
+from prebake.store.format.documents import digest_of
+from prebake.store.format.writer import read_entry
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 EMPTY_CAPTION = "the empty caption"

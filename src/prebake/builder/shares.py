@@ -10,7 +10,7 @@ import torch
 from prebake.builder.jobs import WINDOW
 from prebake.builder.plan import Plan, Task
 from prebake.errors import InputError, rank_within, whole_number
-from prebake.store.catalog import positions
+from prebake.store.format.index import positions
 from prebake.store.tensor import Array
 
 _TURNS = 8  # runs of rows for each builder, so that new rows in one place are shared out too

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
 
-from prebake.store.writer import ShardWriter
+from prebake.store.format.writer import ShardWriter
 
 
 class Sink:

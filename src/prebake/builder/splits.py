@@ -7,9 +7,9 @@ import xxhash
 
 from prebake.builder.plan import Plan
 from prebake.errors import InputError, counted
-from prebake.store.catalog import key_array, positions
-from prebake.store.schema import SPLITS
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.index import key_array, positions
+from prebake.store.format.schema import SPLITS
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 
 TRAIN, VAL = SPLITS.index("train"), SPLITS.index("val")

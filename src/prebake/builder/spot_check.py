@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from prebake.builder.difference import Entry, differences, is_code
 from prebake.builder.results import batch_shape, encode_batch
 from prebake.builder.transfers import Uploader, on_device
-from prebake.encoders.base import Encode, Prepared
+from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.errors import EncoderError, PrebakeError, gist, listed
 
 # benchmarks/spot_check.py measures the margins that these leave.
@@ -54,7 +54,7 @@ class Comparison(NamedTuple):
         return f"{self.id} comes out {self.difference:.2%} off, where rounding explains up to {self.tolerance:.2%}"
 
 
-def spot_check(encoder: Prepared, encode: Encode, cases: Sequence[Case], batch_size: int = 1) -> Comparison:
+def spot_check(encoder: PreparedEncoder, encode: Encode, cases: Sequence[Case], batch_size: int = 1) -> Comparison:
     run = partial(_encoded, encoder, encode, cases)
     with on_device(encoder.device), _random_state_kept():
         fresh = run(batch_size)
@@ -74,14 +74,14 @@ def spot_check(encoder: Prepared, encode: Encode, cases: Sequence[Case], batch_s
     return worst
 
 
-def fresh_cases(encoder: Prepared, encode: Encode, inputs: Sequence[Case]) -> list[Case]:
+def fresh_cases(encoder: PreparedEncoder, encode: Encode, inputs: Sequence[Case]) -> list[Case]:
     """These inputs with what `encoder` makes of them, for another to be checked against."""
     with on_device(encoder.device), _random_state_kept():
         entries = _encoded(encoder, encode, inputs, 1)
     return [case._replace(stored=entry) for case, entry in zip(inputs, entries, strict=True) if entry is not None]
 
 
-def _least_tolerances(encoder: Prepared, entry: Entry) -> dict[str, float]:
+def _least_tolerances(encoder: PreparedEncoder, entry: Entry) -> dict[str, float]:
     tolerances: dict[str, float] = defaultdict(lambda: _ALWAYS_ALIKE)
     tolerances |= {name: 0.0 for name, tensor in entry.items() if is_code(tensor)}
     tolerances |= {name: _ALIKE_FOR_A_STD for name, traits in encoder.traits.items() if traits.role == "latents_std"}
@@ -98,7 +98,7 @@ def _worst(cases: Sequence[Case], found: Sequence[Mapping[str, float]], toleranc
 
 
 def _controls(
-    encoder: Prepared, run: Callable[[int], list[Entry | None]], batch_size: int, other_size: int
+    encoder: PreparedEncoder, run: Callable[[int], list[Entry | None]], batch_size: int, other_size: int
 ) -> Iterator[tuple[float, list[Entry | None]]]:
     """What the same encoder might have given just as well, each with its margin."""
     # A GPU may multiply float32 as TF32. A function's precision is not in its key, and may have been bfloat16.
@@ -117,7 +117,7 @@ def _controls(
             yield margin, run(batch_size)
 
 
-def _encoded(encoder: Prepared, encode: Encode, cases: Sequence[Case], batch_size: int) -> list[Entry | None]:
+def _encoded(encoder: PreparedEncoder, encode: Encode, cases: Sequence[Case], batch_size: int) -> list[Entry | None]:
     """None for a result that is not finite."""
     alike = defaultdict(list)
     for number, case in enumerate(cases):

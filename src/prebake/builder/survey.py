@@ -11,7 +11,7 @@ import xxhash
 from prebake.builder.examine import examine
 from prebake.builder.frames import Frame, borrowed_turn, clip_item, clip_warnings, place
 from prebake.builder.recipe import check_size
-from prebake.encoders.base import Prepared, Read
+from prebake.encoders.base import InputSpec, PreparedEncoder
 from prebake.errors import InputError, listed, printable
 from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
@@ -49,7 +49,7 @@ class Survey:
         return Survey(items, digests, [], frames, list(range(len(frames))), self.background, turns)
 
 
-def take_survey(scan: Scan, encoders: Sequence[Prepared], framing: Framing | None) -> Survey:
+def take_survey(scan: Scan, encoders: Sequence[PreparedEncoder], framing: Framing | None) -> Survey:
     """Items that cannot be used move to `scan.rejected`."""
     items = scan.items
     reads = _reads(items, encoders)
@@ -81,9 +81,9 @@ def take_survey(scan: Scan, encoders: Sequence[Prepared], framing: Framing | Non
     return survey
 
 
-def _reads(items: list[Item], encoders: Sequence[Prepared]) -> dict[str, Read]:
+def _reads(items: list[Item], encoders: Sequence[PreparedEncoder]) -> dict[str, InputSpec]:
     """The inputs to examine. The first is the picture that all the others follow."""
-    reads = {"image": Read("image", "picture")} if any("image" in item.inputs for item in items) else {}
+    reads = {"image": InputSpec("image", "picture")} if any("image" in item.inputs for item in items) else {}
     wanted = [(encoder, read) for encoder in encoders for read in encoder.reads if read.form != "caption"]
     if not any(read.framed for _, read in wanted) and any(read.input == "image" for _, read in wanted):
         reads = {}  # a tensor that merely has this name
@@ -98,7 +98,7 @@ def _reads(items: list[Item], encoders: Sequence[Prepared]) -> dict[str, Read]:
     return reads
 
 
-def _find_faults(read: Read, records: list[bytes], first: bool, faults: dict[int, str]) -> None:
+def _find_faults(read: InputSpec, records: list[bytes], first: bool, faults: dict[int, str]) -> None:
     for row, record in enumerate(records):
         if len(record) > len(ABSENT) and (read.framed or record.startswith(ABSENT)):
             reason = record[REASON].decode()
@@ -155,7 +155,7 @@ def _check_one_size(survey: Survey) -> None:
             )
 
 
-def _warn(survey: Survey, encoders: Sequence[Prepared], scan: Scan) -> None:
+def _warn(survey: Survey, encoders: Sequence[PreparedEncoder], scan: Scan) -> None:
     items, reads = survey.items, {read for encoder in encoders for read in encoder.reads}
     bare = [item.id for item in items if not item.captions]
     if len(bare) < len(items) or any(read.form == "caption" for read in reads):

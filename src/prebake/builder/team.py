@@ -17,10 +17,10 @@ from prebake.builder.recipe import Recipe
 from prebake.builder.run import terminate_gently
 from prebake.builder.shares import Seat, Shares
 from prebake.errors import IncompleteCacheError, gist, listed
-from prebake.store.beacons import NOTE, Beacon, Sighting, Watcher
-from prebake.store.catalog import key_bytes
-from prebake.store.documents import digest_of
-from prebake.store.storage import TEMPORARY, Storage
+from prebake.store.format.documents import digest_of
+from prebake.store.format.index import key_bytes
+from prebake.store.storage.base import TEMPORARY, Storage
+from prebake.store.storage.locks import NOTE, Beacon, Sighting, Watcher
 
 GRACE_SECONDS = 10.0  # for the others to appear, before their shares are taken over
 _log = logging.getLogger("prebake")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prebake.encoders.base import Read
+from prebake.encoders.base import InputSpec
 from prebake.store.tensor import RawTensor
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -38,7 +38,7 @@ class Uploader:
         self._device = device
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
-    def batch(self, read: Read, values: Sequence[Any]) -> torch.Tensor | list[str]:
+    def batch(self, read: InputSpec, values: Sequence[Any]) -> torch.Tensor | list[str]:
         if read.form == "caption":
             return list(values)
         if isinstance(first := values[0], RawTensor):

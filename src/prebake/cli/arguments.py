@@ -10,8 +10,8 @@ from prebake.builder.executors import EXECUTORS
 from prebake.builder.recipe import Recipe
 from prebake.builder.shares import find_seat
 from prebake.cli.settings import parse_frames, parse_size
-from prebake.encoders.optional import IfPresent
-from prebake.encoders.precision import check_precision
+from prebake.encoders.models.precision import check_precision
+from prebake.encoders.simple import IfPresent
 from prebake.errors import InputError, gist, one_of, whole_number
 from prebake.media import sizing
 from prebake.media.clips import Clips

@@ -6,14 +6,14 @@ from rich.filesize import decimal
 
 from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json, say_table
 from prebake.errors import counted, listed
-from prebake.inspection.names import bucket_name
+from prebake.maintenance.names import bucket_name
 
 _MOST_ROWS = 20
 
 
 def info(cache: CacheArgument, json: JsonFlag = False) -> None:
     """Show a cache's rows, columns, buckets and snapshots."""
-    from prebake.inspection.info import describe
+    from prebake.maintenance.info import describe
 
     with reporting():
         described = describe(cache)

@@ -12,9 +12,9 @@ from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json
 from prebake.errors import InputError, counted, listed
 
 if TYPE_CHECKING:
-    from prebake.inspection.collect import Collection
-    from prebake.inspection.reencode import Reencoded
-    from prebake.inspection.verify import Verdict
+    from prebake.maintenance.gc import Collection
+    from prebake.maintenance.reencode import Reencoded
+    from prebake.maintenance.verify import Verdict
 
 _MOST_LINES = 20
 
@@ -33,7 +33,7 @@ def verify(
     json: JsonFlag = False,
 ) -> None:
     """Check every entry, shard and snapshot. Exits with 1 unless the cache is whole."""
-    from prebake.inspection.repair import verify
+    from prebake.maintenance.repair import verify
 
     with wrong_call():
         if encode is None and (source or model or device):
@@ -42,7 +42,7 @@ def verify(
         verdict = verify(cache, repair)
         results: list[Reencoded] | None = None
         if encode and verdict.ok:
-            from prebake.inspection.reencode import reencode
+            from prebake.maintenance.reencode import reencode
 
             results = reencode(cache, encode, source, model or (), device or "auto")
     ok = verdict.ok and (results is None or _outcome(results) == "agrees")
@@ -106,7 +106,7 @@ def gc(
     json: JsonFlag = False,
 ) -> None:
     """Compact small or mostly dead shards, and free what is no longer needed."""
-    from prebake.inspection.collect import collect
+    from prebake.maintenance.gc import collect
 
     with reporting():
         done = collect(cache, keep, unfinished, dry_run)
@@ -141,7 +141,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page that shows what the model will see."""
     with reporting():
-        from prebake.inspection.report.page import write_report
+        from prebake.maintenance.report.page import write_report
 
         size = write_report(cache, output, rows, source, vae, snapshot)
     say(f"{output}: {decimal(size)}")

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from prebake.errors import InputError, StorageError, gist, whole_number
 from prebake.sources.walk import local_folder
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage.base import PathLike, local_path
 
 Sample = dict[str, torch.Tensor]
 _NAME = re.compile(r"(\d+)\.safetensors(\.lz4|\.zstd?)?")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from prebake.sources.names import natural_key
+from prebake.sources.folder.names import natural_key
 
 _KINDS = ("condition", "latent")
 _NESTED = "finetrainers-precomputed-data"

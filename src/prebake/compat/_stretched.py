@@ -17,11 +17,11 @@ from prebake.media.masks import mask_cells, mask_shares
 from prebake.media.records import make_record
 from prebake.media.sizing import Placement
 from prebake.sources.base import File, Item, Scan, Source, derived_stamp
-from prebake.sources.caption_files import one_line_each, read_text
+from prebake.sources.captions.files import one_line_each, read_text
 from prebake.sources.fields import caption_tuple
-from prebake.sources.places import place_at
+from prebake.sources.paths import place_at
 from prebake.sources.walk import Tree, existing_folder, match_key
-from prebake.store.storage import PathLike
+from prebake.store.storage.base import PathLike
 from prebake.store.tensor import RawTensor
 
 

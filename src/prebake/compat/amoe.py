@@ -18,7 +18,7 @@ from prebake.encoders.vaes import rule_of
 from prebake.errors import InputError, listed, whole_number
 from prebake.loading.cache import open
 from prebake.loading.loader import Loader
-from prebake.store.storage import PathLike
+from prebake.store.storage.base import PathLike
 from prebake.transforms import SamplePosterior
 
 __all__ = ["build_cache"]

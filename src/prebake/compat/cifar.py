@@ -12,7 +12,7 @@ from prebake.errors import InputError, one_of, whole_number
 from prebake.loading.cache import Cache, open
 from prebake.loading.loader import Loader
 from prebake.sources.cifar import Cifar
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage.base import PathLike, local_path
 from prebake.transforms import Dequantize, RandomFlip, ToRange
 from prebake.transforms.base import BatchFunction
 

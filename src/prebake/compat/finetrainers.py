@@ -11,10 +11,10 @@ from prebake.compat._pairs import find_pairs
 from prebake.compat._torch_files import load_weights
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, listed
 from prebake.media.limits import Unusable
-from prebake.store.locate import storage_at
-from prebake.store.recognition import is_cache
-from prebake.store.snapshot import open_snapshot
-from prebake.store.storage import PathLike, Storage
+from prebake.store.format.recognition import is_cache
+from prebake.store.format.snapshot import open_snapshot
+from prebake.store.storage.base import PathLike, Storage
+from prebake.store.storage.locate import storage_at
 
 __all__ = ["determine_batch_size", "should_perform_precomputation"]
 

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from prebake.compat._chunks import Sample, chunk_paths, chunk_samples, read_chunk, write_chunks
 from prebake.errors import InputError, NotFoundError
 from prebake.scenes.dataset import Scenes
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage.base import PathLike, local_path
 
 __all__ = ["BevyZeroverseDataset", "ChunkedDataset", "chunk_and_save"]
 

@@ -11,18 +11,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from prebake.encoders.model import Model
+from prebake.encoders.models.loading import Model
 from prebake.errors import InputError
 from prebake.media.images import PREPROCESSING
 from prebake.media.sizing import Size
-from prebake.store.documents import digest_of
+from prebake.store.format.documents import digest_of
+from prebake.store.format.schema import RESERVED, Normalisation, Varies
+from prebake.store.format.shard import MAIN, NAME
 from prebake.store.memo import Memo
-from prebake.store.schema import RESERVED, Normalisation
-from prebake.store.shard import MAIN, NAME
-from prebake.store.slots import Varies
 
 
-class Read(NamedTuple):
+class InputSpec(NamedTuple):
     """An input, and the form of its batch.
 
     picture: uint8 (B, 3, H, W), or (B, 3, F, H, W) in a build of clips. mask: float32 (B, H / stride, W / stride).
@@ -48,7 +47,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Traits:
+class ColumnSpec:
     """What a snapshot says of a field, beyond its dtype and shape."""
 
     role: str
@@ -61,7 +60,7 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Setup:
+class Environment:
     device: torch.device
     memo: Memo = field(default_factory=Memo)
     precisions: Mapping[str, str] = field(default_factory=dict)  # what the cache was built with
@@ -84,15 +83,15 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
+class PreparedEncoder:
     """An encoder with everything settled. Its model is not loaded until `open`."""
 
     name: str
     kind: str
     settings: Mapping[str, Any]  # all that decides its values, apart from its inputs
-    reads: tuple[Read, ...]
+    reads: tuple[InputSpec, ...]
     open: Callable[[], AbstractContextManager[Encode]]
-    traits: Mapping[str, Traits]  # by field; one that is not listed takes the main field's
+    traits: Mapping[str, ColumnSpec]  # by field; one that is not listed takes the main field's
     entry_bytes: Callable[[Size, int, str], int] | None = None  # an estimate, from a size, frames and a caption
     storage: torch.dtype | None = None  # what floating-point results are cast to
     batch: int = 64
@@ -109,7 +108,7 @@ class Prepared:
     warnings: tuple[str, ...] = ()
     behaviour: int = 0  # numbers models that differ in nothing that can be hashed, and yet give other values
 
-    def behaving(self, behaviour: int) -> "Prepared":
+    def behaving(self, behaviour: int) -> "PreparedEncoder":
         return replace(self, behaviour=behaviour)
 
     @property
@@ -156,7 +155,7 @@ class Encoder(ABC):
         check_name(self.name)
 
     @abstractmethod
-    def _prepare(self, setup: Setup) -> Prepared: ...
+    def _prepare(self, setup: Environment) -> PreparedEncoder: ...
 
 
 def check_name(name: str) -> None:

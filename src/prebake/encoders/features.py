@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from prebake.encoders.base import Encode, Encoder, Output, Prepared, Read, Setup, Traits
-from prebake.encoders.borrow import borrowed, framewise
-from prebake.encoders.hub import Location, read_json
-from prebake.encoders.identity import config_digest, weights_digest
-from prebake.encoders.model import Model, load_pretrained, model_bytes, quiet
-from prebake.encoders.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
+from prebake.encoders.models.borrow import borrowed, framewise
+from prebake.encoders.models.finding import Location, read_json
+from prebake.encoders.models.identity import config_digest, weights_digest
+from prebake.encoders.models.loading import Model, load_pretrained, model_bytes, quiet
+from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
 from prebake.errors import InputError, NotFoundError
 from prebake.media.sizing import Size, parse_size
-from prebake.store.shard import MAIN
+from prebake.store.format.shard import MAIN
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Each type's usual pixel mean and std, for a model that comes without its preprocessor's file.
@@ -58,7 +58,7 @@ class Features(Encoder):
         if any(values is not None and len(values) != 3 for values in (self.mean, self.std)):
             raise InputError("mean and std must each have three values.")
 
-    def _prepare(self, setup: Setup) -> Prepared:
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
         model = Model(self.model, _load)
         facts = model.facts(setup.memo, "features 2", _inspect)
         patch, fixed = facts["patch"], self._fixed_size(facts)
@@ -101,13 +101,13 @@ class Features(Encoder):
 
         own = processor.get("crop_size") or facts["size"]
         settings = {"precision": compute.precision, "size": fixed, "layer": self.layer, "mean": mean, "std": std}
-        return Prepared(
+        return PreparedEncoder(
             self.name,
             "features",
             facts["identity"] | settings,
-            (Read(self.input, "picture"),),
+            (InputSpec(self.input, "picture"),),
             open,
-            {MAIN: Traits("features"), "pooled": Traits("features_pooled")},
+            {MAIN: ColumnSpec("features"), "pooled": ColumnSpec("features_pooled")},
             entry_bytes=lambda size, frames, _: frames * (tokens(size) + 1) * facts["width"] * storage.itemsize,
             storage=storage,
             batch=8 if setup.device.type == "cpu" else 128,

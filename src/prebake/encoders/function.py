@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from prebake.encoders.base import Encoder, Output, Prepared, Read, Setup, Traits
-from prebake.encoders.precision import storage_dtype
+from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, Output, PreparedEncoder
+from prebake.encoders.models.precision import storage_dtype
 from prebake.errors import EncoderError, InputError
-from prebake.store.documents import digest_of
-from prebake.store.shard import MAIN, NAME
+from prebake.store.format.documents import digest_of
+from prebake.store.format.shard import MAIN, NAME
 
 _READS = {
-    "image": Read("image", "picture"),
-    "control": Read("control", "picture"),
-    "mask": Read("mask", "mask"),
-    "caption": Read("caption", "caption"),
+    "image": InputSpec("image", "picture"),
+    "control": InputSpec("control", "picture"),
+    "mask": InputSpec("mask", "mask"),
+    "caption": InputSpec("caption", "caption"),
 }
 
 
@@ -48,16 +48,16 @@ class Function(Encoder):
         if not self.inputs:
             raise InputError(f"{self.name}: inputs must name at least one input, such as ('image',).")
 
-    def _prepare(self, setup: Setup) -> Prepared:
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
         inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
         text = set(inputs) == {"caption"}
-        return Prepared(
+        return PreparedEncoder(
             self.name,
             "function",
             {"function": self.name, "version": str(self.version), "inputs": inputs},
-            tuple(_READS.get(name, Read(name, "tensor")) for name in inputs),
+            tuple(_READS.get(name, InputSpec(name, "tensor")) for name in inputs),
             lambda: nullcontext(self._encode),
-            {MAIN: Traits("text", unconditional="empty") if text else Traits("tensor")},
+            {MAIN: ColumnSpec("text", unconditional="empty") if text else ColumnSpec("tensor")},
             storage=storage_dtype(self.dtype),
             batch=32,
             batch_pixels=1 << 22,

@@ -8,16 +8,25 @@ from typing import Any, TypeAlias
 import torch
 from torch.nn import functional
 
-from prebake.encoders.base import Encode, Encoder, FrameRule, Output, Prepared, Read, Setup, Traits
-from prebake.encoders.borrow import borrowed, framewise
-from prebake.encoders.hub import Location
-from prebake.encoders.model import Model, as_location
-from prebake.encoders.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.base import (
+    ColumnSpec,
+    Encode,
+    Encoder,
+    Environment,
+    FrameRule,
+    InputSpec,
+    Output,
+    PreparedEncoder,
+)
+from prebake.encoders.models.borrow import borrowed, framewise
+from prebake.encoders.models.finding import Location
+from prebake.encoders.models.loading import Model, as_location
+from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
 from prebake.encoders.vaes import Rule, inspect_vae, load_vae
 from prebake.errors import EncoderError, one_of
-from prebake.store.documents import digest_of
-from prebake.store.schema import Normalisation
-from prebake.store.shard import MAIN
+from prebake.store.format.documents import digest_of
+from prebake.store.format.schema import Normalisation
+from prebake.store.format.shard import MAIN
 
 Fields: TypeAlias = dict[str, torch.Tensor]
 
@@ -54,10 +63,10 @@ class Latents(Encoder):
             return encode(pixels)
         return framewise(encode, pixels, axis=2)
 
-    def _adapt(self, prepared: Prepared, rule: Rule) -> Prepared:
+    def _adapt(self, prepared: PreparedEncoder, rule: Rule) -> PreparedEncoder:
         return prepared
 
-    def _prepare(self, setup: Setup) -> Prepared:
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
         model = Model(vae_of(self.vae), load_vae)
         facts = model.facts(setup.memo, "latents 2", inspect_vae)
         rule = self._rule(facts)
@@ -85,14 +94,14 @@ class Latents(Encoder):
         warnings = compute.warnings
         if precision == "fp16" and facts["upcast"]:
             warnings += ("this VAE asks not to be run in fp16, where it may overflow",)
-        traits = {MAIN: Traits("latents", normalisation)}
+        traits = {MAIN: ColumnSpec("latents", normalisation)}
         if posterior == "moments":
-            traits["std"] = Traits("latents_std")
-        prepared = Prepared(
+            traits["std"] = ColumnSpec("latents_std")
+        prepared = PreparedEncoder(
             self.name,
             "latents",
             facts["identity"] | settings | {"tiling": {"tiled": tiled, **cutting}},
-            (Read(self.input, "picture"),),
+            (InputSpec(self.input, "picture"),),
             open,
             traits,
             entry_bytes=lambda size, frames, _: (

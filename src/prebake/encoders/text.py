@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from prebake.encoders.base import Encode, Encoder, Output, Prepared, Read, Setup, Traits
-from prebake.encoders.borrow import borrowed
-from prebake.encoders.hub import read_json
-from prebake.encoders.identity import config_digest, weights_digest
-from prebake.encoders.model import Model, load_pretrained, model_bytes, quiet
-from prebake.encoders.precision import check_precision, settle_compute, storage_dtype
-from prebake.encoders.tokenizer import UNLIMITED, inspect_tokenizer, tokenizer_model
+from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
+from prebake.encoders.models.borrow import borrowed
+from prebake.encoders.models.finding import read_json
+from prebake.encoders.models.identity import config_digest, weights_digest
+from prebake.encoders.models.loading import Model, load_pretrained, model_bytes, quiet
+from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.models.tokenizer import UNLIMITED, inspect_tokenizer, tokenizer_model
 from prebake.errors import InputError, whole_number
-from prebake.store.shard import MAIN
+from prebake.store.format.shard import MAIN
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Text(Encoder):
         if self.clip_skip is not None:
             whole_number("clip_skip", self.clip_skip, 0)
 
-    def _prepare(self, setup: Setup) -> Prepared:
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
         model = Model(self.model, _load)
         facts = model.facts(setup.memo, "text 3", _inspect)
         tokenizer = tokenizer_model(self._tokenizer(model))
@@ -91,17 +91,17 @@ class Text(Encoder):
                 yield encode
 
         token_bytes = facts["width"] * storage.itemsize
-        return Prepared(
+        return PreparedEncoder(
             self.name,
             "text",
             {**facts["identity"], "tokenizer": tokens["digest"], "precision": precision, "max_length": length}
             | ({"clip_skip": skip} if skip else {})
             | ({"masked": masked} if masked != facts["masked"] else {}),
-            (Read("caption", "caption"),),
+            (InputSpec("caption", "caption"),),
             open,
             {
-                MAIN: Traits("text", unconditional="empty", trimmed=trimmed),
-                "pooled": Traits("text_pooled", unconditional="empty"),
+                MAIN: ColumnSpec("text", unconditional="empty", trimmed=trimmed),
+                "pooled": ColumnSpec("text_pooled", unconditional="empty"),
             },
             entry_bytes=lambda _, __, text: (min(length, len(text) // 4 + 2) if trimmed else length) * token_bytes,
             storage=storage,

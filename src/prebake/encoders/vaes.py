@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prebake.encoders.hub import read_json
-from prebake.encoders.identity import config_digest, weights_digest
-from prebake.encoders.model import load_pretrained, model_bytes, quiet
+from prebake.encoders.models.finding import read_json
+from prebake.encoders.models.identity import config_digest, weights_digest
+from prebake.encoders.models.loading import load_pretrained, model_bytes, quiet
 from prebake.errors import InputError, listed
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from prebake.encoders.base import Encode, Output, Prepared, Read
+from prebake.encoders.base import Encode, InputSpec, Output, PreparedEncoder
 from prebake.errors import InputError
 from prebake.store.tensor import Shape
 
 
-def per_view(encoder: Prepared, colour: Shape) -> Prepared:
+def per_view(encoder: PreparedEncoder, colour: Shape) -> PreparedEncoder:
     """`encoder` on each view of `color`, whose shape is (V, 3, H, W). Its results get the view axis first."""
     views, size = colour[0], (colour[3], colour[2])
-    if unknown := [read.input for read in encoder.reads if read.framed and read != Read("image", "picture")]:
+    if unknown := [read.input for read in encoder.reads if read.framed and read != InputSpec("image", "picture")]:
         raise InputError(f"{encoder.name} reads {unknown[0]!r}, but the only picture in a scene is its image.")
     if encoder.frames:
         raise InputError(f"{encoder.name} is a video model, and a scene's views are not a clip. Use a picture model.")
@@ -36,7 +36,7 @@ def per_view(encoder: Prepared, colour: Shape) -> Prepared:
     return replace(
         encoder,
         settings={**encoder.settings, "views": True},
-        reads=tuple(Read("color", "tensor") if read.framed else read for read in encoder.reads),
+        reads=tuple(InputSpec("color", "tensor") if read.framed else read for read in encoder.reads),
         open=open,
         traits={name: replace(each, views=True) for name, each in encoder.traits.items()},
         entry_bytes=estimate and (lambda *_: views * estimate(size, 1, "")),

@@ -8,8 +8,8 @@ import numpy as np
 
 from prebake.loading.combine import row_offsets
 from prebake.loading.order import permutation
-from prebake.store.schema import Content
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.schema import Content
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import DTYPES, Array
 
 LARGEST_BLOCK = 4 << 30

@@ -12,11 +12,11 @@ import xxhash
 
 from prebake.errors import InputError, counted, one_of
 from prebake.loading.dataset import Readable
-from prebake.store.locate import storage_at
-from prebake.store.mirror import LOCAL_BYTES
-from prebake.store.schema import SPLITS
-from prebake.store.snapshot import Snapshot, open_snapshot
-from prebake.store.storage import PathLike
+from prebake.store.format.schema import SPLITS
+from prebake.store.format.snapshot import Snapshot, open_snapshot
+from prebake.store.storage.base import PathLike
+from prebake.store.storage.disk_cache import LOCAL_BYTES
+from prebake.store.storage.locate import storage_at
 from prebake.store.tensor import Array
 
 

@@ -7,8 +7,8 @@ import torch
 
 from prebake.loading.gather import Draws, Reading, gatherers
 from prebake.loading.metadata import MixedMetadata, metadata_names
-from prebake.store.access import Fetch
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.read.entries import Fetch
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
 

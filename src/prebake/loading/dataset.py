@@ -14,8 +14,8 @@ from prebake.errors import InputError, listed
 from prebake.loading.combine import Combiner
 from prebake.loading.gather import Draws, Reading, default_names
 from prebake.loading.order import group
-from prebake.store.schema import Content
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.schema import Content
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from prebake.errors import InputError, listed
-from prebake.store.schema import Column, Content
+from prebake.store.format.schema import Column, Content
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
 

@@ -12,11 +12,10 @@ from prebake.errors import InputError, listed
 from prebake.loading.dropout import is_zeroed
 from prebake.loading.metadata import is_numeric, metadata_names, number_tensor
 from prebake.loading.tensors import ColumnReader, PreloadedColumn, StoredColumn
-from prebake.store.access import Fetch, Method, choose_methods
-from prebake.store.entries import Entries
-from prebake.store.index import Index
-from prebake.store.schema import Column, Content, EncoderRecord
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.index import Index
+from prebake.store.format.schema import Column, Content, EncoderRecord
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.read.entries import Entries, Fetch, Method, choose_methods
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
 

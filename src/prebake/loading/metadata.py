@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from prebake.store.schema import Content
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.schema import Content
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 
 

@@ -16,8 +16,8 @@ from prebake.loading.combine import row_offsets
 from prebake.loading.dataset import Readable
 from prebake.loading.metadata import joined_column, metadata_names
 from prebake.loading.order import permutation
-from prebake.store.schema import Content
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.schema import Content
+from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 
 _log = logging.getLogger("prebake")

@@ -7,9 +7,9 @@ import torch
 
 from prebake.errors import InputError, rank_within, whole_number
 from prebake.loading.blocks import LARGEST_BLOCK
-from prebake.store.remote import RemoteStorage
-from prebake.store.schema import Column, Content
-from prebake.store.snapshot import Snapshot
+from prebake.store.format.schema import Column, Content
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.storage.remote import RemoteStorage
 from prebake.transforms.base import NO_POSTERIOR, BatchFunction, Roles, Transform
 
 

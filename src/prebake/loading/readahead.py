@@ -11,7 +11,7 @@ import numpy as np
 
 from prebake.loading.combine import Combiner
 from prebake.loading.order import Epoch
-from prebake.store.objects import REQUESTS
+from prebake.store.storage.objects import REQUESTS
 
 
 class ReadAhead:

@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from prebake.store.entries import Entries
-from prebake.store.index import distinct_rows
-from prebake.store.schema import Column
+from prebake.store.format.index import distinct_rows
+from prebake.store.format.schema import Column
+from prebake.store.read.entries import Entries
 from prebake.store.tensor import Array, Shape
 
 _CHUNK_BYTES = 64 << 20

@@ -23,8 +23,8 @@ from prebake.scenes.render import RENDERER, render_sample, sample_layout
 from prebake.scenes.textures import Picture
 from prebake.sources.base import Item, Promised, Scan, Source, failure
 from prebake.sources.walk import Tree, local_folder
-from prebake.store.documents import digest_of
-from prebake.store.storage import PathLike
+from prebake.store.format.documents import digest_of
+from prebake.store.storage.base import PathLike
 from prebake.store.tensor import RawTensor
 
 _log = logging.getLogger("prebake")

@@ -13,9 +13,9 @@ from prebake.media import limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.video import Video
-from prebake.sources.places import Place, open_file, read_range
+from prebake.sources.paths import Place, open_file, read_range
 from prebake.store.memo import Memo
-from prebake.store.objects import is_remote
+from prebake.store.storage.objects import is_remote
 
 
 class Input(Protocol):

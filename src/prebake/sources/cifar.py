@@ -13,7 +13,7 @@ from prebake.media import limits
 from prebake.sources.base import Held, Item, Scan, Source
 from prebake.sources.download import download
 from prebake.sources.pickles import load_dict
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage.base import PathLike, local_path
 from prebake.store.tensor import Array, RawTensor
 
 _PICTURE = 3 * 32 * 32

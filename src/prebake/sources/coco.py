@@ -12,12 +12,12 @@ from prebake.media.limits import Unusable
 from prebake.media.segments import draw_segments
 from prebake.sources import arrangement
 from prebake.sources.base import Scan, Source
-from prebake.sources.caption_files import Entry, coco_captions, is_coco, read_text
-from prebake.sources.json_text import parse_json
-from prebake.sources.listing import Listing
-from prebake.sources.places import Place, place_at
+from prebake.sources.captions.files import Entry, coco_captions, is_coco, read_text
+from prebake.sources.captions.json_text import parse_json
+from prebake.sources.folder.listing import Listing
+from prebake.sources.paths import Place, place_at
 from prebake.sources.walk import existing_folder
-from prebake.store.storage import PathLike
+from prebake.store.storage.base import PathLike
 from prebake.store.tensor import RawTensor
 
 Files: TypeAlias = PathLike | Sequence[PathLike] | None

@@ -20,7 +20,7 @@ from prebake.media.records import ABSENT, DIGEST, content_digest, make_record
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, Scan, Source
 from prebake.sources.samples import Sample, sort_sample
-from prebake.store.schema import role_by_name
+from prebake.store.format.schema import role_by_name
 from prebake.store.tensor import RawTensor
 
 _RECENT_BYTES = 64 << 20

@@ -12,13 +12,13 @@ from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
 from prebake.sources.cifar import Cifar, is_cifar
 from prebake.sources.coco import Coco
-from prebake.sources.dataset_toml import DatasetToml
 from prebake.sources.fields import MEDIA
-from prebake.sources.folder import Folder
+from prebake.sources.folder.source import Folder
 from prebake.sources.parquet import Parquet
-from prebake.sources.places import Place, place_at, read_range
+from prebake.sources.paths import Place, place_at, read_range
+from prebake.sources.trainers.dataset_toml import DatasetToml
 from prebake.sources.walk import Tree
-from prebake.store.storage import PathLike
+from prebake.store.storage.base import PathLike
 
 LAYOUTS: dict[str, Any] = {
     "folder": Folder,

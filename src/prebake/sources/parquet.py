@@ -15,11 +15,11 @@ from prebake.errors import InputError, PrebakeError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Input, Item, Scan, Source, UniqueIds, derived_stamp
-from prebake.sources.names import OUTSIDE, inside, tidy
+from prebake.sources.folder.names import OUTSIDE, inside, tidy
+from prebake.sources.paths import Place, full_name, open_file, place_at, stamp_of, state_of
 from prebake.sources.patterns import Paths, find_files, label_of
-from prebake.sources.places import Place, full_name, open_file, place_at, stamp_of, state_of
 from prebake.sources.walk import file_at
-from prebake.store.objects import is_remote
+from prebake.store.storage.objects import is_remote
 
 _lock = threading.Lock()
 

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from prebake.errors import InputError, NotFoundError
 from prebake.sources.base import Scan
-from prebake.sources.places import Place, Remote, place_at
+from prebake.sources.paths import Place, Remote, place_at
 from prebake.sources.walk import Tree, shared_folder
-from prebake.store.storage import PathLike
+from prebake.store.storage.base import PathLike
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", re.ASCII)

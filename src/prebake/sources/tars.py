@@ -4,10 +4,13 @@ import gzip
 import json
 import os
 import tarfile
+import threading
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from typing import IO, Any, NamedTuple
 
 from prebake.errors import InputError, gist
@@ -15,8 +18,40 @@ from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import storable
 from prebake.sources.base import Scan, derived_stamp, failure
-from prebake.sources.gzipped import GzipRanges
-from prebake.sources.places import Place, open_file, read_range, stamp_of, state_of
+from prebake.sources.paths import Place, open_file, read_range, stamp_of, state_of
+
+_SPACING = 1 << 20
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+class GzipRanges:
+    """Keeps the inflater's state every megabyte, so that a read starts near its offset."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._marks: list[tuple[int, int, Any]] = [(0, 0, zlib.decompressobj(_GZIP))]  # unpacked, packed, state
+
+    def read(self, start: int, size: int) -> bytes:
+        """Short if the file is. Raises OSError or zlib.error."""
+        with self._lock:
+            at, packed, inflater = self._marks[bisect_right(self._marks, start, key=itemgetter(0)) - 1]
+            inflater = inflater.copy()
+        pieces = []
+        with open_file(self._path) as file:
+            file.seek(packed)
+            # Small bites, since one can swell a thousandfold.
+            while at < start + size and (data := file.read(1 << 14)):
+                while data and at < start + size:
+                    if inflater.eof:  # gzip files may be joined end to end
+                        inflater = zlib.decompressobj(_GZIP)
+                    plain = inflater.decompress(data)
+                    pieces.append(plain[max(start - at, 0) : start + size - at])
+                    at, data = at + len(plain), inflater.unused_data
+                with self._lock:
+                    if not data and at >= self._marks[-1][0] + _SPACING:
+                        self._marks.append((at, file.tell(), inflater.copy()))
+        return b"".join(pieces)
+
 
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError, RecursionError)
 

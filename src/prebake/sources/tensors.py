@@ -9,7 +9,7 @@ from prebake.errors import InputError
 from prebake.media.limits import Unusable
 from prebake.sources.base import Held, Item, Scan, Source
 from prebake.sources.fields import caption_tuple
-from prebake.store.schema import role_by_name
+from prebake.store.format.schema import role_by_name
 from prebake.store.tensor import DTYPES, RawTensor
 
 

@@ -12,10 +12,10 @@ from prebake.errors import InputError, NotFoundError
 from prebake.media import video
 from prebake.media.text import storable
 from prebake.sources.base import File, Input, Scan, VideoFile
-from prebake.sources.places import Place, Remote, object_stamp, place_at, stamp_of
+from prebake.sources.paths import Place, Remote, object_stamp, place_at, stamp_of
 from prebake.store.memo import file_stamp
-from prebake.store.objects import REQUESTS
-from prebake.store.storage import BUILD_RECORD, MANIFEST, PathLike, local_path
+from prebake.store.storage.base import BUILD_RECORD, MANIFEST, PathLike, local_path
+from prebake.store.storage.objects import REQUESTS
 
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
 _MARKS = {MANIFEST, BUILD_RECORD}  # of a cache

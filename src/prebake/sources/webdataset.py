@@ -11,9 +11,9 @@ from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, Scan, Source, UniqueIds
-from prebake.sources.json_text import parse_json
+from prebake.sources.captions.json_text import parse_json
+from prebake.sources.captions.sidecars import LINES
 from prebake.sources.patterns import Paths, find_files, label_of
-from prebake.sources.sidecars import LINES
 from prebake.sources.tars import Member, Packed, Tar, read_tar
 
 ENDINGS = (".tar", ".tgz", ".tar.gz")

@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from prebake.errors import CorruptCacheError, InputError, listed
-from prebake.store.documents import write_document
-from prebake.store.recognition import foreign_files, is_cache
-from prebake.store.records import cache_format, read_build_record, require_understood
-from prebake.store.storage import BUILD_RECORD, Storage
+from prebake.store.format.documents import write_document
+from prebake.store.format.recognition import foreign_files, is_cache
+from prebake.store.format.snapshot import cache_format, read_build_record, require_understood
+from prebake.store.storage.base import BUILD_RECORD, Storage
 
 
 def check_destination(storage: Storage) -> None:

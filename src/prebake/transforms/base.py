@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from prebake.errors import InputError, listed
-from prebake.store.schema import RESERVED, role_by_name
+from prebake.store.format.schema import RESERVED, role_by_name
 from prebake.transforms.random import Random
 
 Batch: TypeAlias = dict[str, Any]

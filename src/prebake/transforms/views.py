@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from prebake.errors import InputError, listed, whole_number
-from prebake.store.schema import RESERVED
+from prebake.store.format.schema import RESERVED
 from prebake.transforms.base import Batch, BatchFunction, Names, Roles, Transform, as_list
 from prebake.transforms.random import Random
 

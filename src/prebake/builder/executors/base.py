@@ -8,9 +8,9 @@ import torch
 from prebake.builder.blueprint import Blueprint
 from prebake.builder.plan import Plan, Task
 from prebake.builder.spot_check import Case, Comparison
-from prebake.encoders.base import Prepared
-from prebake.encoders.precision import has_native_bf16
-from prebake.store.storage import Storage
+from prebake.encoders.base import PreparedEncoder
+from prebake.encoders.models.precision import has_native_bf16
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 
@@ -30,7 +30,7 @@ class Executor(ABC):
         """Store or reject these slots, and tell their tasks. It may stop once over `allowed` rows are rejected."""
 
     @abstractmethod
-    def check(self, plan: Plan, encoder: Prepared, cases: Sequence[Case], batch_size: int) -> Comparison:
+    def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
         """A spot check, where the encoder would run. Its model stays loaded for the pass that may follow."""
 
     def close(self) -> None:  # noqa: B027

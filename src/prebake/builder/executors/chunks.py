@@ -12,8 +12,8 @@ from prebake.builder.plan import Plan, Task
 from prebake.builder.spot_check import Case, Comparison
 from prebake.builder.survey import Survey
 from prebake.errors import InputError, gist
-from prebake.store.catalog import key_bytes
-from prebake.store.storage import Storage
+from prebake.store.format.index import key_bytes
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 _LARGEST = 128 << 20  # bytes, for rows that carry their content

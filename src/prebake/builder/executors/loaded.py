@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from prebake.builder.transfers import is_out_of_memory, on_device, release_memory
-from prebake.encoders.base import Encode, Prepared
+from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.errors import EncoderError
 
 
@@ -12,7 +12,7 @@ class Loaded:
         self._stack, self._pass = ExitStack(), -1
         self._encodes: dict[str, Encode] = {}
 
-    def encode(self, encoder: Prepared, pass_number: int) -> Encode:
+    def encode(self, encoder: PreparedEncoder, pass_number: int) -> Encode:
         """Those of another pass are closed first, so that two large models are never held together."""
         if pass_number != self._pass:
             self.close()

@@ -11,7 +11,7 @@ from prebake.builder.jobs import pass_number
 from prebake.builder.plan import Plan, Task
 from prebake.builder.run import pass_progress, run_pass
 from prebake.builder.spot_check import Case, Comparison, fresh_cases, spot_check
-from prebake.encoders.base import Encode, Prepared
+from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.store.tensor import Array
 
 
@@ -30,13 +30,13 @@ class InProcess(Executor):
             recipe = self._blueprint.recipe
             run_pass(plan, missing, encodes, self._storage, recipe, self.device, allowed, progress.advance)
 
-    def check(self, plan: Plan, encoder: Prepared, cases: Sequence[Case], batch_size: int) -> Comparison:
+    def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
         return spot_check(encoder, self._encode(plan, encoder), cases, batch_size)
 
-    def fresh_cases(self, plan: Plan, encoder: Prepared, inputs: Sequence[Case]) -> list[Case]:
+    def fresh_cases(self, plan: Plan, encoder: PreparedEncoder, inputs: Sequence[Case]) -> list[Case]:
         return fresh_cases(encoder, self._encode(plan, encoder), inputs)
 
-    def _encode(self, plan: Plan, encoder: Prepared) -> Encode:
+    def _encode(self, plan: Plan, encoder: PreparedEncoder) -> Encode:
         return self._loaded.encode(encoder, pass_number(plan, encoder.name))
 
     def close(self) -> None:

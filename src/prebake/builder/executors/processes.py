@@ -23,7 +23,7 @@ from prebake.builder.executors.worker import Worker, briefing
 from prebake.builder.executors.workers import Workers
 from prebake.builder.plan import Plan
 from prebake.builder.run import terminate_gently
-from prebake.encoders.precision import has_native_bf16
+from prebake.encoders.models.precision import has_native_bf16
 from prebake.errors import EncoderError, PrebakeError, gist
 
 _log = logging.getLogger("prebake")

@@ -16,7 +16,7 @@ from prebake.builder.executors.ray_session import has_cluster, session
 from prebake.builder.executors.worker import Worker, briefing
 from prebake.builder.executors.workers import Workers
 from prebake.builder.plan import Plan
-from prebake.encoders.precision import has_native_bf16
+from prebake.encoders.models.precision import has_native_bf16
 from prebake.errors import EncoderError, InputError, PrebakeError, counted, gist, import_extra
 
 _RETRIES = 3

@@ -18,9 +18,9 @@ from prebake.builder.run import run_pass
 from prebake.builder.spot_check import spot_check
 from prebake.errors import EncoderError, InputError
 from prebake.sources.base import Scan
-from prebake.store.catalog import Catalog, key_array, positions, read_catalogs
-from prebake.store.recognition import is_cache
-from prebake.store.storage import Storage
+from prebake.store.format.index import KeyIndex, key_array, positions, read_key_indexes
+from prebake.store.format.recognition import is_cache
+from prebake.store.storage.base import Storage
 
 
 def briefing(blueprint: Blueprint, storage: Storage, plan: Plan) -> bytes:
@@ -55,7 +55,7 @@ class Worker:
             if encoder.fingerprint != fingerprints[name]:
                 raise EncoderError(f"{name}: a worker finds another model than the plan has. Give all the same files.")
         self._older = older if restarted else None
-        self._catalogs: dict[str, Catalog] = {}
+        self._catalogs: dict[str, KeyIndex] = {}
         self._loaded = Loaded()
 
     def run(self, content: bytes, advance: Callable[[int], None]) -> Outcome:
@@ -80,8 +80,8 @@ class Worker:
         rejected = run_pass(plan, missing, encodes, *settings, advance) if missing else set()
         return Outcome({task.encoder.name: task.failed for task in missing}, rejected)
 
-    def _catalog(self, fingerprint: str) -> Catalog:
+    def _catalog(self, fingerprint: str) -> KeyIndex:
         """A successor skips what the dead worker had sealed."""
         if self._older is not None and fingerprint not in self._catalogs:
-            self._catalogs |= read_catalogs(self._storage, [fingerprint], dict.fromkeys(self._older))[0]
-        return self._catalogs.get(fingerprint, Catalog())
+            self._catalogs |= read_key_indexes(self._storage, [fingerprint], dict.fromkeys(self._older))[0]
+        return self._catalogs.get(fingerprint, KeyIndex())

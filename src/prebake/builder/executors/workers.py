@@ -13,7 +13,7 @@ from prebake.builder.plan import Plan, Task
 from prebake.builder.run import pass_progress
 from prebake.builder.samples import has_clips, inputs
 from prebake.builder.spot_check import Case, Comparison
-from prebake.encoders.base import Prepared
+from prebake.encoders.base import PreparedEncoder
 from prebake.errors import EncoderError, InputError
 from prebake.store.tensor import Array
 
@@ -29,7 +29,7 @@ class Workers(Executor):
             outcome = self._hand_out(work, allowed, progress.advance)
         outcome.apply(plan, missing, self._storage)
 
-    def check(self, plan: Plan, encoder: Prepared, cases: Sequence[Case], batch_size: int) -> Comparison:
+    def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
         self._start(plan)
         request = packed(Check(encoder.name, pass_number(plan, encoder.name), cases, batch_size))
         comparison = self._hand_out(iter([(request, 0)]), math.inf, lambda _: None).comparison

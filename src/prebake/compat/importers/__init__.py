@@ -9,7 +9,7 @@ from prebake.compat.importers._base import Imported, Original
 from prebake.compat.importers._finetrainers import PrecomputedPairs
 from prebake.compat.importers._zeroverse import Chunks
 from prebake.errors import InputError, NotFoundError
-from prebake.store.storage import PathLike, local_path
+from prebake.store.storage.base import PathLike, local_path
 
 __all__ = ["import_cache"]
 

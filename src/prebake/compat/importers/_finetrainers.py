@@ -10,7 +10,7 @@ from prebake.compat._torch_files import load_weights
 from prebake.compat.importers._base import Original
 from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
-from prebake.store.schema import RESERVED
+from prebake.store.format.schema import RESERVED
 
 _NAMES = {
     **dict.fromkeys(("prompt_embeds", "encoder_hidden_states"), "text"),

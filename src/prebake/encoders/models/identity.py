@@ -1,0 +1,85 @@
+"""Digests of loaded models and tokenizers: the same whether they came from a folder or as objects."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from prebake.encoders.models.quantised import is_wrapper
+from prebake.errors import InputError
+from prebake.store.format.documents import digest_of
+
+# These say how a model was saved or is called, and never change what it computes.
+_INCIDENTAL = {
+    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "return_dict"),
+    *("output_hidden_states", "output_attentions", "id2label", "label2id", "task_specific_params"),
+    *("is_encoder_decoder", "force_upcast"),
+}
+
+
+def weights_digest(model: torch.nn.Module, skip: tuple[str, ...] = ()) -> str:
+    """Parameters and buffers by position, since libraries rename them, and as fp32, however they are held."""
+    hasher = xxhash.xxh3_128()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name.startswith(skip):
+            continue
+        if tensor.is_meta:
+            raise InputError(
+                f"{type(model).__name__} has weights that are offloaded or not loaded ({name}). "
+                "Give its name or folder instead of the object."
+            )
+        _hash_tensor(hasher, tensor)
+    for module in model.modules():
+        if hasattr(module, "lora_A"):  # an adapter's strength and switch are not among its weights
+            state = [getattr(module, name, None) for name in ("scaling", "disable_adapters", "active_adapters")]
+            hasher.update(repr(state).encode())
+    return hasher.hexdigest()
+
+
+def _hash_tensor(hasher: xxhash.xxh3_128, tensor: Any) -> None:
+    hasher.update(str(tuple(tensor.shape)).encode())
+    if is_wrapper(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            _hash_tensor(hasher, getattr(tensor, name))
+        return
+    for chunk in torch.split(tensor.detach().reshape(-1), 1 << 22):
+        chunk = chunk.cpu()
+        hasher.update((chunk.float() if chunk.is_floating_point() else chunk).contiguous().numpy().data)
+
+
+def config_digest(model: Any) -> str:
+    """Of the settings that differ from the defaults, so that a library's new option changes nothing."""
+    config = model.config
+    if isinstance(config, Mapping):
+        parameters = inspect.signature(type(model).__init__).parameters
+        values, defaults = dict(config), {name: each.default for name, each in parameters.items()}
+    else:
+        values, defaults = config.to_dict(), type(config)().to_dict()
+    return digest_of(_changed(_plain(values), _plain(defaults)) | {"type": getattr(config, "model_type", None)})
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _changed(values: dict[str, Any], defaults: Any) -> dict[str, Any]:
+    known = defaults if isinstance(defaults, dict) else {}
+    return {
+        name: _changed(value, known.get(name)) if isinstance(value, dict) else value
+        for name, value in values.items()
+        if not name.startswith("_") and name not in _INCIDENTAL and value != known.get(name)
+    }
+
+
+def tokenizer_digest(tokenizer: Any, chat_template: Any) -> str:
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rules = json.loads(backend.to_str())
+        for incidental in ("version", "truncation", "padding", "decoder"):  # calls change the middle two
+            rules.pop(incidental, None)
+    else:
+        rules = {"vocabulary": tokenizer.get_vocab(), "probe": tokenizer("A  b\u00e9, Cats!")["input_ids"]}
+    options = ("pad_token_id", "truncation_side", "padding_side", "split_special_tokens")
+    return digest_of([rules, chat_template, [getattr(tokenizer, option, None) for option in options]])

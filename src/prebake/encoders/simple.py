@@ -1,0 +1,134 @@
+"""A picture's pyramid, one column a level."""
+
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, Output, PreparedEncoder, check_name
+from prebake.encoders.models.precision import storage_dtype
+from prebake.errors import EncoderError, whole_number
+from prebake.geometry import gaussian_pyramid, laplacian_pyramid
+from prebake.store.format.shard import MAIN
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pixels(Encoder):
+    """uint8 pixels, channels first."""
+
+    name: str = "pixels"
+    input: str = "image"
+
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
+        return PreparedEncoder(
+            self.name,
+            "pixels",
+            {},
+            (InputSpec(self.input, "picture"),),
+            lambda: nullcontext(lambda pictures: Output({MAIN: pictures})),
+            {MAIN: ColumnSpec("pixels")},
+            entry_bytes=lambda size, frames, _: 3 * frames * size[0] * size[1],
+            batch_pixels=1 << 20,
+        )
+
+
+@dataclass(frozen=True)
+class Mask(Encoder):
+    """The share of each `stride` x `stride` cell that the mask covers, 0 to 1. A missing mask is zeros."""
+
+    stride: int = 8
+    _: KW_ONLY
+    name: str = "mask"
+    input: str = "mask"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("stride", self.stride)
+
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
+        return PreparedEncoder(
+            self.name,
+            "mask",
+            {"stride": self.stride},
+            (InputSpec(self.input, "mask", self.stride),),
+            lambda: nullcontext(_encode),
+            {MAIN: ColumnSpec("mask")},
+            entry_bytes=lambda size, *_: 4 * size[0] * size[1] // self.stride**2,
+            multiple=self.stride,
+        )
+
+
+def _encode(cells: torch.Tensor) -> Output:
+    covered = cells.flatten(1).any(dim=1).tolist()
+    return Output({MAIN: cells}, notes=["" if some else "its mask is empty within the crop" for some in covered])
+
+
+@dataclass(frozen=True)
+class Pyramid(Encoder):
+    """`pyramid_0`, the finest level, `pyramid_1` and so on, of the pixels scaled to 0 to 1."""
+
+    levels: int = 4
+    _: KW_ONLY
+    laplacian: bool = False
+    name: str = "pyramid"
+    input: str = "image"
+    dtype: torch.dtype | str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("levels", self.levels)
+        storage_dtype(self.dtype)
+
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
+        storage = storage_dtype(self.dtype) or torch.float16
+        values = 3 * storage.itemsize * sum(0.25**level for level in range(self.levels))
+        return PreparedEncoder(
+            self.name,
+            "pyramid",
+            {"levels": int(self.levels), "laplacian": bool(self.laplacian)},
+            (InputSpec(self.input, "picture"),),
+            lambda: nullcontext(self._encode),
+            {MAIN: ColumnSpec("pyramid")},
+            entry_bytes=lambda size, frames, _: round(values * frames * size[0] * size[1]),
+            storage=storage,
+            batch_pixels=1 << 20,
+        )
+
+    def _encode(self, pictures: torch.Tensor) -> Output:
+        levels = (laplacian_pyramid if self.laplacian else gaussian_pyramid)(pictures / 255, self.levels)
+        if len(levels) < self.levels:
+            size = f"{pictures.shape[-1]}x{pictures.shape[-2]}"
+            raise EncoderError(f"{self.name}: a picture of {size} has only {len(levels)} levels. Ask for fewer.")
+        return Output({str(at): level for at, level in enumerate(levels)})
+
+
+SUPPLIED = "supplied"
+
+
+def supplied(name: str, traits: ColumnSpec, row_bytes: int, batch: int, imported: str = "") -> PreparedEncoder:
+    check_name(name)
+    return PreparedEncoder(
+        name,
+        SUPPLIED,
+        # The type and shape are in each input's digest, so equal tensors under two names could share
+        # entries. They do not, because a column's shards then hold that column alone.
+        {"column": name} | ({"imported": imported} if imported else {}),
+        (InputSpec(name, "tensor"),),
+        lambda: nullcontext(lambda batch: Output({MAIN: batch})),
+        {MAIN: traits},
+        entry_bytes=lambda *_: row_bytes,
+        batch=batch,
+        origin=imported and f"imported from {imported}",
+    )
+
+
+@dataclass(frozen=True)
+class IfPresent(Encoder):
+    encoder: Encoder
+    input: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.encoder.name)
+
+    def _prepare(self, setup: Environment) -> PreparedEncoder:
+        return self.encoder._prepare(setup)

@@ -1,0 +1,70 @@
+"""A cache's description, from its snapshots and file sizes alone."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from prebake.errors import CorruptCacheError
+from prebake.store.format.shard import shard_paths
+from prebake.store.format.snapshot import open_snapshot, read_manifest, read_snapshot, snapshot_ids, snapshot_path
+from prebake.store.storage.base import PathLike, Storage
+from prebake.store.storage.locate import storage_at
+from prebake.store.storage.locks import despite_writers
+
+
+def describe(cache: PathLike) -> dict[str, Any]:
+    storage = storage_at(cache)
+    return despite_writers(lambda: _describe(storage))
+
+
+def _describe(storage: Storage) -> dict[str, Any]:
+    snapshot = open_snapshot(storage)
+    content, notes = snapshot.content, snapshot.notes
+    sizes, encoders = dict[str, int](), []
+    for record in content.encoders:
+        shards = dict(snapshot.index(record).shards)
+        sizes |= shards
+        described = {"name": record.name, "model": notes.origins.get(record.name), "fingerprint": record.fingerprint}
+        encoders.append(described | {"settings": record.identity, "shards": len(shards), "bytes": sum(shards.values())})
+    if storage.lists:  # an index may name shards that a gc has replaced
+        sizes = _shard_sizes(storage, sizes)
+    tools = {record.name: record.identity.get("imported") for record in content.encoders}
+    return {
+        "format": read_manifest(storage).format,
+        "snapshot": snapshot.id,
+        "rows": len(snapshot.rows),
+        "splits": content.split_sizes(),
+        "captions": content.captions if content.captioned else 0,
+        "recipe": content.recipe,
+        "encoders": encoders,
+        "columns": [asdict(column) | {"imported": tools[column.encoder]} for column in content.columns],
+        "buckets": [asdict(bucket) for bucket in content.buckets],
+        "classes": content.classes,
+        "metadata": content.metadata,
+        "rejected": notes.rejected,
+        "warnings": notes.warnings,
+        "shards": len(sizes),
+        "bytes": sum(sizes.values()),
+        "snapshots": _history(storage, snapshot.id),
+    }
+
+
+def _shard_sizes(storage: Storage, known: dict[str, int]) -> dict[str, int]:
+    sizes = {}
+    for path in shard_paths(storage):
+        with suppress(FileNotFoundError):
+            sizes[path] = known.get(path) or storage.size(path)
+    return sizes
+
+
+def _history(storage: Storage, current: str) -> list[dict[str, Any]]:
+    """Newest first. A damaged one has no date."""
+    found: list[dict[str, Any]] = []
+    for id in snapshot_ids(storage) or [current]:
+        try:
+            snapshot = read_snapshot(storage, id)
+            found.append({"id": id, "committed": snapshot.committed, "rows": len(snapshot.rows)})
+        except CorruptCacheError:
+            if storage.exists(snapshot_path(id)):  # or else a gc has just dropped it
+                found.append({"id": id, "committed": None, "rows": None})
+    return sorted(found, key=lambda each: each["committed"] or "", reverse=True)

@@ -1,0 +1,109 @@
+"""The encoders that made a snapshot, put together again from what it records and the models that are at hand."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prebake import encoders
+from prebake.encoders.base import Encoder, Environment, PreparedEncoder
+from prebake.encoders.models.finding import Location, in_hub_cache
+from prebake.errors import InputError, PrebakeError
+from prebake.store.format.schema import EncoderRecord
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.memo import Hints
+
+_OF_MODELS = ("latents", "text", "features", "condition", "image_embeds")
+
+
+class ModelChanged(InputError):
+    """The place that a model was loaded from now holds another."""
+
+
+class Remembered:
+    def __init__(self, snapshot: Snapshot, setup: Environment, given: Sequence[str]) -> None:
+        """`given` are models that the user named, which are tried for every encoder."""
+        # A name from the hub is kept, since only what has been asked for is in its folder.
+        self._setup, self._names = setup, {Location(name).settings(): name for name in given}
+        hints = Hints(snapshot.storage)
+        self._homes = {
+            name: home for name, origin in snapshot.notes.origins.items() if (home := _home(name, origin, hints))
+        }
+        around = [folder for place in (*self._homes.values(), *self._names) for folder in (place, place.parent)]
+        self._pipelines = [folder for folder in dict.fromkeys(around) if (folder / "model_index.json").is_file()]
+
+    def encoder(self, record: EncoderRecord) -> PreparedEncoder:
+        """One with the very fingerprint of `record`. Raises InputError with the reason why there is none."""
+        if record.inputs == ["control"]:
+            raise InputError("a cache does not record where its control pictures are")
+        if record.kind == "pixels":
+            return encoders.Pixels(name=record.name, input=record.inputs[0])._prepare(self._setup)
+        if record.kind == "function":
+            raise InputError("a cache holds no code. Every build checks a function")
+        if record.kind not in _OF_MODELS:
+            raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
+        home, others = self._homes.get(record.name), []
+        for place in filter(None, (home, *self._names)):
+            for prepared in self._candidates(record, place):
+                if prepared.fingerprint == record.fingerprint:
+                    return prepared
+                if place == home:
+                    others.append(prepared.identity)
+        for part in ("weights", "config", "tokenizer"):
+            if others and all(identity.get(part) != record.identity.get(part) for identity in others):
+                raise ModelChanged(f"the entries were not made with the {part} that {home} has now")
+        if others:
+            raise InputError("it was built with options that the cache does not record")
+        raise InputError("its model is not at hand. Name it with --model")
+
+    def _candidates(self, record: EncoderRecord, place: Path) -> Iterator[PreparedEncoder]:
+        for make in self._makers(record, place):
+            with suppress(PrebakeError, LookupError, TypeError):  # not that kind of model, or a stranger's record
+                for encoder in make():
+                    if record.kind == "latents" and encoder.name == "latents":
+                        encoder = replace(encoder, name=record.name, input=record.inputs[0])
+                    if encoder.name == record.name:
+                        yield encoder._prepare(self._setup).behaving(record.identity.get("behaviour", 0))
+
+    def _makers(self, record: EncoderRecord, place: Path) -> Iterator[Callable[[], list[Any]]]:
+        yield partial(_alone, record, self._names.get(place, place))
+        for folder in self._pipelines:
+            pipeline = self._names.get(folder, folder)
+            if record.kind in ("latents", "condition"):
+                vae = None if place == folder else self._names.get(place, place)
+                yield partial(_of_pipeline, record, pipeline, vae=vae, text=False)
+            elif folder in (place, place.parent) and record.kind != "features":
+                yield partial(_of_pipeline, record, pipeline)
+                lengths = {key: record.identity[key] for key in ("max_length", "clip_skip") if key in record.identity}
+                yield partial(_of_pipeline, record, pipeline, **lengths)
+
+
+def _home(name: str, origin: str, hints: Hints) -> Path | None:
+    if (folder := hints.place(name)) and folder.is_dir():
+        return folder
+    return in_hub_cache(origin)
+
+
+def _numbers(record: EncoderRecord) -> dict[str, Any]:
+    numbers = {key: record.identity[key] for key in ("dtype", "precision")}
+    if "tiling" in record.identity:
+        numbers["tiling"] = record.identity["tiling"]["tiled"]
+        numbers["posterior"] = "mean" if record.identity["posterior"] == "mean" else "moments"
+    return numbers
+
+
+def _alone(record: EncoderRecord, model: Path | str) -> list[Encoder]:
+    identity, options = record.identity, _numbers(record)
+    if record.kind == "features":
+        options |= {key: identity[key] for key in ("size", "layer", "mean", "std")}
+        return [encoders.Features(model, name=record.name, input=record.inputs[0], **options)]
+    if record.kind == "text" and "family" not in identity:
+        options |= {"max_length": identity["max_length"], "clip_skip": identity.get("clip_skip")}
+        return [encoders.Text(model, name=record.name, **options)]
+    return [encoders.Latents(model, **options)] if record.kind == "latents" else []
+
+
+def _of_pipeline(record: EncoderRecord, pipeline: Path | str, **options: Any) -> list[Encoder]:
+    return encoders.from_pipeline(pipeline, **_numbers(record), **options)

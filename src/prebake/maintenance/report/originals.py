@@ -1,0 +1,107 @@
+"""The source's pictures and the VAE, where they are at hand."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from prebake._devices import resolve_device
+from prebake.encoders.latents import vae_of
+from prebake.encoders.models.finding import in_hub_cache
+from prebake.encoders.models.loading import Model
+from prebake.encoders.vaes import inspect_vae, load_vae
+from prebake.errors import InputError, PrebakeError, gist
+from prebake.media.clips import Clip
+from prebake.media.colour import parse_colour
+from prebake.media.images import decode_picture
+from prebake.media.limits import Unusable
+from prebake.media.records import content_digest
+from prebake.media.sizing import Placement
+from prebake.media.video import Video, as_video, decode_clip
+from prebake.sources.base import Scan
+from prebake.sources.detect import detect_source
+from prebake.sources.walk import file_at
+from prebake.store.format.schema import EncoderRecord
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.memo import Hints
+
+_log = logging.getLogger("prebake")
+_DECODING_SECONDS = 60.0
+
+
+class Originals:
+    def __init__(self, snapshot: Snapshot, hints: Hints, source: str | None) -> None:
+        self._snapshot, self._hints, self._inputs = snapshot, hints, None
+        if source is not None:
+            scan = Scan(cache=snapshot.storage.root)
+            detect_source(source)._scan(scan)
+            self._inputs = {item.id: item.inputs.get("image") for item in scan.items}
+
+    def crop(self, row: Mapping[str, Any]) -> torch.Tensor | None:
+        """The row's first variant as (3, F, H, W), if its file is still what was encoded."""
+        bucket, rate = self._snapshot.content.buckets[row["bucket"]], row.get("meta:clip_fps")
+        if not bucket.size:
+            return None
+        name = row["id"].rpartition("#")[0] if rate and "#" in row["id"][-8:] else row["id"]
+        path = None if self._inputs is not None else self._hints.known_file("", name)
+        source = file_at(path) if path else (self._inputs or {}).get(name)
+        with suppress(OSError, Unusable):
+            if source is None or content_digest(content := source.load()) != row.get("digest:image"):
+                return None
+            top, left = row["crop_top_left"][:2]
+            resized = row["resized_size"][1], row["resized_size"][0]
+            clip = Clip(round(row["meta:clip_start"] * rate), bucket.frames or 1, rate, 0.002) if rate else None
+            placements = [Placement(resized, (bucket.size[1], bucket.size[0]), left, top, False, clip)]
+            if isinstance(content := as_video(content) or content, Video):
+                frames = decode_clip(content, placements)[0]
+            else:
+                background = parse_colour(self._snapshot.content.recipe.get("background", "white"))
+                frames = decode_picture(content, placements, background)[0][None]
+            return torch.from_numpy(np.array(frames)).movedim(-1, 0)
+        return None
+
+
+class Decoder:
+    """A VAE that is proven to be the one that made a column. It stops after a minute's work."""
+
+    def __init__(self, vae: Any, video: bool) -> None:
+        self._device = resolve_device("auto")
+        self._vae, self._video, self._spent = vae.to(self._device).eval(), video, 0.0
+
+    @classmethod
+    def find(cls, record: EncoderRecord, origin: str, hints: Hints, given: str | None) -> "Decoder | None":
+        config = hints.known_file(record.name, "config.json")
+        if (place := given or (config and config.parent) or in_hub_cache(origin)) is None:
+            return None
+        try:
+            vae = Model(vae_of(place), load_vae).take()
+            facts = inspect_vae(vae)
+            if facts["identity"]["weights"] != record.identity.get("weights"):
+                raise InputError(f"{place} is not the VAE that made {record.name}: their weights differ.")
+        except PrebakeError:
+            if given:
+                raise
+            return None
+        return cls(vae, bool(facts["rule"]["time"] or facts["rule"]["frame_axis"]))
+
+    def decode(self, raw: torch.Tensor) -> torch.Tensor | None:
+        """(3, H, W) from 0 to 1, from one frame's latents."""
+        if self._spent > _DECODING_SECONDS:
+            return None
+        start = time.monotonic()
+        try:
+            with torch.no_grad():
+                pixels = self._vae.decode((raw[None, :, None] if self._video else raw[None]).float().to(self._device))[
+                    0
+                ]
+        except Exception as error:  # a report without decoded pictures is still worth having
+            _log.warning("The VAE failed to decode (%s), so principal components are shown.", gist(error))
+            self._spent = float("inf")
+            return None
+        self._spent += time.monotonic() - start
+        picture: torch.Tensor = (pixels[0, :, 0] if self._video else pixels[0]).cpu() / 2 + 0.5
+        return picture

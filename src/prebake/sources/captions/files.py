@@ -1,0 +1,163 @@
+"""Files that describe many pictures: tables, JSON mappings and COCO's captions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from prebake.errors import InputError, NotFoundError, counted, gist, listed
+from prebake.media.limits import Unusable
+from prebake.media.text import decode_text
+from prebake.sources import fields
+from prebake.sources.base import Input, Scan
+from prebake.sources.captions.delimited import parse_delimited, typed
+from prebake.sources.captions.json_text import parse_json_or_lines
+from prebake.sources.paths import Place
+
+DETECTED = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "metadata.tsv", "metadata.json", "captions.json")
+
+
+@dataclass(slots=True)
+class Entry:
+    """What a file says of the picture that it calls `name`."""
+
+    name: str
+    captions: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    companions: dict[str, str | Input] = field(default_factory=dict)  # a mask or control, or its name
+    fault: str | None = None
+
+
+def read_bytes(path: Place) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError as error:
+        raise NotFoundError(f"{path} does not exist. Check the path.") from error
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+
+
+def read_text(path: Place, scan: Scan) -> str:
+    """Raises Unusable."""
+    content = read_bytes(path)
+    if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise Unusable("it is a spreadsheet's own file, or an archive. Save it as CSV")
+    text, warning = decode_text(content)
+    if warning:
+        scan.warnings.append((path.name, warning))
+    return text
+
+
+def one_line_each(text: str, label: str, pictures: int) -> list[str]:
+    """Only a line feed ends a line: a caption may hold U+2028."""
+    lines = text.removesuffix("\n").split("\n")
+    while len(lines) > pictures and not lines[-1].strip():
+        lines.pop()
+    if len(lines) != pictures:
+        found = counted(len(lines), "line")
+        raise InputError(f"{label} has {found} for {counted(pictures, 'picture')}. Give one line for each.")
+    return lines
+
+
+def read_entries(path: Place, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:
+    """With `guess`, the only text column is the caption whatever its name."""
+    try:
+        if path.suffix.lower() == ".parquet":
+            from pyarrow import parquet
+
+            return _from_records(
+                parquet.read_table(pa.py_buffer(read_bytes(path))).to_pylist(), path, scan, caption_column, guess
+            )
+        text = read_text(path, scan)
+        if not text.strip():
+            raise Unusable("the file is empty")
+        if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+            return _from_records(parse_delimited(text), path, scan, caption_column, guess)
+        parsed = parse_json_or_lines(text)
+        if is_coco(parsed):
+            return coco_captions(parsed)
+        return _from_records(_records(parsed), path, scan, caption_column, guess)
+    except (Unusable, pa.ArrowException) as error:
+        raise InputError(f"{path}: {gist(error)}.") from error
+
+
+def is_coco(parsed: Any) -> bool:
+    return isinstance(parsed, dict) and all(isinstance(parsed.get(key), list) for key in ("images", "annotations"))
+
+
+def coco_captions(parsed: dict[str, Any]) -> list[Entry]:
+    try:
+        entries = {str(image["id"]): Entry(image["file_name"], []) for image in parsed["images"]}
+        for note in parsed["annotations"]:
+            id = str(note["image_id"])
+            entries.setdefault(id, Entry(f"image_id {id}", [])).captions.append(note["caption"])
+    except (KeyError, TypeError) as error:
+        raise Unusable(f"it is not a COCO captions file: an entry lacks {error}") from error
+    return list(entries.values())
+
+
+def _records(parsed: Any) -> list[dict[str, Any]]:
+    if isinstance(parsed, dict):
+        tables = [
+            value for value in parsed.values() if isinstance(value, list) and value and isinstance(value[0], dict)
+        ]
+        if fields.find_column(parsed, fields.FILE_COLUMNS) and any(map(fields.names_a_picture, parsed.values())):
+            parsed = [parsed]  # JSON lines, with one line
+        elif len(tables) == 1 and fields.find_column(tables[0][0], fields.FILE_COLUMNS):
+            parsed = tables[0]
+        else:
+            return [
+                {**(value if isinstance(value, Mapping) else {"caption": value}), "file_name": name}
+                for name, value in parsed.items()
+            ]
+    if not isinstance(parsed, list) or not all(isinstance(each, dict) for each in parsed):
+        raise Unusable('it must map names to captions, or list records such as {"file_name": ..., "caption": ...}')
+    return parsed
+
+
+def _from_records(
+    records: list[dict[str, Any]], path: Place, scan: Scan, caption_column: str | None, guess: bool
+) -> list[Entry]:
+    if not records:
+        raise Unusable("it has no rows")
+    spellings = {name: fields.column_key(name) for name in dict.fromkeys(name for each in records for name in each)}
+    first = {key: name for name, key in reversed(spellings.items()) if name != fields.FAULT}
+    if len(first) < len(spellings.keys() - {fields.FAULT}):  # rows that spell a column in different ways
+        records = [{first.get(spellings[name], name): value for name, value in each.items()} for each in records]
+    columns = {name: [record.get(name) for record in records] for name in reversed(first.values())}
+    texts = [name for name, values in columns.items() if all(isinstance(each, str | None) for each in values)]
+    paths = [name for name in texts if any(map(fields.names_a_picture, columns[name][:100]))]
+    companions = {
+        role: columns.pop(name)
+        for role, known in fields.COMPANION_COLUMNS.items()
+        if (name := fields.find_column(paths, known))
+    }
+    paths = [name for name in paths if name in columns]
+    file = fields.find_column(paths or columns, fields.FILE_COLUMNS) or next(iter(paths), None)
+    if file is None:
+        raise Unusable(f"no column names the pictures. Call one file_name; it has {listed(list(columns))}")
+    names = columns.pop(file)
+    caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
+    free = [name for name in texts if name in columns and name not in paths and fields.column_key(name) != "label"]
+    free = [name for name in free if any(isinstance(each, str) for each in typed(columns[name]))]
+    if caption is None and free and not guess:
+        scan.note(f"{path.name}: the pictures' own caption files are used, not {listed(free)} (see --caption-column)")
+    elif caption is None and len(free) == 1:
+        caption = free[0]
+    elif caption is None and free:
+        scan.warnings.append((path.name, f"its caption could be any of {listed(free)}. Name one (--caption-column)"))
+    captions = columns.pop(caption) if caption else [None] * len(records)
+    columns = {name: typed(values) for name, values in columns.items()}
+    kept = f"; {listed(list(columns))} as metadata" if columns else ""
+    scan.note(f"{path.name}: pictures named by {file}, captions from {caption or 'no column'}{kept}")
+    return [
+        Entry(
+            "" if name is None else str(name),
+            captions[row],
+            {column: values[row] for column, values in columns.items()},
+            {role: str(values[row]) for role, values in companions.items() if values[row]},
+            records[row].get(fields.FAULT),
+        )
+        for row, name in enumerate(names)
+    ]

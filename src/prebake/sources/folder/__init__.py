@@ -1,0 +1,1 @@
+"""A folder of pictures, with whatever lies beside them."""

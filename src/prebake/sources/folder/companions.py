@@ -1,0 +1,88 @@
+"""Masks and control pictures that are kept beside the pictures."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from operator import itemgetter
+
+from prebake.errors import InputError, counted
+from prebake.media.masks import decode_alpha
+from prebake.sources.base import Input, derived_stamp
+from prebake.sources.fields import MEDIA
+from prebake.sources.folder.listing import Listing
+from prebake.sources.paths import Place
+from prebake.sources.walk import Tree, as_input, shared_folder
+from prebake.store.tensor import RawTensor
+
+_SUFFIXES = {"mask": "-masklabel", "control": "-condlabel"}
+_FOLDERS = {
+    "mask": {"mask", "masks"},
+    "control": {"control", "controls", "conditioning", "conditioning_images"},
+}
+_BESIDE = ("", "images/", "image/", "imgs/", "img/", "targets/", "target/")
+
+
+@dataclass(slots=True)
+class Alpha:
+    picture: Input
+
+    @property
+    def stamp(self) -> bytes | None:
+        return derived_stamp(self.picture.stamp, "alpha")
+
+    def load(self) -> RawTensor:
+        return RawTensor.of(decode_alpha(self.picture.load()))
+
+
+def attach_folder(listing: Listing, role: str, root: Place) -> None:
+    """By relative stem, with or without the folder that all the pictures share."""
+    owners, shared = defaultdict(list), shared_folder(listing.stems.values())
+    for id, stem in listing.stems.items():
+        for spelling in {stem, stem.removeprefix(shared)}:
+            owners[spelling].append(listing.items[id])
+    taken: set[str] = set()
+    for stem, extension, relative, file in sorted(Tree(root, listing.scan), key=itemgetter(2)):
+        stem = stem if stem in owners else stem.removesuffix(_SUFFIXES[role])
+        if extension not in MEDIA or stem not in owners:
+            listing.scan.warnings.append((relative, f"ignored: in the {role} folder, but no picture has its stem"))
+        elif stem in taken:
+            listing.scan.warnings.append((relative, f"ignored: another {role} has the same stem"))
+        else:
+            taken.add(stem)
+            for item in owners[stem]:
+                item.inputs[role] = as_input(file, extension)
+    if owners and not taken:
+        raise InputError(f"{root}: no {role} matches a picture. The {role} of a/b.jpg would be {root}/a/b.png.")
+
+
+def detect(listing: Listing, role: str, attach: bool) -> None:
+    """Take `-masklabel` files, and a `masks` folder whose stems are the pictures', out of the samples."""
+    suffix, found = _SUFFIXES[role], {}
+    for id, stem in listing.stems.items():
+        if stem.endswith(suffix):
+            found[id] = stem.removesuffix(suffix)
+    if found:
+        listing.scan.note(f"{counted(len(found), role)} in {suffix} files")
+    found |= _in_folders(listing, role)
+    inputs = {stem: (id, listing.take(id)) for id, stem in sorted(found.items(), reverse=True)}
+    for id, stem in listing.stems.items() if inputs else ():
+        if stem in inputs:
+            found.pop(inputs[stem][0], None)
+            if attach:
+                listing.items[id].inputs.setdefault(role, inputs[stem][1])
+    listing.scan.warnings += [(id, f"ignored: a {role} without a picture of its own") for id in found]
+
+
+def _in_folders(listing: Listing, role: str) -> dict[str, str]:
+    roots = set()
+    for folder in {id.rpartition("/")[0] for id in listing.stems}:
+        parts = folder.split("/")
+        roots |= {"/".join(parts[: at + 1]) for at, part in enumerate(parts) if part.lower() in _FOLDERS[role]}
+    found: dict[str, str] = {}
+    for root in sorted(roots):
+        stems, parent = set(listing.stems.values()), root[: root.rfind("/") + 1]
+        tails = {id: stem[len(root) + 1 :] for id, stem in listing.stems.items() if id.startswith(f"{root}/")}
+        hits, beside = max((sum(parent + each + tail in stems for tail in tails.values()), each) for each in _BESIDE)
+        if hits * 2 > len(tails):
+            found |= {id: parent + beside + tail for id, tail in tails.items()}
+            listing.scan.note(f"{counted(len(tails), role)} in {root}/")
+    return found

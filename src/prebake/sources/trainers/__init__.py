@@ -1,0 +1,1 @@
+"""Trainers' data set configs."""

@@ -1,0 +1,1 @@
+"""The files of a cache, as docs/format.md describes them."""

@@ -1,0 +1,200 @@
+"""Tables stored as content-addressed Arrow files."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from prebake._threads import ahead
+from prebake.errors import CorruptCacheError
+from prebake.store.format.checks import check_rows
+from prebake.store.format.documents import MismatchError, parsing, understanding
+from prebake.store.format.index import Keys, key_array, key_bytes
+from prebake.store.format.schema import SPLITS, Content, EncoderRecord, Part, Slots
+from prebake.store.storage.base import Storage, mapped
+from prebake.store.tensor import Array
+
+PART_ROWS = 1 << 16  # on average
+_FEW_ROWS = 1 << 20
+
+
+def part_path(digest: str) -> str:
+    return f"snapshots/parts/{digest}.arrow"
+
+
+def arrow_bytes(batch: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, batch.schema) as file:
+        file.write_batch(batch)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def parse_arrow(content: Any) -> Any:
+    try:
+        batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
+        batch.validate(full=True)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(str(error)) from error
+    return batch
+
+
+def write_part(storage: Storage, batch: Any) -> str:
+    content = arrow_bytes(batch)
+    digest = xxhash.xxh3_128_hexdigest(content)
+    storage.ensure(part_path(digest), content)
+    return digest
+
+
+def read_part(storage: Storage, digest: str) -> Any:
+    def checked(path: str) -> Any:
+        if xxhash.xxh3_128_hexdigest(content := mapped(path)) != digest:
+            raise MismatchError("wrong checksum")
+        return content
+
+    with parsing(storage, part_path(digest)):
+        content = storage.load(part_path(digest), checked)
+    with understanding(storage.describe(part_path(digest))):
+        return parse_arrow(content)
+
+
+def write_problems(storage: Storage, rejected: Sequence[tuple[str, str]], warnings: Sequence[tuple[str, str]]) -> str:
+    both = [*rejected, *warnings]
+    ids, reasons = (pa.array([pair[side] for pair in both], pa.large_string()) for side in (0, 1))
+    flags = pa.array(np.arange(len(both)) < len(rejected))
+    return write_part(storage, pa.record_batch({"id": ids, "reason": reasons, "rejected": flags}))
+
+
+def write_rows(storage: Storage, rows: Any) -> list[Part]:
+    """Cut where an id's hash says so: then an added or edited row rewrites one part, not all after it."""
+    hashes = np.array([xxhash.xxh32_intdigest(id) for id in rows["id"].cast(pa.large_binary()).to_pylist()])
+    cuts = [0]
+    for cut in np.flatnonzero(hashes % (PART_ROWS // 2) == 0).tolist():
+        if cut - cuts[-1] >= PART_ROWS // 2:
+            cuts.append(cut)
+    parts = []
+    for start, stop in pairwise([*cuts, len(rows)]):
+        # A copy, since a slice would write some of its neighbours' bytes as padding.
+        batch = rows.take(np.arange(start, stop))
+        splits = np.bincount(batch["split"].to_numpy(), minlength=len(SPLITS))
+        parts.append(Part(write_part(storage, batch), splits.tolist()))
+    return parts
+
+
+class Rows:
+    """A snapshot's rows. Parts are mapped and checked on first use."""
+
+    def __init__(self, storage: Storage, content: Content, require: Callable[[], None]) -> None:
+        """`require` raises if the snapshot is gone, which is a better reason than that a part is."""
+        self._storage, self._content, self._require = storage, content, require
+        require()
+        list(storage.each(self._check_size, content.parts))
+        self._starts = np.cumsum([0, *(sum(part.splits) for part in content.parts)])
+        self._parts: dict[int, Any] = {}
+        self._numbers: dict[str, Array] = {}
+        self._views: dict[str, list[Array]] = {}
+
+    def _check_size(self, part: Part) -> None:
+        with self._reading(part):
+            if sum(part.splits) > self._storage.size(part_path(part.digest)):
+                read_part(self._storage, part.digest)  # which tells a file that was cut from a count that is wrong
+                raise ValueError("it is too small for its rows")
+
+    @contextmanager
+    def _reading(self, part: Part) -> Iterator[None]:
+        try:
+            with parsing(self._storage, part_path(part.digest)):
+                yield
+        except CorruptCacheError:
+            self._require()  # a gc may have dropped the snapshot just now
+            raise
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def part(self, number: int) -> Any:
+        if number not in self._parts:
+            self._require()
+            part = self._content.parts[number]
+            with self._reading(part):
+                batch = read_part(self._storage, part.digest)
+                check_rows(batch, part, self._content)
+            self._parts[number] = batch
+        return self._parts[number]
+
+    def table(self) -> Any:
+        self._load(range(len(self._content.parts)))
+        return pa.Table.from_batches([self._parts[number] for number in range(len(self._content.parts))])
+
+    def _load(self, numbers: Iterable[int]) -> None:
+        if absent := [number for number in numbers if number not in self._parts]:
+            threaded = self._storage.root and len(absent) > 2  # checking a part is mostly hashing
+            list(ahead(self.part, absent, 8) if threaded else self._storage.each(self.part, absent))
+
+    def numbers(self, name: str) -> Array:
+        """A whole numeric column; lists of fixed length become a second axis."""
+        if name not in self._numbers:
+            pieces = self._pieces(name)
+            # Every rank holds its own copy of this one.
+            narrow = np.min_scalar_type(-len(self._content.buckets) - 1) if name == "bucket" else None
+            self._numbers[name] = np.concatenate(pieces, dtype=narrow)
+        return self._numbers[name]
+
+    def pick(self, name: str, rows: Array) -> Array:
+        """`numbers(name)[rows]`. A large table is read where it is mapped, so that ranks share it."""
+        if len(self) <= _FEW_ROWS or not len(rows):
+            return self.numbers(name).take(rows, axis=0)
+        pieces, homes = self._pieces(name), np.searchsorted(self._starts, rows, "right") - 1
+        places = zip(homes.tolist(), (rows - self._starts[homes]).tolist(), strict=True)
+        return np.array([pieces[home][row] for home, row in places])
+
+    def _pieces(self, name: str) -> list[Array]:
+        if name not in self._views:
+            self._views[name] = [
+                chunk.flatten().to_numpy().reshape(len(chunk), -1)
+                if pa.types.is_fixed_size_list(chunk.type)
+                else chunk.to_numpy(zero_copy_only=False)
+                for chunk in self.table()[name].chunks
+            ]
+        return self._views[name]
+
+    def take(self, name: str, rows: Array, elements: Array | None = None) -> list[Any]:
+        """Python values of some rows or, given `elements`, that element of each row's list."""
+        if len(self._starts) == 2:
+            return self._take(0, name, rows, elements)
+        # Part by part, because a take across chunks joins them first.
+        homes = np.searchsorted(self._starts, rows, "right") - 1
+        values: list[Any] = [None] * len(rows)
+        self._load(numbers := np.unique(homes).tolist())
+        for number in numbers:
+            places = np.flatnonzero(homes == number)
+            chosen = None if elements is None else elements[places]
+            taken = self._take(number, name, rows[places] - self._starts[number], chosen)
+            for place, value in zip(places.tolist(), taken, strict=True):
+                values[place] = value
+        return values
+
+    def _take(self, number: int, name: str, rows: Array, elements: Array | None) -> list[Any]:
+        column = self.part(number)[name]
+        if elements is not None:
+            column, rows = column.values, column.offsets.to_numpy()[rows] + elements
+        return list(column.take(rows).to_pylist())
+
+    def keys(self, encoder: EncoderRecord) -> Keys:
+        """One for each slot."""
+        chunks = pc.list_flatten(self.table()[f"keys:{encoder.name}"]).chunks
+        return key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex(encoder.empty_key or ""))
+
+    @cached_property
+    def slots(self) -> Slots:
+        variants = len(self._content.flips)
+        if self._content.captions == len(self):
+            return Slots(len(self), variants, None)
+        return Slots.of(pc.list_value_length(self.table()["captions"]).to_numpy(), variants)

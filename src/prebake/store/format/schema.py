@@ -1,0 +1,174 @@
+"""What a snapshot says about itself. These classes are the JSON of docs/format.md."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from prebake.store.tensor import Array
+
+Varies: TypeAlias = Literal["row", "picture", "caption", "both"]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Slots run by row, then by caption, then by picture variant."""
+
+    rows: int
+    variants: int
+    caption_starts: Array | None  # rows + 1 offsets; None when every row has one caption
+
+    @classmethod
+    def of(cls, caption_counts: Array, variants: int) -> "Slots":
+        if (caption_counts == 1).all():
+            return cls(len(caption_counts), variants, None)
+        return cls(len(caption_counts), variants, np.concatenate([[0], np.cumsum(caption_counts)]))
+
+    def slot(self, varies: Varies, rows: Array, captions: Array | None, variants: Array | None) -> Array:
+        """The slot of each row's given caption and variant, or of its first where these are None."""
+        if varies == "row":
+            return rows
+        if varies != "picture" and self.caption_starts is not None:
+            rows = self.caption_starts[rows] if captions is None else self.caption_starts[rows] + captions
+        if varies == "caption" or self.variants == 1:
+            return rows
+        return rows * self.variants if variants is None else rows * self.variants + variants
+
+    def starts(self, varies: Varies) -> Array:
+        """Each row's first slot, and then the number of slots."""
+        return self.slot(varies, np.arange(self.rows + 1), None, None)
+
+    def count(self, varies: Varies) -> int:
+        return int(self.slot(varies, np.array([self.rows]), None, None)[0])
+
+    def locate(self, varies: Varies, slots: Array) -> tuple[Array, Array, Array]:
+        """The row, caption and variant of each slot."""
+        rows, variants = np.divmod(slots, self.variants if varies in ("picture", "both") else 1)
+        if varies in ("row", "picture") or self.caption_starts is None:
+            return rows, np.zeros_like(rows), variants
+        owners = np.searchsorted(self.caption_starts, rows, "right") - 1
+        return owners, rows - self.caption_starts[owners], variants
+
+    def caption_counts(self, rows: Array) -> Array:
+        if self.caption_starts is None:
+            return np.ones_like(rows)
+        counts: Array = self.caption_starts[rows + 1] - self.caption_starts[rows]
+        return counts
+
+
+SPLITS = ("train", "val", "test")
+# Keys of a batch that no column may take.
+RESERVED = frozenset(
+    {"id", "caption", "valid", "weight", "dropped", "source", "split", "repeats", "bucket", "captions"}
+    | {"original_size", "crop_top_left", "target_size", "resized_size", "flipped"}
+)
+
+
+def role_by_name(name: str) -> str:
+    """The role of a tensor that came with nothing but a name."""
+    known = ("latents", "latents_std", "features", "pixels", "mask")
+    return name if name in known else "pixels" if name in ("image", "images") else "tensor"
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How entries of unequal length along `axis` are batched: zeros are added at the end."""
+
+    length: int  # the longest entry, or the length that the consumer needs
+    exact: bool  # pad to `length` even where a batch's longest entry is shorter
+    mask: str | None  # the bool column that marks real positions, if the consumer takes one
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """stored = (raw - shift) * scale, with one value for all channels or one for each.
+
+    Before that, each `fold` x `fold` block of raw was moved into the channels, as `pixel_unshuffle` does.
+    """
+
+    shift: list[float]
+    scale: list[float]
+    fold: int = 1
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    encoder: str
+    field: str
+    dtype: str
+    shape: list[int | None]  # None where rows differ
+    role: str
+    varies: Varies
+    padding: Padding | None = None
+    normalisation: Normalisation | None = None
+    unconditional: Literal["empty", "zeros"] | None = None
+    codec: str = "raw"
+    views: bool = False  # its first axis is a scene's views
+
+    @property
+    def textual(self) -> bool:
+        """Whether caption dropout must replace it. Imported text has no captions to vary with."""
+        return self.varies in ("caption", "both") or self.role in ("text", "text_pooled")
+
+    @property
+    def view_shape(self) -> list[int | None]:
+        return self.shape[self.views :]
+
+
+@dataclass(frozen=True)
+class EncoderRecord:
+    name: str
+    kind: str
+    fingerprint: str
+    identity: dict[str, Any]  # what the fingerprint is the digest of
+    inputs: list[str]
+    varies: Varies
+    keys: str  # the digest of its keys in slot order, which names its index
+    slots: int  # with the empty caption's, which is the last
+    empty_key: str | None
+
+
+@dataclass(frozen=True)
+class Bucket:
+    size: list[int] | None  # (height, width) of the pictures
+    frames: int | None  # in a cache of clips
+    shapes: dict[str, list[int]]  # of every column that is not ragged
+    rows: int
+
+
+@dataclass(frozen=True)
+class Part:
+    digest: str
+    splits: list[int]  # rows in each of SPLITS
+
+
+@dataclass(frozen=True)
+class Content:
+    """All that the snapshot's id covers. It holds no locations."""
+
+    recipe: dict[str, Any]
+    encoders: list[EncoderRecord]
+    columns: list[Column]
+    buckets: list[Bucket]
+    flips: list[bool]  # one for each picture variant
+    classes: list[str]
+    metadata: list[str]
+    captions: int  # in all rows together; a row with none has one, ""
+    captioned: bool
+    repeated: bool
+    parts: list[Part]
+
+    def split_sizes(self) -> dict[str, int]:
+        return {name: sum(part.splits[code] for part in self.parts) for code, name in enumerate(SPLITS)}
+
+
+@dataclass(frozen=True)
+class Notes:
+    """About the build. The snapshot's id does not cover them."""
+
+    origins: dict[str, str]  # the model's name, by encoder
+    rejected: int
+    warnings: int
+    problems: str  # the digest of the part that lists them

@@ -1,0 +1,257 @@
+"""Snapshots, and the manifest whose replacement commits one."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from typing import Any
+
+from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
+from prebake.store.format.checks import check_content, parse_as
+from prebake.store.format.codecs import needed_format
+from prebake.store.format.documents import (
+    DIGEST,
+    REMEDY,
+    checked_digest,
+    damaged,
+    digest_of,
+    read_document,
+    understanding,
+    write_document,
+)
+from prebake.store.format.index import Index, Keys, make_index, read_index, read_key_indexes
+from prebake.store.format.parts import Rows
+from prebake.store.format.recognition import require_cache
+from prebake.store.format.schema import Content, EncoderRecord, Notes
+from prebake.store.storage.base import BUILD_RECORD, MANIFEST, Storage
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    snapshot: str
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    format: int
+    precisions: dict[str, str]
+    hints: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Description:
+    format: int
+    committed: str
+    notes: Notes
+    content: Content
+
+
+def snapshot_path(id: str) -> str:
+    return f"snapshots/{id}.json"
+
+
+def snapshot_ids(storage: Storage) -> list[str]:
+    return [name[:32] for name in storage.names("snapshots") if re.fullmatch(rf"{DIGEST}\.json", name)]
+
+
+def read_manifest(storage: Storage) -> Manifest:
+    body = read_document(storage, MANIFEST)
+    with understanding(storage.describe(MANIFEST)):
+        manifest: Manifest = parse_as(Manifest, body)
+        checked_digest(manifest.snapshot)
+    return manifest
+
+
+def read_build_record(storage: Storage) -> BuildRecord:
+    body = read_document(storage, BUILD_RECORD)
+    with understanding(storage.describe(BUILD_RECORD)):
+        record: BuildRecord = parse_as(BuildRecord, {"hints": {}} | body)
+    return record
+
+
+def read_description(storage: Storage, id: str, path: str | None = None) -> Description:
+    path = path or snapshot_path(id)
+    body = read_document(storage, path)
+    with understanding(storage.describe(path)):
+        if digest_of(body["content"]) != id:
+            raise damaged(storage, path, "the file is damaged (its content does not match its name)")
+        description: Description = parse_as(Description, body)
+        check_content(description.content)
+        checked_digest(description.notes.problems)
+    return description
+
+
+def require_understood(storage: Storage) -> None:
+    """Raise if any of these files is a newer prebake's."""
+    _formats_of_cache(storage)
+    _formats_of_snapshots(storage)
+
+
+def cache_format(storage: Storage) -> int:
+    """The highest that the cache has had. It never falls, since a shard or an old snapshot may still need it."""
+    found = _formats_of_cache(storage)
+    if None in found:
+        found += _formats_of_snapshots(storage)
+    return max(filter(None, found), default=1)
+
+
+def raise_format(storage: Storage, needs: int) -> int:
+    """Turn older releases' builds and repairs away before a snapshot needs it. Returns the cache's format."""
+    current = cache_format(storage)
+    if needs > current:
+        body: dict[str, Any] = {"precisions": {}, "hints": {}}
+        with suppress(CorruptCacheError):
+            record = read_build_record(storage)
+            body = {"precisions": record.precisions, "hints": record.hints}
+        write_document(storage, BUILD_RECORD, body, needs)
+    return max(needs, current)
+
+
+def _formats_of_cache(storage: Storage) -> list[int | None]:
+    return [_format(partial(read_manifest, storage)), _format(partial(read_build_record, storage))]
+
+
+def _formats_of_snapshots(storage: Storage) -> list[int | None]:
+    return list(storage.each(_format, [partial(read_description, storage, id) for id in snapshot_ids(storage)]))
+
+
+def _format(read: Callable[[], Manifest | BuildRecord | Description]) -> int | None:
+    """None for a file that is missing or damaged."""
+    with suppress(CorruptCacheError):
+        return read().format
+    return None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    storage: Storage
+    id: str
+    content: Content
+    committed: str  # UTC, ISO 8601
+    notes: Notes
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.storage, self.content, partial(_require, self.storage, self.id))
+
+    def require(self) -> None:
+        _require(self.storage, self.id)
+
+    def keys(self, encoder: EncoderRecord) -> Keys:
+        """One for each slot."""
+        return self.rows.keys(encoder)
+
+    def index(self, encoder: EncoderRecord) -> Index:
+        try:
+            return self._fitting(encoder, read_index(self.storage, encoder.keys, encoder.slots))
+        except CorruptCacheError:
+            if not self.storage.lists:
+                raise
+            return self.reindex(encoder)
+
+    def reindex(self, encoder: EncoderRecord) -> Index:
+        """The index as the shards have it now."""
+        self.require()
+        catalogs, unreadable = read_key_indexes(self.storage, [encoder.fingerprint])
+        entries = catalogs[encoder.fingerprint].find(self.keys(encoder))
+        if entries.max() < 0:
+            lost = f"{self.storage.label}: the shards of {encoder.name} are missing. {REMEDY}"
+            raise next(iter(unreadable.values()), CorruptCacheError(lost))
+        try:
+            return self._fitting(encoder, make_index(encoder.name, catalogs[encoder.fingerprint], entries))
+        except EncoderError as error:
+            raise self._misfit(encoder) from error
+
+    def _fitting(self, encoder: EncoderRecord, index: Index) -> Index:
+        columns = [column for column in self.content.columns if column.encoder == encoder.name]
+        found = {name: (field.dtype, field.shapes.shape[1]) for name, field in index.fields.items()}
+        slots = self.rows.slots.count(encoder.varies) + bool(encoder.empty_key)
+        described = {column.field: (column.dtype, len(column.shape)) for column in columns}
+        if found != described or not slots == encoder.slots == len(index.shard_ids):
+            raise self._misfit(encoder)
+        for column in columns if index.shard_ids.min() >= 0 else ():
+            padding = column.padding
+            if padding and not padding.exact and padding.length != index.fields[column.field].shapes[:, 0].max():
+                raise self._misfit(encoder)
+        return index
+
+    def _misfit(self, encoder: EncoderRecord) -> CorruptCacheError:
+        cause = f"it does not describe the entries of {encoder.name}"
+        return damaged(self.storage, snapshot_path(self.id), cause, "unusable")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process maps the parts for itself.
+        return {name: value for name, value in vars(self).items() if name != "rows"}
+
+
+def _require(storage: Storage, id: str) -> None:
+    if not storage.exists(snapshot_path(id)):
+        raise NotFoundError(
+            f"{storage.label}: the snapshot {id[:12]} was dropped while it was being read. "
+            "Open the cache again, and give `gc --keep` room for the snapshots that are in use."
+        )
+
+
+def current_id(storage: Storage) -> str:
+    require_cache(storage)
+    if not storage.exists(MANIFEST):
+        lost = f", or its {MANIFEST} is lost (`prebake verify --repair` restores that)" * bool(snapshot_ids(storage))
+        raise IncompleteCacheError(
+            f"{storage.label}: its first build has not finished{lost}. "
+            "Run the same build again, which goes on from where it stopped."
+        )
+    return read_manifest(storage).snapshot
+
+
+def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
+    """The current snapshot, or the one whose id starts with `prefix`."""
+    if prefix is None:
+        return _read_current(storage)
+    if re.fullmatch(DIGEST, str(prefix)) and storage.exists(snapshot_path(prefix)):
+        return read_snapshot(storage, prefix)
+    known = snapshot_ids(storage) or [current_id(storage)]
+    matches = [id for id in known if id.startswith(str(prefix))]
+    if len(matches) != 1:
+        raise NotFoundError(
+            f"{storage.label}: {len(matches) or 'no'} snapshots match {prefix!r}. "
+            f"Choose one of {listed([id[:12] for id in known])}."
+        )
+    return read_snapshot(storage, matches[0])
+
+
+def _read_current(storage: Storage) -> Snapshot:
+    id = current_id(storage)
+    while True:
+        try:
+            return read_snapshot(storage, id)
+        except CorruptCacheError:
+            # A build may have committed another since, and a gc dropped this one.
+            tried, id = id, current_id(storage)
+            if id == tried:
+                raise
+
+
+def read_snapshot(storage: Storage, id: str) -> Snapshot:
+    description = read_description(storage, id)
+    return Snapshot(storage, id, description.content, description.committed, description.notes)
+
+
+def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str) -> None:
+    body = {"committed": when, "notes": asdict(notes), "content": asdict(content)}
+    id = digest_of(body["content"])
+    with suppress(CorruptCacheError):
+        read_description(storage, id)  # raises if a newer prebake has said more about the same rows
+    write_document(storage, snapshot_path(id), body, needed_format(content))
+
+
+def commit(storage: Storage, content: Content, notes: Notes, previous: Snapshot | None) -> str:
+    """Make `content` current. Its parts, indexes and shards must be on disk already."""
+    id = digest_of(asdict(content))
+    when = previous.committed if previous and previous.id == id else datetime.now(UTC).isoformat()
+    format = raise_format(storage, needed_format(content))
+    write_snapshot(storage, content, notes, when)
+    write_document(storage, MANIFEST, {"snapshot": id}, format)
+    return id

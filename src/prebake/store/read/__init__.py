@@ -1,0 +1,1 @@
+"""Reading entries out of shards."""
