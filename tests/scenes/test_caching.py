@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 
 import pytest
 import torch
@@ -45,16 +46,15 @@ def test_each_scene_is_rendered_once_and_a_larger_count_renders_the_new(cache, m
 
 
 def test_a_renderer_that_dies_fails_the_build_and_keeps_its_work(cache, monkeypatch):
-    ask = processes.Renderers._ask
+    call = processes.ProcessPool.call
 
-    def fatal(self, process, index):
-        if index == 4:
-            process.kill()
-            process.wait()
-        return ask(self, process, index)
+    def fatal(pool, function, *arguments, **options):
+        if function.__module__ == processes.__name__ and arguments[-1] == 4:
+            return call(pool, signal.raise_signal, signal.SIGKILL)
+        return call(pool, function, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(processes.Renderers, "_ask", fatal)
+        patch.setattr(processes.ProcessPool, "call", fatal)
         with pytest.raises(prebake.PrebakeError, match="scene 4 ended"):
             prebake.build(Scenes(5, **SMALL, processes=2), cache)
     assert shards(cache)
