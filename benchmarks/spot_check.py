@@ -13,16 +13,15 @@ from pathlib import Path
 import torch
 import transformers
 from harness import scratch
+from prebake.builder.planning import make_plan, scan_source
+from prebake.builder.samples import sample
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import prebake
 from prebake import encoders
 from prebake._devices import resolve_device
-from prebake.builder.difference import Entry
-from prebake.builder.planning import make_plan, scan_source
 from prebake.builder.recipe import Recipe
-from prebake.builder.samples import sample
-from prebake.builder.spot_check import Case, Comparison, spot_check
+from prebake.builder.spot_check import Case, Comparison, Entry, spot_check
 from prebake.encoders.base import Encoder, Environment
 from prebake.encoders.models.precision import PRECISIONS
 from prebake.sources.base import Scan

@@ -5,7 +5,6 @@ They are plain subprocesses, since multiprocessing would run the user's script a
 
 import copyreg
 import io
-import json
 import logging
 import os
 import pickle
@@ -17,8 +16,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import IO, Any, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -121,6 +120,23 @@ class ProcessPool:
         with self._changed:
             self._processes.remove(process)
             self._changed.notify()
+
+
+@contextmanager
+def terminate_gently() -> Iterator[None]:
+    """Make SIGTERM unwind as Ctrl-C does, so that finished work is kept. The program's own handler wins."""
+    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    if ours:
+        signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 # The parent's end of one process
@@ -336,22 +352,3 @@ def _stop_when_orphaned(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(_PARENT_CHECK_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-# Whatever it prints goes to standard error, to keep the pipe for its replies.
-_MAIN = """import importlib, json, os, sys
-sys.path[:], replies = json.loads(sys.argv[1]), os.fdopen(os.dup(1), "wb")
-os.dup2(2, 1)
-importlib.import_module(sys.argv[2]).serve(replies)"""
-
-
-def start_python(module: str, quiet: bool = False, env: Mapping[str, str] | None = None) -> "subprocess.Popen[bytes]":
-    """Runs `module.serve(replies)`."""
-    return subprocess.Popen(
-        [sys.executable, "-c", _MAIN, json.dumps(list(map(str, sys.path))), module],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL if quiet else None,
-        env=os.environ | (env or {}),
-        start_new_session=True,  # Ctrl-C is for the builder, which ends its processes in order
-    )

@@ -43,7 +43,12 @@ def ahead(
 
 
 def ahead_within(
-    work: Callable[[_In], _Out], inputs: Iterable[_In], depth: int, budget: int, weigh: Callable[[_Out], int]
+    work: Callable[[_In], _Out],
+    inputs: Iterable[_In],
+    depth: int,
+    budget: int,
+    weigh: Callable[[_Out], int],
+    threads: int | None = None,
 ) -> Generator[_Out, None, None]:
     """`ahead`, for results whose size shows only once they are made. Beyond the next two, they weigh up to `budget`."""
     room = _Room(budget)
@@ -54,7 +59,7 @@ def ahead_within(
         room.settle(promised, weight := weigh(result))
         return result, weight
 
-    with closing(ahead(make, enumerate(inputs), depth, release=room.close)) as results:
+    with closing(ahead(make, enumerate(inputs), depth, threads, release=room.close)) as results:
         for result, weight in results:
             room.leave(weight)
             yield result

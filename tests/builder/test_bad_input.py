@@ -1,6 +1,5 @@
 """Rejections, and the errors that end a build."""
 
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,10 +10,10 @@ from support.functions import colour
 
 import prebake
 from prebake import InputError, encoders, sources
-from prebake.builder import inputs
-from prebake.builder.passes import encode_missing
+from prebake.builder import decode
+from prebake.builder.executors.base import Executor
 from prebake.errors import EncoderError
-from prebake.sources.base import File
+from prebake.sources.inputs import File
 
 
 def cut_in_half(path):
@@ -28,7 +27,7 @@ def test_half_a_jpeg_is_rejected_by_name_and_remembered(src, cache, monkeypatch)
     assert [id for id, _ in report.rejected] == ["009.jpg"]
     assert "ends early" in report.rejected[0][1]
     assert "009.jpg" not in rows(cache)
-    monkeypatch.setattr(inputs, "decode_picture", None)
+    monkeypatch.setattr(decode, "decode_picture", None)
     assert prebake.build(src, cache, encoders=encoders.Pixels()).rejected == report.rejected
 
 
@@ -204,9 +203,10 @@ def test_a_file_that_goes_mid_build_does_not_take_its_duplicates_along(src, cach
     def meddle(*arguments):
         for path in twins[:2]:
             fate(path)
-        return encode_missing(*arguments)
+        return encode(*arguments)
 
-    monkeypatch.setattr(import_module("prebake.builder.build"), "encode_missing", meddle)
+    encode = Executor.encode
+    monkeypatch.setattr(Executor, "encode", meddle)
     report = prebake.build(src, cache, encoders=encoders.Pixels(), workers=workers, device="cpu")
     assert ([id for id, _ in report.rejected], report.rows) == (["twin-a.png", "twin-b.png"], 9)
     assert torch.equal(rows(cache)["twin-c.png"]["pixels"], planes(noise(50)))

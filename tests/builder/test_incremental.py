@@ -13,7 +13,8 @@ from support.functions import colour, letters
 
 import prebake
 from prebake import encoders, sources
-from prebake.builder import examine, inputs, jobs
+from prebake.builder import decode, hashing
+from prebake.builder.plan import Plan
 
 
 def settle():
@@ -107,8 +108,8 @@ def test_a_rebuild_with_nothing_changed_reads_loads_and_writes_nothing(src, cach
     assert "loading" in caplog.text
     before = tree(cache)
     caplog.clear()
-    monkeypatch.setattr(inputs, "decode_picture", None)
-    monkeypatch.setattr(examine, "_record", None)
+    monkeypatch.setattr(decode, "decode_picture", None)
+    monkeypatch.setattr(hashing, "_hash_inputs", None)
     again = prebake.build(src, cache, encoders=wanted, size=32)
     assert "loading" not in caplog.text
     assert (again.snapshot, sum(again.encoded.values())) == (first.snapshot, 0)
@@ -213,14 +214,14 @@ def test_a_dry_run_writes_nothing_and_predicts_the_build(src, cache, saved):
 def test_a_picture_saved_during_the_build_is_not_stored_under_its_old_key(src, cache, monkeypatch):
     paths = fill(src, 8)
     original = paths[7].read_bytes()
-    ordered = jobs.ordered_jobs
+    work = Plan.work
 
     def meddle(*arguments):
         put(paths[7], (1, 2, 3))
-        return ordered(*arguments)
+        return work(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr("prebake.builder.run.ordered_jobs", meddle)
+        patch.setattr(Plan, "work", meddle)
         assert "changed during" in reasons(prebake.build(src, cache, encoders=colour()).rejected, "007.png")
     paths[7].write_bytes(original)
     assert prebake.build(src, cache, encoders=colour()).encoded == {"colour": 1}

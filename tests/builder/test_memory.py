@@ -11,18 +11,18 @@ import torch
 import prebake
 from prebake import encoders, sources
 from prebake._threads import ahead_within
-from prebake.builder import lane, run
+from prebake.builder import batcher, encode
 
 MEGABYTE = 1 << 20
 
 
 @pytest.mark.parametrize("widths", [lambda index: 1 << 18, lambda index: 8 if index < 3 else (1 << 18) + index % 20])
 def test_large_tensors_ahead_of_an_encoder_are_bounded_in_bytes(cache, monkeypatch, widths):
-    monkeypatch.setattr(run, "_DECODED_BYTES", 4 * MEGABYTE)
-    monkeypatch.setattr(run, "BATCH_BYTES", 3 * MEGABYTE)
-    monkeypatch.setattr(lane, "_WAITING_BYTES", 4 * MEGABYTE)
+    monkeypatch.setattr(encode, "_DECODED_BYTES", 4 * MEGABYTE)
+    monkeypatch.setattr(batcher, "_BATCH_BYTES", 3 * MEGABYTE)
+    monkeypatch.setattr(batcher, "_WAITING_BYTES", 4 * MEGABYTE)
     monkeypatch.setattr("prebake.sources.dataset._RECENT_BYTES", 2 * MEGABYTE)
-    monkeypatch.setattr("prebake._threads.core_count", lambda: 2)
+    monkeypatch.setattr("prebake._cores.core_count", lambda: 2)
     alive, peaks = [], []
 
     class Latents:

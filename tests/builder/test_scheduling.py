@@ -8,9 +8,10 @@ from support.files import fill, put
 
 import prebake
 from prebake import encoders
-from prebake.builder import inputs
-from prebake.builder.transfers import Uploader
+from prebake.builder import decode
+from prebake.builder.devices import Uploader
 from prebake.encoders.base import ColumnSpec, Encoder, InputSpec, Output, PreparedEncoder
+from prebake.media.images import decode_picture
 
 
 class Spy(Encoder):
@@ -37,8 +38,8 @@ def test_only_one_large_model_is_open_at_a_time(src, cache):
 
 def test_picture_encoders_and_flips_share_one_decode(src, cache, monkeypatch):
     fill(src, 3)
-    decode, calls = inputs.decode_picture, []
-    monkeypatch.setattr(inputs, "decode_picture", lambda *given: calls.append(1) or decode(*given))
+    calls = []
+    monkeypatch.setattr(decode, "decode_picture", lambda *given: calls.append(1) or decode_picture(*given))
     prebake.build(src, cache, encoders=[encoders.Pixels(), Spy("a", [], 2)], flip=True)
     assert len(calls) == 3
 

@@ -14,8 +14,8 @@ from support.functions import colour, letters
 
 import prebake
 from prebake import IncompleteCacheError, InputError, encoders
-from prebake.builder import inputs, team
-from prebake.builder.shares import Seat, find_seat
+from prebake.builder import decode, team
+from prebake.builder.team import Seat, find_seat
 from prebake.errors import EncoderError
 from prebake.maintenance.gc import collect
 
@@ -64,8 +64,8 @@ def test_a_waiting_builder_does_the_share_of_one_that_has_not_come(src, cache, a
 
 @pytest.mark.parametrize("rehash", [False, True])
 def test_all_return_after_the_one_commit(src, cache, alone, monkeypatch, rehash):
-    commits, publish = [], prebake.build.__globals__["publish"]
-    monkeypatch.setitem(prebake.build.__globals__, "publish", lambda *given: commits.append(1) or publish(*given))
+    commits, commit = [], prebake.build.__globals__["commit"]
+    monkeypatch.setitem(prebake.build.__globals__, "commit", lambda *given: commits.append(1) or commit(*given))
     meeting = threading.Barrier(3)
 
     def run(rank):
@@ -80,14 +80,14 @@ def test_all_return_after_the_one_commit(src, cache, alone, monkeypatch, rehash)
 
 
 def test_a_file_that_one_builder_cannot_read_does_not_stop_the_commit(src, cache, alone, monkeypatch):
-    values = inputs._values
+    load_input = decode.load_input
 
-    def flaky(survey, row, *rest):
-        if survey.items[row].id in ("004.png", "005.png"):
+    def flaky(source, *rest):
+        if source.path.endswith(("004.png", "005.png")):
             raise OSError(5, "Input/output error")
-        return values(survey, row, *rest)
+        return load_input(source, *rest)
 
-    monkeypatch.setattr(inputs, "_values", flaky)
+    monkeypatch.setattr(decode, "load_input", flaky)
     *_, last = (build(src, cache, rank=rank, world_size=2, wait=False) for rank in range(2))
     # 004.png lives, since its entries could be made from copy.png.
     assert (last.committed, [id for id, _ in last.rejected]) == (True, ["001-cut.png", "005.png"])

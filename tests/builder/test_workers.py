@@ -19,17 +19,18 @@ from support.layouts import SOURCES
 
 import prebake
 from prebake import IncompleteCacheError, InputError, encoders
-from prebake.builder.executors.chunks import packed
+from prebake.builder.executors.workers import packed
 from prebake.errors import EncoderError
 from prebake.sources.base import Scan
 from prebake.sources.detect import as_source
+from prebake.sources.inputs import Home, preloaded
 
 RAY = pytest.param("ray", marks=[pytest.mark.servers, pytest.mark.filterwarnings("ignore::ResourceWarning")])
 
 
 @pytest.fixture(scope="module")
 def running_ray():
-    from prebake.builder.executors.ray_session import local_ray
+    from prebake.builder.executors.ray import local_ray
 
     with local_ray():
         yield
@@ -173,9 +174,9 @@ def test_ctrl_c_makes_the_workers_seal_and_end(src, cache, tmp_path):
 @pytest.mark.parametrize("kind", [*SOURCES, "scenes"])
 def test_every_sources_inputs_can_be_sent(src, kind):
     source = prebake.scenes.Scenes(2, width=8, height=8, processes=1) if kind == "scenes" else SOURCES[kind](src)
-    as_source(source)._scan(scan := Scan())
-    for given in scan.items[1].inputs.values():
-        ours, theirs = given.load(), pickle.loads(packed(given)).load()
+    columns = next(as_source(source)._scan(Scan())).inputs
+    for name, sent in pickle.loads(packed(preloaded(columns, [Home.OBJECT]))).items():
+        ours, theirs = columns[name].inputs()[1].load(), sent.inputs()[1].load()
         assert ours == theirs if isinstance(ours, bytes) else ours.digest() == theirs.digest()
 
 
@@ -186,7 +187,7 @@ def test_nothing_is_started_without_work_and_wrong_calls_are_explained(src, cach
     with pytest.raises(InputError, match="cannot be sent to the workers"):
         prebake.build(src, cache, encoders=locked, workers=2)
     prebake.build(src, cache, encoders=locked, device="all")
-    for starter in ("processes.start_python", "ray.session"):
+    for starter in ("processes.ProcessPool", "ray.session"):
         monkeypatch.setattr(f"prebake.builder.executors.{starter}", None)
     for options in ({"workers": 2}, {"executor": "ray"}):
         assert prebake.build(src, cache, encoders=locked, **options).committed

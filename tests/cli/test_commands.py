@@ -87,7 +87,7 @@ def test_an_error_on_a_decoding_thread_exits_1_and_commits_nothing(src, cache, m
     def broken(*_):
         raise MemoryError
 
-    monkeypatch.setattr("prebake.builder.inputs.decode_picture", broken)
+    monkeypatch.setattr("prebake.builder.decode.decode_picture", broken)
     result = cli("build", src, cache, "--pixels")
     assert result.exit_code == 1
     assert "000.png" in result.stderr

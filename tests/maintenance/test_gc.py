@@ -14,7 +14,7 @@ from support.videos import film
 
 import prebake
 from prebake import encoders
-from prebake.builder import inputs
+from prebake.builder import decode
 from prebake.errors import EncoderError
 from prebake.maintenance import sweep
 from prebake.maintenance.gc import collect
@@ -94,7 +94,7 @@ def test_rejections_notes_and_ranks_survive(src, cache, monkeypatch):
     options = {"encoders": encoders.Pixels(), "size": 32, "shard_bytes": 1}
     first = [prebake.build(src, cache, clips=clips, **options) for clips in (None, prebake.Clips(2))]
     collect(cache)
-    monkeypatch.setattr(inputs, "_decode", None)
+    monkeypatch.setattr(decode, "_decode", None)
     for report, clips in zip(first, (None, prebake.Clips(2)), strict=True):
         again = prebake.build(src, cache, clips=clips, **options)
         assert (again.snapshot, again.rejected) == (report.snapshot, report.rejected)

@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+from types import SimpleNamespace
 
 import pyarrow as pa
 from PIL import Image
@@ -41,11 +42,16 @@ def write_parquet(path, columns, metadata=None, **options):
 
 def scanned(source):
     """What a source finds, without building it."""
-    from prebake.sources.base import Scan
+    from prebake.sources.base import Scan, all_items
     from prebake.sources.detect import as_source
 
-    scan = Scan()
-    as_source(source)._scan(scan)
-    scan.by_id = {item.id: item for item in scan.items}
-    scan.captions = {item.id: list(item.captions) for item in scan.items}
-    return scan
+    items = all_items(as_source(source), scan := Scan())
+    return SimpleNamespace(
+        items=items,
+        by_id={item.id: item for item in items},
+        captions={item.id: list(item.captions) for item in items},
+        rejected=[problem[:2] for problem in scan.rejected],
+        warnings=[problem[:2] for problem in scan.warnings],
+        notes=scan.notes,
+        classes=scan.classes,
+    )

@@ -9,29 +9,31 @@ import logging
 from contextlib import closing
 from dataclasses import replace
 
+from prebake._problems import Problem
+from prebake.builder.batcher import default_batch
+from prebake.builder.cases import has_clips, stored_cases, stored_slots, unstored_cases
+from prebake.builder.changes import LastSnapshot
+from prebake.builder.decode import EMPTY_CAPTION
 from prebake.builder.executors.base import Executor
 from prebake.builder.executors.local import InProcess
-from prebake.builder.jobs import passes
-from prebake.builder.lane import default_batch
-from prebake.builder.plan import BEHAVIOURS, Plan, Task
-from prebake.builder.recipe import Recipe
-from prebake.builder.report import Problem
-from prebake.builder.samples import EMPTY_CAPTION, has_clips, inputs, sample, stored_slots
+from prebake.builder.plan import BEHAVIOURS, EncoderPlan, Plan
+from prebake.builder.recipe import Options
 from prebake.builder.spot_check import Case, Comparison
 from prebake.encoders.base import PreparedEncoder
 from prebake.encoders.models.loading import Model
 from prebake.errors import EncoderError, gist
 from prebake.store.format.documents import digest_of
-from prebake.store.format.snapshot import Snapshot
 from prebake.store.storage.base import Storage
 
 _CASES = 3
 _log = logging.getLogger("prebake")
 
 
-def as_last_time(encoder: PreparedEncoder, previous: Snapshot | None) -> PreparedEncoder:
+def as_last_time(encoder: PreparedEncoder, last: LastSnapshot | None) -> PreparedEncoder:
     """`encoder` with the behaviour that it had in the last snapshot, which is the first to be checked."""
-    for record in previous.content.encoders if previous else ():
+    if last is None:
+        return encoder
+    for record in last.content.encoders:
         behaviour = record.identity.get("behaviour")
         if record.name == encoder.name and type(behaviour) is int and 0 < behaviour < BEHAVIOURS:
             return same if (same := encoder.behaving(behaviour)).fingerprint == record.fingerprint else encoder
@@ -39,8 +41,8 @@ def as_last_time(encoder: PreparedEncoder, previous: Snapshot | None) -> Prepare
 
 
 class Behaviours:
-    def __init__(self, plan: Plan, storage: Storage, recipe: Recipe, executor: Executor, dry_run: bool) -> None:
-        self._plan, self._storage, self._recipe, self._executor = plan, storage, recipe, executor
+    def __init__(self, plan: Plan, storage: Storage, options: Options, executor: Executor, dry_run: bool) -> None:
+        self._plan, self._storage, self._options, self._executor = plan, storage, options, executor
         self._dry_run = dry_run
         self._settled: list[PreparedEncoder] = []
 
@@ -48,133 +50,133 @@ class Behaviours:
         """Check every encoder that needs it, and change the plan to fit. Returns what the user must know."""
         found, self._settled = [], []
         # Backwards, so that the model which is left loaded is the first to encode.
-        for task in reversed([task for tasks in passes(self._plan.tasks) for task in tasks]):
-            if task.encoder.models:
-                reason = self._settle_model(task)
-            elif task.encoder.kind == "function":
-                reason = self._settle_function(task)
+        for own in reversed([own for together in self._plan.passes() for own in together]):
+            if own.encoder.models:
+                reason = self._settle_model(own)
+            elif own.encoder.kind == "function":
+                reason = self._settle_function(own)
             else:
                 continue
             if reason:
-                found.append((task.encoder.name, reason))
+                found.append(Problem(own.encoder.name, reason))
         return found
 
-    def _settle_function(self, task: Task) -> str | None:
+    def _settle_function(self, own: EncoderPlan) -> str | None:
         advice = "so stored entries are reused. To encode them again, change its version"
         try:
-            cases, comparison = self._compare(task)
+            cases, comparison = self._compare(own)
         except EncoderError as error:
-            task.encoder = _with_lineage(task, [])
+            own.encoder = _with_lineage(own, [])
             return f"it could not be checked against its stored entries: {gist(error)}"
         if comparison and not comparison.agrees:
-            task.encoder = _with_lineage(task, [])
+            own.encoder = _with_lineage(own, [])
             return f"it gives other values than it stored ({comparison}), but its version is the same, {advice}"
-        task.encoder = _with_lineage(task, cases)
-        source = task.encoder.about["source"]
-        if any(shard.about.get("source", source) != source for shard in task.catalog.shards):
+        own.encoder = _with_lineage(own, cases)
+        source = own.encoder.about["source"]
+        if any(shard.about.get("source", source) != source for shard in own.stored.shards):
             return f"its source changed but its version did not, {advice}"
         return None
 
-    def _settle_model(self, task: Task) -> str | None:
-        memo, key = self._plan.scan.memo, bytes.fromhex(digest_of(["checked", task.encoder.name]))
-        will_load = not self._dry_run and len(self._plan.missing(task))
-        vouched = task.encoder.named and not will_load and memo.get(key) == self._voucher(task, writes=False)
-        if vouched and not self._twins(task):
-            self._settled.append(task.encoder)
+    def _settle_model(self, own: EncoderPlan) -> str | None:
+        memo, key = self._plan.scan.memo, bytes.fromhex(digest_of(["checked", own.encoder.name]))
+        will_load = not self._dry_run and len(self._plan.missing(own))
+        vouched = own.encoder.named and not will_load and memo.get(key) == self._voucher(own, writes=False)
+        if vouched and not self._twins(own):
+            self._settled.append(own.encoder)
             return None
-        chosen, cases, mismatch = self._choose(task)
+        chosen, cases, mismatch = self._choose(own)
         chosen.encoder = _with_lineage(chosen, cases)
         # With no entry that agrees, what was rejected before may have been another model's doing.
         chosen.retries = not cases
-        self._plan.replace(task, chosen)
+        self._plan.replace(own, chosen)
         self._settled.append(chosen.encoder)
         memo.put(key, self._voucher(chosen, writes=bool(len(self._plan.missing(chosen)))))
         if mismatch is None:
             return None
         if cases:
-            _log.info("%s: the model behaves as in an earlier build, whose entries are reused", task.encoder.name)
+            _log.info("%s: the model behaves as in an earlier build, whose entries are reused", own.encoder.name)
             return None
         return (
             f"the model gives other values than {mismatch}, though its weights and settings are the same. A hook, a "
             "patched forward, an adapter or a library may differ. It gets entries of its own, and the others stay"
         )
 
-    def _choose(self, task: Task) -> tuple[Task, list[Case], str | None]:
-        """The task of the model's present behaviour, the stored cases that prove it, and why it is not `task`."""
-        encoders = [task.encoder.behaving(number) for number in range(BEHAVIOURS)]
+    def _choose(self, own: EncoderPlan) -> tuple[EncoderPlan, list[Case], str | None]:
+        """The plan for the model's present behaviour, the stored cases that prove it, and why it is not `own`."""
+        encoders = [own.encoder.behaving(number) for number in range(BEHAVIOURS)]
         stored = [encoder.behaviour for encoder in encoders if self._has_entries(encoder)]
-        cases, mismatch = self._test(task)
+        cases, mismatch = self._test(own)
         if cases and not mismatch:
-            return task, cases, None
+            return own, cases, None
         for number in stored:
-            if number != task.encoder.behaviour:
-                cases, objection = self._test(candidate := self._plan.task(encoders[number]))
+            if number != own.encoder.behaviour:
+                cases, objection = self._test(candidate := self._plan.plan_for(encoders[number]))
                 if cases and not objection:
                     return candidate, cases, mismatch
         if mismatch is None:
-            return task, [], None
+            return own, [], None
         # Upwards, so that a dropped snapshot's id does not come to mean other values.
         first = max(stored, default=0) + 1
         for encoder in encoders[first:] + encoders[:first]:
-            if encoder.behaviour not in stored and not self._test(candidate := self._plan.task(encoder))[1]:
+            if encoder.behaviour not in stored and not self._test(candidate := self._plan.plan_for(encoder))[1]:
                 return candidate, [], mismatch
         raise EncoderError(
-            f"{task.encoder.name}: the model has behaved in {BEHAVIOURS} different ways. If it is random, make it a "
+            f"{own.encoder.name}: the model has behaved in {BEHAVIOURS} different ways. If it is random, make it a "
             "Function. Otherwise drop the old entries with `prebake gc --keep 1 --unfinished`."
         )
 
     def _has_entries(self, encoder: PreparedEncoder) -> bool:
-        return any(len(shard.keys) for shard in self._plan.catalogs[encoder.fingerprint].shards)
+        return any(len(shard.keys) for shard in self._plan.stored[encoder.fingerprint].shards)
 
-    def _test(self, task: Task) -> tuple[list[Case], str | None]:
-        """The stored cases that were tried, and what shows that `task`'s keys are another model's, if anything does."""
-        cases, comparison = self._compare(task)
+    def _test(self, own: EncoderPlan) -> tuple[list[Case], str | None]:
+        """The stored cases that were tried, and what shows that `own`'s keys are another model's, if anything does."""
+        cases, comparison = self._compare(own)
         if comparison and not comparison.agrees:
             return cases, f"it stored ({comparison})"
-        for twin in self._twins(task):
+        for twin in self._twins(own):
             with closing(InProcess(self._executor.device)) as here:
-                theirs = here.fresh_cases(self._plan, twin, inputs(self._plan, task, self._count(task)))
-            if theirs and not (comparison := self._check(task.encoder, theirs)).agrees:
+                theirs = here.fresh_cases(self._plan, twin, unstored_cases(self._plan, own, self._count(own)))
+            if theirs and not (comparison := self._check(own.encoder, theirs)).agrees:
                 return cases, f"that of {twin.name} ({comparison})"
         return cases, None
 
-    def _twins(self, task: Task) -> list[PreparedEncoder]:
-        """This build's encoders that would share `task`'s entries, and have other model objects."""
-        encoder = task.encoder
+    def _twins(self, own: EncoderPlan) -> list[PreparedEncoder]:
+        """This build's encoders that would share `own`'s entries, and have other model objects."""
+        encoder = own.encoder
         alike = [other for other in self._settled if other.fingerprint == encoder.fingerprint]
         return [other for other in alike if not all(map(Model.is_surely, other.models, encoder.models))]
 
-    def _count(self, task: Task) -> int:
-        return 1 if has_clips(self._plan, task) else _CASES
+    def _count(self, own: EncoderPlan) -> int:
+        return 1 if has_clips(self._plan, own) else _CASES
 
-    def _compare(self, task: Task) -> tuple[list[Case], Comparison | None]:
-        cases = list(sample(self._plan, task, self._storage, self._count(task)))
-        return cases, self._check(task.encoder, cases) if cases else None
+    def _compare(self, own: EncoderPlan) -> tuple[list[Case], Comparison | None]:
+        cases = list(stored_cases(self._plan, own, self._storage, self._count(own)))
+        return cases, self._check(own.encoder, cases) if cases else None
 
     def _check(self, encoder: PreparedEncoder, cases: list[Case]) -> Comparison:
         if encoder.named:
             return self._executor.check(self._plan, encoder, cases, 1)
         # What is loaded here is checked here, so that a build with nothing to encode starts no workers.
-        pixels = max((frame.pixels for frame in self._plan.survey.frames), default=1)
-        batch_size = 1 if encoder.models else self._recipe.batch_size or default_batch(encoder, pixels)
+        pixels = self._plan.rows.most_pixels
+        batch_size = 1 if encoder.models else self._options.batch_size or default_batch(encoder, pixels)
         with closing(InProcess(self._executor.device)) as here:
             return here.check(self._plan, encoder, cases, batch_size)
 
-    def _voucher(self, task: Task, writes: bool) -> bytes:
+    def _voucher(self, own: EncoderPlan, writes: bool) -> bytes:
         """Equal to the memo's only if these very files and libraries were last seen to give these entries."""
-        encoder, groups = task.encoder, set(stored_slots(task))
+        encoder, groups = own.encoder, set(stored_slots(own))
         if writes:
             groups.add(digest_of(encoder.about))
         origins = [model.provenance(self._plan.scan.memo) for model in encoder.models] if encoder.named else None
         return digest_of([encoder.fingerprint, origins, sorted(groups)]).encode()
 
 
-def _with_lineage(task: Task, agreeing: list[Case]) -> PreparedEncoder:
+def _with_lineage(own: EncoderPlan, agreeing: list[Case]) -> PreparedEncoder:
     """New shards take the lineage of entries that were found to agree, or else one that no shard has."""
     if any(case.id != EMPTY_CAPTION for case in agreeing):
-        lineage = task.catalog.place(int(task.entries.max()))[0].about.get("lineage", 0)
+        lineage = own.stored.place(int(own.entries.max()))[0].about.get("lineage", 0)
     else:
-        taken = [shard.about.get("lineage", 0) for shard in task.catalog.shards if len(shard.keys)]
+        taken = [shard.about.get("lineage", 0) for shard in own.stored.shards if len(shard.keys)]
         lineage = next(number for number in itertools.count() if number not in taken)
-    about = {name: value for name, value in task.encoder.about.items() if name != "lineage"}
-    return replace(task.encoder, about=about | ({"lineage": lineage} if lineage else {}))
+    about = {name: value for name, value in own.encoder.about.items() if name != "lineage"}
+    return replace(own.encoder, about=about | ({"lineage": lineage} if lineage else {}))

@@ -1,53 +1,35 @@
-"""`prebake.build`."""
+"""`prebake.build`: rows, plan, encode, commit."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
+from prebake._processes import terminate_gently
 from prebake.builder.behaviour import Behaviours, as_last_time
-from prebake.builder.blueprint import Blueprint
+from prebake.builder.changes import Changes, last_snapshot
+from prebake.builder.commit import commit
+from prebake.builder.destination import Destination
 from prebake.builder.executors import make_executor
 from prebake.builder.executors.base import Executor
-from prebake.builder.losses import find_losses
-from prebake.builder.passes import encode_missing
+from prebake.builder.hashing import Hasher, hash_together
 from prebake.builder.plan import Plan
-from prebake.builder.planning import (
-    announce,
-    check_plan,
-    full_collections_put_off,
-    make_plan,
-    previous_snapshot,
-    scan_source,
-)
-from prebake.builder.publish import publish
-from prebake.builder.recipe import Recipe, check_names, flat_encoders
-from prebake.builder.rejections import check_rejections
-from prebake.builder.report import Report, log_problems
-from prebake.builder.shares import find_seat
-from prebake.builder.splits import assign_splits, split_warnings
-from prebake.builder.team import Team
-from prebake.encoders.base import Encoder, PreparedEncoder
-from prebake.encoders.simple import IfPresent, Pixels
+from prebake.builder.recipe import Options, check_names, flat_encoders, settle_recipe
+from prebake.builder.report import Report, check_rejections
+from prebake.builder.rows import Rows, list_items, make_rows, wanted_inputs
+from prebake.builder.splits import assign_splits
+from prebake.builder.summary import Summary
+from prebake.builder.team import Seat, Team, find_seat
+from prebake.encoders.base import Encoder
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
-from prebake.sources.dataset import Dataset
 from prebake.sources.detect import as_source
-from prebake.store.destination import check_destination, claim, recorded_precisions
-from prebake.store.format.recognition import is_cache
-from prebake.store.format.schema import SPLITS
-from prebake.store.format.snapshot import Snapshot
 from prebake.store.format.writer import SHARD_BYTES
-from prebake.store.memo import Memo, relative_hints
-from prebake.store.storage.base import PathLike, Storage
+from prebake.store.storage.base import PathLike
 from prebake.store.storage.locate import storage_at
-from prebake.store.storage.locks import alone
-from prebake.store.tensor import Array
 
 
 def build(
@@ -102,122 +84,106 @@ def build(
         wait: Whether one of several builders stays until the commit, or leaves when its share is done.
         storage_options: For the fsspec file system of the cache's URL.
     """
-    recipe = Recipe(size, flip, crops, val, seed, batch_size, rehash, max_rejected, shard_bytes, background, clips)
+    options = Options(
+        size=size,
+        flip=flip,
+        crops=crops,
+        val=val,
+        seed=seed,
+        batch_size=batch_size,
+        rehash=rehash,
+        max_rejected=max_rejected,
+        shard_bytes=shard_bytes,
+        background=background,
+        clips=clips,
+    )
     origin, storage, wanted = as_source(source), storage_at(cache, storage_options), flat_encoders(encoders)
     check_names(encoder.name for encoder in wanted)
     runner, seat = make_executor(executor, device, workers), find_seat(rank, world_size)
-    check_destination(storage)
-    with ExitStack() as stack:
-        # A new cache is made only once its plan stands, so that a mistyped command leaves nothing behind.
-        lone = seat.world_size == 1 and not dry_run
-        if locked := lone and is_cache(storage):
-            stack.enter_context(alone(storage))
-        previous = previous_snapshot(storage)
-        scan = Scan(Memo() if rehash else Memo.load(storage), storage.root)
-        stack.enter_context(scan.resources)
-        stack.enter_context(closing(runner))
-        prepared = _prepare(origin, wanted, scan, recipe, storage, previous, runner)
-        framing = recipe.framing(prepared)
-        with full_collections_put_off():
-            plan = make_plan(scan, [as_last_time(each, previous) for each in prepared], framing, recipe, storage)
-        behaviours = Behaviours(plan, storage, recipe, runner, dry_run)
-        findings = behaviours.settle()
-        check_plan(plan, recipe)
-        if lone and not locked:
-            stack.enter_context(alone(storage))
-            stack.enter_context(closing(runner))  # its workers must end before the lock is let go
-            if is_cache(storage):  # another first build got here before this one
-                previous = previous_snapshot(storage)
-                plan.refresh(storage)
-                findings = behaviours.settle()
-        scan.warnings += findings
-        report = announce(plan, storage, previous, findings)
-
-        def begin() -> None:
-            places = {"": scan.root} | {each.name: each.folder for each in prepared}
-            claim(storage, _settled(prepared), relative_hints(storage, places))
-            if not seat.rank:
-                scan.memo.save(storage)
-
-        @functools.cache
-        def conclude() -> tuple[Report, Array]:
-            splits = assign_splits(plan, recipe.val, recipe.seed)
-            return _conclude(report, plan, splits, recipe, previous), splits
-
-        def commit() -> str:
-            check_rejections(scan, recipe.max_rejected, int(plan.alive.sum()))
-            with full_collections_put_off():
-                final, splits = conclude()
-                last = previous if lone else previous_snapshot(storage)
-                return publish(plan, splits, recipe.describe(framing), final.warnings, storage, last)
-
+    destination = Destination(storage, lone=seat.world_size == 1, dry_run=dry_run, rehash=rehash)
+    # In this order, since the workers must end before the lock is let go.
+    with terminate_gently(), destination, closing(runner), ExitStack() as resources:
+        steps = _Steps(options, destination, runner, seat, resources, dry_run)
+        rows = steps.rows(origin, wanted)
+        plan = steps.plan(rows)
         if dry_run:
-            return conclude()[0]
-        if lone:
-            begin()
-            encode_missing(plan, runner, recipe.max_rejected)
-        snapshot = commit() if lone else Team(plan, storage, recipe, runner, seat).work(begin, commit, wait)
-        encoded = {task.encoder.name: task.encoded for task in plan.tasks}
-        return replace(conclude()[0], encoded=encoded, snapshot=snapshot, committed=snapshot is not None)
+            return steps.summary.conclusion.report
+        if seat.world_size > 1:
+            team = Team(plan, storage, options, runner, seat)
+            return steps.report(plan, team.work(steps.begin, lambda: steps.commit(plan), wait))
+        steps.encode(plan)
+        return steps.report(plan, steps.commit(plan))
 
 
-def _prepare(
-    source: Source,
-    wanted: list[Encoder],
-    scan: Scan,
-    recipe: Recipe,
-    storage: Storage,
-    previous: Snapshot | None,
-    runner: Executor,
-) -> list[PreparedEncoder]:
-    """Scan the source and settle the encoders, which `runner` is then told of."""
-    with nullcontext() if isinstance(source, Dataset) else full_collections_put_off():
-        supplied = scan_source(source, scan, recipe)
-    precisions = _precisions(storage, previous)
-    blueprint = Blueprint(_applicable(wanted, scan), supplied, scan.views, recipe, precisions, scan.memo.branch())
-    prepared = blueprint.prepare(runner.device, runner.native_bf16)
-    runner.bind(replace(blueprint, precisions=_settled(prepared), memo=scan.memo.merge(blueprint.memo)), storage)
-    return prepared
+class _Steps:
+    """The steps of one build, in order, with what they all need."""
 
+    def __init__(
+        self,
+        options: Options,
+        destination: Destination,
+        executor: Executor,
+        seat: Seat,
+        resources: ExitStack,
+        dry_run: bool,
+    ) -> None:
+        self._options, self._destination, self._executor = options, destination, executor
+        self._storage, self._seat, self._dry_run = destination.storage, seat, dry_run
+        self._scan = Scan(destination.memo, self._storage.root, executor.cores, resources)
 
-def _settled(encoders: Sequence[PreparedEncoder]) -> dict[str, str]:
-    return {each.name: each.settings["precision"] for each in encoders if "precision" in each.settings}
+    def rows(self, source: Source, wanted: Sequence[Encoder]) -> Rows:
+        """List the items, settle the encoders, hash the inputs and place the crops."""
+        options, scan, executor, seat = self._options, self._scan, self._executor, self._seat
+        items = list_items(source, scan, options.max_rejected)
+        self._recipe, encoders = settle_recipe(
+            options, wanted, items, scan, self._destination.precisions(), executor.device, executor.native_bf16
+        )
+        executor.bind(self._recipe, self._storage)
+        self._encoders = [as_last_time(encoder, self._destination.last) for encoder in encoders]
+        self._framing = options.framing(encoders)
+        names, cores = list(wanted_inputs(items, encoders)), executor.hashing_cores()
+        if seat.world_size > 1 and not self._dry_run:
+            hash_together(items, names, scan.memo, cores, seat.rank, seat.world_size)
+        # Contents are kept only for decoding in this process.
+        keeps = not self._dry_run and seat.world_size == 1 and executor.decodes_here
+        hasher = Hasher(scan.memo, cores, items.count * len(names), keeps)
+        rows = make_rows(items, encoders, self._framing, scan, hasher)
+        check_rejections(scan.rejected, options.max_rejected, len(rows))
+        return rows
 
+    def plan(self, rows: Rows) -> Plan:
+        """Find what is missing, make sure of what is not, and tell the user."""
+        options, destination = self._options, self._destination
+        plan = Plan(rows, self._encoders, self._storage, self._scan, retry=options.rehash)
+        behaviours = Behaviours(plan, self._storage, options, self._executor, self._dry_run)
+        findings = behaviours.settle()
+        # These fail now, and not after hours.
+        check_rejections(plan.rejected, options.max_rejected, plan.living)
+        assign_splits(plan, options.val, options.seed)
+        if destination.lock():
+            plan.refresh()
+            findings = behaviours.settle()
+        self.summary = Summary(plan, Changes(plan, destination.last), options, self._storage, findings)
+        return plan
 
-def _applicable(wanted: list[Encoder], scan: Scan) -> list[Encoder]:
-    kept = [
-        each
-        for each in wanted
-        if not isinstance(each, IfPresent) or any(each.input in item.inputs for item in scan.items)
-    ]
-    return kept or [Pixels()] * scan.pixels_by_default
+    def begin(self) -> None:
+        places = {"": self._scan.root} | {encoder.name: encoder.folder for encoder in self._encoders}
+        self._destination.begin(self._recipe.precisions, places)
 
+    def encode(self, plan: Plan) -> None:
+        self.begin()
+        self._executor.encode(plan)
 
-def _precisions(storage: Storage, previous: Snapshot | None) -> dict[str, str]:
-    records = previous.content.encoders if previous else []
-    built = {each.name: each.identity["precision"] for each in records if "precision" in each.identity}
-    return recorded_precisions(storage) | built
+    def commit(self, plan: Plan) -> str:
+        """Under the lock. Returns the snapshot."""
+        check_rejections(plan.rejected, self._options.max_rejected, plan.living)
+        _, splits, problems = self.summary.conclusion
+        last = self._destination.last if self._seat.world_size == 1 else last_snapshot(self._storage)
+        self._scan.memo.save()
+        recipe = self._options.describe(self._framing)
+        return commit(plan, splits, recipe, problems, self._storage, last.snapshot if last else None)
 
-
-def _conclude(report: Report, plan: Plan, splits: Array, recipe: Recipe, previous: Snapshot | None) -> Report:
-    scan, losses = plan.scan, find_losses(plan, previous)
-    warnings = scan.warnings + losses.warnings + [note for task in plan.tasks for note in plan.notes(task)]
-    warnings += split_warnings(plan, splits, recipe.val, previous)
-    old = previous.content.classes if previous else []
-    if scan.classes and scan.classes[: len(old)] != old:
-        warnings.append(("label", "the classes are numbered differently from the last build's"))
-    rejected, gone = sorted(scan.rejected), {id for id, _ in scan.rejected}
-    warnings = sorted({pair for pair in warnings if pair[0] not in gone})
-    log_problems("rejected", rejected)
-    log_problems("warning:", [warning for warning in warnings if warning not in report.warnings])
-    counts = np.bincount(splits[plan.alive], minlength=len(SPLITS)).tolist()
-    sizes = dict(zip(SPLITS, counts, strict=True))
-    return replace(
-        report,
-        rows=sum(counts),
-        rejected=rejected,
-        warnings=warnings,
-        splits=sizes,
-        dropped_columns=losses.columns,
-        removed_rows=losses.rows,
-    )
+    def report(self, plan: Plan, snapshot: str | None) -> Report:
+        encoded = {own.encoder.name: own.encoded for own in plan.encoders}
+        report = self.summary.conclusion.report
+        return replace(report, encoded=encoded, snapshot=snapshot, committed=snapshot is not None)

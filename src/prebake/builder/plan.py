@@ -1,43 +1,74 @@
 """Which entries the rows need, and which of those the shards lack."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
-from prebake.builder.keys import encoder_keys
-from prebake.builder.survey import Survey
+from prebake._problems import Kind, Problem, rejection
+from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Wanted, Work
+from prebake.builder.rows import RowPart, Rows
 from prebake.encoders.base import PreparedEncoder
+from prebake.encoders.models.loading import LARGE_MODEL
+from prebake.encoders.simple import EMPTY_MASK
 from prebake.sources.base import Scan
-from prebake.store.format.index import KeyIndex, Keys, positions, read_key_indexes
-from prebake.store.format.schema import Slots
+from prebake.store.format.index import KeyIndex, read_key_indexes
 from prebake.store.format.shard import Shard
+from prebake.store.keys import KEY, digests_of, first_places, is_set
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 BEHAVIOURS = 100  # that one model may have in one cache
+Missing: TypeAlias = Mapping["EncoderPlan", Array]  # slots, in order
+
+
+def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
+    """One for each slot: the fingerprint, the inputs' digests, the placement and the caption, hashed in that order."""
+    heads = [bytes.fromhex(encoder.fingerprint)] * len(part)
+    for spec in encoder.reads:
+        if spec.form != "caption":
+            known = part.inputs[spec.input]
+            heads = list(map(bytes.__add__, heads, known.digests.tolist()))
+            for row in np.flatnonzero(known.turns).tolist():
+                heads[row] += bytes([known.turns[row]])
+    if encoder.varies == "row":
+        return digests_of(heads)
+    if encoder.varies == "caption":
+        return digests_of([heads[row] + text for row, text in _captions(part)])
+    placements = next(part.inputs[spec.input].placements for spec in encoder.reads if spec.framed)
+    assert placements is not None
+    codes = placements.codes()
+    if encoder.varies == "picture":
+        return digests_of([head + code for head, own in zip(heads, codes, strict=True) for code in own])
+    return digests_of([heads[row] + code + text for row, text in _captions(part) for code in codes[row]])
+
+
+def _captions(part: RowPart) -> Iterator[tuple[int, bytes]]:
+    captions = part.captions()
+    rows = np.repeat(np.arange(len(part)), np.diff(captions.offsets.to_numpy()))
+    return zip(rows.tolist(), captions.flatten().cast("large_binary").to_numpy(zero_copy_only=False), strict=True)
 
 
 @dataclass(eq=False)
-class Task:
+class EncoderPlan:
     """One encoder's part of a plan."""
 
     encoder: PreparedEncoder
-    keys: Keys
+    keys: Array  # by slot
     starts: Array  # each row's first slot; the empty caption's follows the last row's
-    catalog: KeyIndex
-    # By row and not by key, since a duplicate's file may be readable. It holds for this build only.
+    stored: KeyIndex
+    # By id and not by key, since a duplicate's file may be readable. It holds for this build only.
     failed: dict[str, str] = field(default_factory=dict)
     encoded: int = 0
     retries: bool = False  # whether what earlier builds rejected is tried again
 
     def __post_init__(self) -> None:
-        self.entries = self.catalog.find(self.keys)  # by slot; -1 where there is none
+        self.look_up(self.stored)
 
-    def absorb(self, shards: Iterable[Shard]) -> None:
-        self.catalog = KeyIndex([*self.catalog.shards, *shards])
-        self.entries = self.catalog.find(self.keys)
+    def look_up(self, stored: KeyIndex) -> None:
+        self.stored = stored
+        self.entries = stored.table().find(self.keys)  # by slot; -1 where there is none
 
     def owners(self, slots: Array) -> Array:
         """The row of each slot. The empty caption's is one past the last."""
@@ -47,103 +78,186 @@ class Task:
         """A mask over the slots, from one over the rows."""
         return np.append(np.repeat(rows, np.diff(self.starts)), np.ones(len(self.keys) - self.starts[-1], bool))
 
+    def refusals(self) -> dict[int, str]:
+        """Why some slots have no entry for good."""
+        return {slot: why for slot, why in self.stored.rejections(self.keys).items() if self.entries[slot] < 0}
+
 
 class Plan:
+    """A row lives until one of its entries is rejected."""
+
     def __init__(
-        self,
-        scan: Scan,
-        survey: Survey,
-        encoders: Sequence[PreparedEncoder],
-        catalogs: Mapping[str, KeyIndex],
-        retry: bool,
-        shards: dict[str, Shard | None] | None = None,
+        self, rows: Rows, encoders: Sequence[PreparedEncoder], storage: Storage, scan: Scan, retry: bool
     ) -> None:
-        self.scan, self.survey, self.catalogs, self._retry = scan, survey, catalogs, retry
-        self.shards, self._rejected_at_first = shards or {}, len(scan.rejected)  # every shard that has been read
-        self.alive = np.ones(len(survey.items), bool)
-        self.tasks = [self.task(encoder) for encoder in encoders]
+        self.rows, self.scan, self._storage, self._retry = rows, scan, storage, retry
+        self.alive = np.ones(len(rows), bool)
+        self._dropped: list[Problem] = []
+        self.shards: dict[str, Shard | None] = {}  # every one that has been read
+        fingerprints = {encoder.fingerprint for encoder in encoders}
+        for encoder in encoders:
+            if encoder.models:
+                fingerprints |= {encoder.behaving(number).fingerprint for number in range(BEHAVIOURS)}
+        self.stored, unreadable = read_key_indexes(storage, fingerprints, self.shards)
+        scan.warn_all(
+            unreadable, "this shard is damaged and not used. `prebake verify --repair` saves its good entries"
+        )
+        self.encoders = [self.plan_for(encoder) for encoder in encoders]
         self._drop_remembered()
 
-    def task(self, encoder: PreparedEncoder) -> Task:
-        keys, starts = encoder_keys(encoder, self.survey), self.slots.starts(encoder.varies)
-        return Task(encoder, keys, starts, self.catalogs[encoder.fingerprint])
+    @property
+    def rejected(self) -> list[Problem]:
+        return self.scan.rejected + self._dropped
 
-    def replace(self, old: Task, new: Task) -> None:
+    @property
+    def living(self) -> int:
+        return int(np.count_nonzero(self.alive))
+
+    def plan_for(self, encoder: PreparedEncoder) -> EncoderPlan:
+        starts = self.rows.slots.starts(encoder.varies)
+        keys = np.empty(starts[-1] + encoder.encodes_empty, KEY)
+        for rows, part in self.rows:
+            keys[starts[rows.start] : starts[rows.stop]] = entry_keys(encoder, part)
+        if encoder.encodes_empty:
+            keys[-1:] = digests_of([bytes.fromhex(encoder.fingerprint)])
+        return EncoderPlan(encoder, keys, starts, self.stored[encoder.fingerprint])
+
+    def replace(self, old: EncoderPlan, new: EncoderPlan) -> None:
         """What the old one rejected lives again."""
-        self.tasks[self.tasks.index(old)] = new
+        self.encoders[self.encoders.index(old)] = new
         self._revive()
         self._drop_remembered()
 
-    @cached_property
-    def slots(self) -> Slots:
-        counts = np.array([len(item.captions) or 1 for item in self.survey.items])
-        return Slots.of(counts, len(self.survey.frames[0].codes) if self.survey.frames else 1)
+    def absorb(self, own: EncoderPlan, sealed: Sequence[Shard]) -> None:
+        self.shards |= {shard.path: shard for shard in sealed}
+        own.look_up(KeyIndex([*own.stored.shards, *sealed]))
 
-    def reread(self, storage: Storage) -> None:
+    def reread(self) -> None:
         """Take in the shards that have come or gone since the plan was made."""
-        self.catalogs, _ = read_key_indexes(storage, self.catalogs.keys(), self.shards)
-        for task in self.tasks:
-            task.catalog = KeyIndex()
-            task.absorb(self.catalogs[task.encoder.fingerprint].shards)
+        self.stored, _ = read_key_indexes(self._storage, self.stored.keys(), self.shards)
+        for own in self.encoders:
+            own.look_up(self.stored[own.encoder.fingerprint])
 
-    def refresh(self, storage: Storage) -> None:
-        self.reread(storage)
+    def refresh(self) -> None:
+        self.reread()
         self._drop_remembered()
 
-    def settle(self, storage: Storage) -> None:
+    def settle(self) -> None:
         """Once all builders are done. A row that this one dropped lives if another could encode it."""
         self._retry = False
-        for task in self.tasks:
-            task.retries = False
+        for own in self.encoders:
+            own.retries = False
         self._revive()
-        self.refresh(storage)
+        self.refresh()
 
     def _revive(self) -> None:
         self.alive[:] = True
-        del self.scan.rejected[self._rejected_at_first :]
+        self._dropped = []
 
     def _drop_remembered(self) -> None:
         if not self._retry:
-            self.drop_rejected(task for task in self.tasks if not task.retries)
+            self.drop_rejected(own for own in self.encoders if not own.retries)
 
-    def drop_rejected(self, tasks: Iterable[Task]) -> None:
-        for task in tasks:
-            for row, reason in self._rejections(task):
-                if row < len(self.alive) and self.alive[row]:
-                    self.alive[row] = False
-                    self.scan.rejected.append((self.survey.items[row].id, reason))
+    def drop_rejected(self, encoders: Iterable[EncoderPlan]) -> None:
+        for own in encoders:
+            refusals = own.refusals()
+            found = list(zip(own.owners(np.array(list(refusals), np.int64)).tolist(), refusals.values(), strict=True))
+            if own.failed:
+                lacking = np.unique(own.owners(np.flatnonzero(own.entries[: own.starts[-1]] < 0)))
+                pairs = zip(lacking.tolist(), self.rows.ids(lacking), strict=True)
+                found += [(row, own.failed[id]) for row, id in pairs if id in own.failed]
+            reasons = {row: why for row, why in reversed(found) if row < len(self.alive) and self.alive[row]}
+            self.alive[list(reasons)] = False
+            self._dropped += map(rejection, self.rows.ids(list(reasons)), reasons.values())
 
-    def _rejections(self, task: Task) -> list[tuple[int, str]]:
-        lasting = task.catalog.rejections(task.keys)
-        rows = task.owners(np.array(list(lasting), np.int64)).tolist()
-        found = list(zip(rows, lasting.values(), strict=True))
-        if task.failed:
-            lacking = np.unique(task.owners(np.flatnonzero(task.entries[: task.starts[-1]] < 0))).tolist()
-            found += [(row, task.failed[id]) for row in lacking if (id := self.survey.items[row].id) in task.failed]
-        return found
-
-    def missing(self, task: Task) -> Array:
+    def missing(self, own: EncoderPlan) -> Array:
         """The first slot of each key that a living row needs and no shard holds."""
-        wanted = task.slots_of(self.alive) & (task.entries < 0)
-        if task.encoder.encodes_empty and not (self._retry or task.retries) and task.catalog.rejections(task.keys[-1:]):
+        wanted = own.slots_of(self.alive) & (own.entries < 0)
+        if own.encoder.encodes_empty and not (self._retry or own.retries) and own.stored.rejections(own.keys[-1:]):
             wanted[-1] = False
         slots = np.flatnonzero(wanted)
-        keys = task.keys.take(slots)
-        return np.compress(positions(keys, keys) == np.arange(len(slots)), slots)
+        return np.compress(first_places(own.keys[slots]) == np.arange(len(slots), dtype=np.int64), slots)
 
-    def present(self, task: Task) -> int:
+    def present(self, own: EncoderPlan) -> int:
         """How many distinct entries the living rows already have."""
-        entries = task.entries[task.slots_of(self.alive)]
-        return int(np.count_nonzero(np.bincount(entries[entries >= 0])))
+        used = np.zeros(int(own.entries.max()) + 2, bool)
+        used[own.entries[own.slots_of(self.alive)]] = True
+        return int(np.count_nonzero(used[:-1]))
 
-    def notes(self, task: Task) -> list[tuple[str, str]]:
+    def passes(self) -> list[list[EncoderPlan]]:
+        """Picture encoders share a pass, and so a decode, but a pass never holds two large models.
+
+        A source's own tensors join them, since loading one may make all. Captions go last, so that a broken
+        picture's is not encoded.
+        """
+        groups: list[list[EncoderPlan]] = []
+        loading = [own for own in self.encoders if not own.encoder.encodes_empty]
+        for own in sorted(loading, key=lambda own: -own.encoder.model_bytes):
+            if own.encoder.model_bytes >= LARGE_MODEL or not groups:
+                groups.append([])
+            groups[-1].append(own)
+        return groups + [[own] for own in self.encoders if own not in loading]
+
+    def pass_number(self, encoder: str) -> int:
+        names = ({own.encoder.name for own in together} for together in self.passes())
+        return next(number for number, together in enumerate(names) if encoder in together)
+
+    def work(self, missing: Missing) -> Iterator[Work]:
+        """What it takes to make these entries, a part of the rows at a time."""
+        edges = {own: np.searchsorted(slots, own.starts[self.rows.starts]) for own, slots in missing.items()}
+        for number in range(len(self.rows.starts) - 1):
+            in_part = {own: slots[edges[own][number] : edges[own][number + 1]] for own, slots in missing.items()}
+            if some := {own: slots for own, slots in in_part.items() if len(slots)}:
+                yield self._work_of_part(number, some)
+        for own, slots in missing.items():
+            if slots[-1] == own.starts[-1]:
+                first = np.zeros(1, np.int64)
+                wanted = Wanted(own.encoder.reads, own.keys[-1:].copy(), first, first, [""])
+                yield Work(np.array([NO_ROW]), [EMPTY_CAPTION], {}, {}, {own.encoder.name: wanted})
+
+    def _work_of_part(self, number: int, missing: Missing) -> Work:
+        part, first = self.rows.part(number), self.rows.starts[number]
+        located = {own: self.rows.slots.locate(own.encoder.varies, slots) for own, slots in missing.items()}
+        rows = np.unique(np.concatenate([owners for owners, _, _ in located.values()]))
+        wanted = {}
+        for own, (owners, caption_numbers, variants) in located.items():
+            texts = None
+            if own.encoder.varies in ("caption", "both"):
+                captions = part.captions()
+                texts = captions.values.take(captions.offsets.to_numpy()[owners - first] + caption_numbers).to_pylist()
+            keys = own.keys[missing[own]]
+            wanted[own.encoder.name] = Wanted(own.encoder.reads, keys, np.searchsorted(rows, owners), variants, texts)
+        names = {spec.input for own in missing for spec in own.encoder.reads if spec.form != "caption"}
+        sources = self.rows.sources(number) if names else {}
+        return Work(
+            rows=rows,
+            ids=part.items.ids.take(rows - first).to_pylist(),
+            inputs={name: part.inputs[name].take(rows - first) for name in names},
+            sources={name: sources[name].take(rows - first) for name in names},
+            wanted=wanted,
+        )
+
+    def notes(self, own: EncoderPlan) -> list[Problem]:
         """What the encoder remarked on the living rows' entries, whenever they were made."""
-        remarks = task.catalog.notes
-        slots = np.flatnonzero(task.slots_of(self.alive) & np.append(remarks != "", False)[task.entries])
-        inputs = {read.input for read in task.encoder.reads if read.form != "caption"}
-        found: dict[tuple[str, str], None] = {}
-        for row, entry in zip(task.owners(slots).tolist(), task.entries[slots].tolist(), strict=True):
-            # A missing mask has its own warning, and is not called empty as well.
-            if row < len(self.alive) and inputs <= self.survey.items[row].inputs.keys():
-                found[self.survey.items[row].id, remarks[entry]] = None
-        return list(found)
+        if not (notes := own.stored.notes()):
+            return []
+        slots = np.flatnonzero((own.slots_of(self.alive) & np.isin(own.entries, list(notes)))[: own.starts[-1]])
+        names = [spec.input for spec in own.encoder.reads if spec.form != "caption"]
+
+        def ids_of_complete_rows(part: RowPart, rows: Array) -> list[str | None]:
+            """A missing mask has its own warning, and is not called empty as well."""
+            complete = np.ones(len(rows), bool)
+            for name in names:
+                complete &= is_set(part.inputs[name].digests[rows])
+            return [
+                id if whole else None for id, whole in zip(part.items.ids.take(rows).to_pylist(), complete, strict=True)
+            ]
+
+        found = zip(self.rows.pick(own.owners(slots), ids_of_complete_rows), own.entries[slots].tolist(), strict=True)
+        return [Problem(id, notes[entry], _kind(own.encoder, notes[entry])) for id, entry in found if id is not None]
+
+
+def _kind(encoder: PreparedEncoder, note: str) -> Kind:
+    """Shards keep a note's words alone, so its kind follows from what the encoder reads."""
+    if any(spec.form == "mask" for spec in encoder.reads):
+        return Kind.EMPTY_MASK if note == EMPTY_MASK else Kind.FAINT_MASK
+    return Kind.TRUNCATED_CAPTION if encoder.encodes_empty else Kind.OTHER

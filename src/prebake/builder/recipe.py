@@ -1,19 +1,26 @@
-"""A build's options, checked, and settled against its encoders."""
+"""A build's options and encoders: checked, and then settled against the source and each other."""
 
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prebake.encoders.base import Encoder, PreparedEncoder
+import numpy as np
+import torch
+
+from prebake.encoders.base import ColumnSpec, Encoder, Environment, PreparedEncoder
+from prebake.encoders.simple import IfPresent, Pixels, supplied
 from prebake.encoders.views import per_view
 from prebake.errors import InputError, fraction, whole_number
 from prebake.media.clips import Clips, frame_counts
 from prebake.media.colour import WHITE, parse_colour
 from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
+from prebake.sources.base import Items, Scan
+from prebake.sources.inputs import loaded_bytes
 from prebake.store.format.writer import SHARD_BYTES
+from prebake.store.memo import Memo
 from prebake.store.tensor import Shape
 
 _log = logging.getLogger("prebake")
@@ -21,7 +28,7 @@ _USUAL_FRAMES = 81  # for a video VAE that comes without its pipeline
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Options:
     size: Any = None
     flip: bool = False
     crops: int = 1
@@ -84,7 +91,7 @@ class Recipe:
         )
 
     @classmethod
-    def described(cls, recipe: Mapping[str, Any]) -> "Recipe":
+    def described(cls, recipe: Mapping[str, Any]) -> "Options":
         """One that frames pictures as `describe` says, and fails for no number of rejections."""
         size = Buckets(**recipe["buckets"]) if recipe["buckets"] else recipe["size"]
         clips = Clips(**recipe["clips"]) if recipe["clips"] else None
@@ -100,6 +107,61 @@ class Recipe:
             "background": list(self.background),
             **{name: getattr(self, name) for name in ("flip", "crops", "val", "seed")},
         }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a build's encoders, in a form that another process can prepare for its own device."""
+
+    options: Options
+    encoders: Sequence[Encoder]
+    supplied: Sequence[PreparedEncoder]  # of the source's own tensors
+    views: Shape | None
+    precisions: Mapping[str, str]  # by encoder
+    memo: Memo
+
+    def prepare(self, device: torch.device, native_bf16: Callable[[], bool] | None = None) -> list[PreparedEncoder]:
+        environment = Environment(device, self.memo, self.precisions, native_bf16)
+        prepared = [*(encoder._prepare(environment) for encoder in self.encoders), *self.supplied]
+        return self.options.for_views(prepared, self.views) if self.views else prepared
+
+
+def settle_recipe(
+    options: Options,
+    wanted: Sequence[Encoder],
+    items: Items,
+    scan: Scan,
+    precisions: Mapping[str, str],
+    device: torch.device,
+    native_bf16: Callable[[], bool],
+) -> tuple[Recipe, list[PreparedEncoder]]:
+    """`precisions` are those that the cache was built with. The recipe that comes back leaves nothing to choose."""
+    encoders = [own for own in wanted if not isinstance(own, IfPresent) or own.input in items.input_names]
+    if not encoders and scan.pixels_by_default:
+        encoders = [Pixels()]
+    recipe = Recipe(options, encoders, _supplied_encoders(items, scan), scan.views, precisions, scan.memo)
+    with scan.memo.excerpt() as facts:
+        prepared = recipe.prepare(device, native_bf16)
+    if not prepared:
+        raise InputError("Nothing to encode. Name an encoder: --model, --vae, --text, --features or --pixels.")
+    columns = [encoder.column(field) for encoder in prepared for field in encoder.traits]
+    check_names([*columns, "label"] if scan.classes else columns)
+    chosen = {encoder.name: encoder.settings["precision"] for encoder in prepared if "precision" in encoder.settings}
+    return replace(recipe, precisions=chosen, memo=Memo(facts)), prepared
+
+
+def _supplied_encoders(items: Items, scan: Scan) -> list[PreparedEncoder]:
+    if not scan.stored:
+        return []
+    first = next(iter(items)).take(np.arange(1)).items()[0]
+    sizes = {name: loaded_bytes(first.inputs.get(name)) for name in scan.stored}
+    # One batch size for all, or an interrupted build would hold rows that lack only their smallest tensor.
+    batch = min(4 if scan.views else 1024, max(1, (4 << 20) // (sum(sizes.values()) or 1 << 17)))
+    encoders = []
+    for name, role in scan.stored.items():
+        column = ColumnSpec(role, views=bool(scan.views) and name not in scan.viewless)
+        encoders.append(supplied(name, column, sizes[name], batch, scan.imported))
+    return encoders
 
 
 def _val(val: Any) -> float:
@@ -173,7 +235,7 @@ def flat_encoders(given: Any) -> list[Encoder]:
     if isinstance(given, Encoder):
         return [given]
     if isinstance(given, list | tuple):
-        return [encoder for each in given for encoder in flat_encoders(each)]
+        return [encoder for element in given for encoder in flat_encoders(element)]
     raise InputError(f"encoders must be a list of prebake.encoders, such as [Pixels()], not {given!r:.60}.")
 
 

@@ -1,14 +1,16 @@
-"""What a build did."""
+"""What a build did, and how its problems are told."""
 
 import logging
-import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
-from prebake.errors import listed, printable
+from prebake._problems import Kind, Problem
+from prebake.errors import InputError, counted, listed, printable
 
-Problem: TypeAlias = tuple[str, str]  # an id, or what else it is about, and a reason
+_MOST_LINES = 20
+_SHOWN_REJECTIONS = 10
+_MIXED = (Kind.REJECTED, Kind.LOSS, Kind.OTHER)  # of which one cannot stand for the rest
 _log = logging.getLogger("prebake")
 
 
@@ -36,13 +38,28 @@ class Report:
     removed_rows: list[str] = field(default_factory=list)
 
 
-def log_problems(label: str, problems: list[Problem]) -> None:
+def log_problems(label: str, problems: Sequence[Problem]) -> None:
     """One line for each kind of problem, since there can be a million of one kind."""
-    kinds = defaultdict(list)
-    for id, reason in problems:
-        kinds[re.sub(r"\S*(\d|\w\.\w)\S*", "", reason)].append((id, reason))
-    for (id, reason), *others in list(kinds.values())[:20]:
-        more = f" Likewise {listed([other for other, _ in others], 4)}." if others else ""
-        _log.warning("%s %s: %s.%s", label, printable(id), printable(reason), more)
-    if len(kinds) > 20:
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[problem.reason if problem.kind in _MIXED else problem.kind].append(problem)
+    for first, *others in list(groups.values())[:_MOST_LINES]:
+        more = f" Likewise {listed([other.id for other in others], 4)}." if others else ""
+        _log.warning("%s %s: %s.%s", label, printable(first.id), printable(first.reason), more)
+    if len(groups) > _MOST_LINES:
         _log.warning("... and more: the report (--json) lists all %s.", f"{len(problems):,}")
+
+
+def check_rejections(rejected: Sequence[Problem], max_rejected: float, rows: int) -> None:
+    """Raise if too much was rejected for a build to count."""
+    found = len(rejected) + rows
+    if rows and len(rejected) <= max_rejected * found:
+        return
+    lines = [f"  {printable(id)}: {printable(reason)}." for id, reason, _ in sorted(rejected)[:_SHOWN_REJECTIONS]]
+    if len(rejected) > _SHOWN_REJECTIONS:
+        lines.append(f"  ... and {len(rejected) - _SHOWN_REJECTIONS:,} more.")
+    cause = "Every item was rejected"
+    if rows:
+        limit = "none may be" if max_rejected == 0 else f"at most {max_rejected:.0%} may be (max_rejected)"
+        cause = f"{len(rejected):,} of {counted(found, 'item')} rejected, and {limit}"
+    raise InputError("\n".join([f"{cause}. Nothing was committed.", *lines]))

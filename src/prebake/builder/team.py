@@ -1,57 +1,121 @@
-"""One of several builders of a plan, which meet only through small files in the cache."""
+"""Independent builders of one plan, which meet only through small files in the cache."""
 
 import json
 import logging
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+import torch
 import xxhash
 
 from prebake.builder.executors.base import Executor
-from prebake.builder.passes import encode_missing
-from prebake.builder.plan import Plan
-from prebake.builder.recipe import Recipe
-from prebake.builder.run import terminate_gently
-from prebake.builder.shares import Seat, Shares
-from prebake.errors import IncompleteCacheError, gist, listed
+from prebake.builder.hashing import share_length
+from prebake.builder.plan import EncoderPlan, Plan
+from prebake.builder.recipe import Options
+from prebake.errors import IncompleteCacheError, InputError, gist, listed, rank_within, whole_number
 from prebake.store.format.documents import digest_of
-from prebake.store.format.index import key_bytes
+from prebake.store.keys import first_places
 from prebake.store.storage.base import TEMPORARY, Storage
 from prebake.store.storage.locks import NOTE, Beacon, Sighting, Watcher
+from prebake.store.tensor import Array
 
 GRACE_SECONDS = 10.0  # for the others to appear, before their shares are taken over
 _log = logging.getLogger("prebake")
 
 
-def _team_id(plan: Plan, recipe: Recipe, world_size: int) -> str:
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    world_size: int
+
+
+def find_seat(rank: int | None, world_size: int | None) -> Seat:
+    """As given, or else from torch.distributed, torchrun or a Slurm job array."""
+    if world_size is None or rank is None:
+        found = _launched()
+        if world_size is None:
+            world_size = found.world_size
+        if rank is None and world_size != found.world_size and whole_number("world_size", world_size) > 1:
+            raise InputError("world_size needs a rank too.")
+        if rank is None:
+            rank = found.rank if world_size > 1 else 0
+    return Seat(*rank_within(rank, world_size))
+
+
+def _launched() -> Seat:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Seat(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    rank, size = _from_environment("RANK", "WORLD_SIZE")
+    if rank is not None and size and rank < size:
+        return Seat(rank, size)
+    names = [f"SLURM_ARRAY_TASK_{name}" for name in ("ID", "COUNT", "MIN", "MAX", "STEP")]
+    task, count, first, last, step = _from_environment(*names)
+    # An array with gaps, such as a rerun of the tasks that failed, has no ranks.
+    if task is not None and count and first is not None and last == first + (count - 1) * (step or 1):
+        return Seat((task - first) // (step or 1), count)
+    return Seat(0, 1)
+
+
+def _from_environment(*names: str) -> list[int | None]:
+    return [int(text) if (text := os.environ.get(name, "")).isdecimal() else None for name in names]
+
+
+class Shares:
+    """How builders divide a plan. Each works it out alone, whenever it starts, and all agree.
+
+    An entry is the share of the first row that has its key, whatever has since been stored or rejected.
+    """
+
+    def __init__(self, plan: Plan, count: int) -> None:
+        length = share_length(len(plan.rows), count)
+        self._plan = plan
+        self._shares = {
+            own: (own.owners(first_places(own.keys)) // length % count).astype(np.int32) for own in plan.encoders
+        }
+
+    def missing(self, shares: Collection[int], own: EncoderPlan) -> Array:
+        slots = self._plan.missing(own)
+        return np.compress(np.isin(self._shares[own][slots], list(shares)), slots)
+
+    def unfinished(self) -> set[int]:
+        shares = [self._shares[own][self._plan.missing(own)] for own in self._plan.encoders]
+        return set(np.unique(np.concatenate(shares)).tolist())
+
+
+def _team_id(plan: Plan, options: Options, world_size: int) -> str:
     """Not of the rows, so that builders still meet if a file comes or goes between their plans."""
-    options = recipe.size, recipe.flip, recipe.crops, recipe.val, recipe.seed, recipe.background, recipe.clips
-    encoders = [(task.encoder.name, task.encoder.fingerprint) for task in plan.tasks]
-    return digest_of([repr(options), encoders, world_size])
+    chosen = options.size, options.flip, options.crops, options.val, options.seed, options.background, options.clips
+    encoders = [(own.encoder.name, own.encoder.fingerprint) for own in plan.encoders]
+    return digest_of([repr(chosen), encoders, world_size])
 
 
 def _plan_digest(plan: Plan) -> str:
     hasher = xxhash.xxh3_128()
-    for task in plan.tasks:
-        hasher.update(key_bytes(task.keys))
-    for item in plan.survey.items:
-        hasher.update(repr((item.id, item.captions, item.split, item.label, item.repeats)).encode())
+    for own in plan.encoders:
+        hasher.update(own.keys.view(np.uint8).data)
+    for _, part in plan.rows:
+        hasher.update(repr((part.items.id_list(), part.items.caption_lists())).encode())
+        for numbers in (part.items.splits, part.items.labels, part.items.repeats):
+            hasher.update(numbers.tobytes())
     return hasher.hexdigest()
 
 
 class Team:
-    def __init__(self, plan: Plan, storage: Storage, recipe: Recipe, executor: Executor, seat: Seat) -> None:
-        self._plan, self._storage, self._recipe, self._executor, self._seat = plan, storage, recipe, executor, seat
-        self._id, self._shares = _team_id(plan, recipe, seat.world_size), Shares(plan, seat.world_size)
+    def __init__(self, plan: Plan, storage: Storage, options: Options, executor: Executor, seat: Seat) -> None:
+        self._plan, self._storage, self._options, self._executor, self._seat = plan, storage, options, executor, seat
+        self._id, self._shares = _team_id(plan, options, seat.world_size), Shares(plan, seat.world_size)
         self._watcher, self._beacon = Watcher(storage, f"builder-{self._id}"), Beacon(storage, f"builder-{self._id}")
 
     def work(self, begin: Callable[[], None], commit: Callable[[], str], wait: bool) -> str | None:
         """Returns the snapshot, whoever commits it. `begin` and `commit` are called under the lock."""
         self._watcher.look()  # whoever is dead by now belongs to an earlier run
-        with terminate_gently(), self._beacon:
+        with self._beacon:
             try:
                 return self._work(begin, commit, wait)
             except BaseException as error:
@@ -66,7 +130,7 @@ class Team:
             begin()
             self._storage.delete(self._done_path(self._seat.rank))
             mine = self._claim({self._seat.rank}, 1)
-        self._plan.refresh(self._storage)
+        self._plan.refresh()
         due, known = time.monotonic() + GRACE_SECONDS, None
         while True:
             self._encode(mine)
@@ -91,14 +155,14 @@ class Team:
 
     def _encode(self, shares: set[int]) -> None:
         if shares:
-            encode_missing(self._plan, self._executor, self._recipe.max_rejected, partial(self._shares.missing, shares))
+            self._executor.encode(self._plan, partial(self._shares.missing, shares))
         for share in shares:
             self._storage.write(self._done_path(share), [b"{}"])
 
     def _unfinished(self) -> set[int]:
-        self._plan.refresh(self._storage)
+        self._plan.refresh()
         # Under rehash, the shards cannot show whether a rejected file has been tried again.
-        return set(range(self._seat.world_size)) if self._recipe.rehash else self._shares.unfinished()
+        return set(range(self._seat.world_size)) if self._options.rehash else self._shares.unfinished()
 
     def _take_over(self, absent: set[int], present: int) -> set[int]:
         with self._storage.lock(quiet=True):
@@ -115,10 +179,14 @@ class Team:
     def _check(self, seen: dict[str, Sighting], pending: set[int]) -> set[int]:
         """The shares that living builders have. Raises if one that is needed died with its builder."""
         held = _held(seen)
-        for each in seen.values():
-            if each.dead and each.lived and (lost := pending.intersection(each.facts.get("shares", ())) - held):
-                how = f"failed ({each.facts['error']})" if "error" in each.facts else "has died"
-                host = each.facts.get("host")
+        for builder in seen.values():
+            if (
+                builder.dead
+                and builder.lived
+                and (lost := pending.intersection(builder.facts.get("shares", ())) - held)
+            ):
+                how = f"failed ({builder.facts['error']})" if "error" in builder.facts else "has died"
+                host = builder.facts.get("host")
                 raise IncompleteCacheError(
                     f"{self._storage.label}: builder {min(lost)} of {self._seat.world_size}, on {host}, "
                     f"{how}, so nothing was committed. Run the build again: finished work is kept."
@@ -133,11 +201,11 @@ class Team:
         return {share for share in range(self._seat.world_size) if self._done_path(share) in names}
 
     def _commit(self, commit: Callable[[], str]) -> str:
-        self._plan.settle(self._storage)
+        self._plan.settle()
         # What another builder could not read, or did not see, is tried once more.
-        encode_missing(self._plan, self._executor, self._recipe.max_rejected)
+        self._executor.encode(self._plan)
         snapshot = commit()
-        failed = [task.failed for task in self._plan.tasks]
+        failed = [own.failed for own in self._plan.encoders]
         notice = json.dumps({"snapshot": snapshot, "failed": failed, "plan": _plan_digest(self._plan)}).encode()
         for path in set(self._watcher.sweep()) - {self._beacon.name}:
             self._storage.write(_notice_path(path), [notice])
@@ -152,9 +220,9 @@ class Team:
         notice = json.loads(self._storage.read(path))
         if notice["plan"] != _plan_digest(self._plan):
             _log.warning("The builder that committed saw other files than this one did. Run the build again.")
-        for task, failed in zip(self._plan.tasks, notice["failed"], strict=True):
-            task.failed = failed
-        self._plan.settle(self._storage)
+        for own, failed in zip(self._plan.encoders, notice["failed"], strict=True):
+            own.failed = failed
+        self._plan.settle()
         for name in (path, self._done_path(self._seat.rank)):
             self._storage.delete(name)
         return str(notice["snapshot"])
@@ -169,8 +237,8 @@ def _notice_path(beacon: str) -> str:
 
 
 def _held(seen: dict[str, Sighting]) -> set[int]:
-    return {share for each in _living(seen).values() if each.lived for share in each.facts.get("shares", ())}
+    return {share for builder in _living(seen).values() if builder.lived for share in builder.facts.get("shares", ())}
 
 
 def _living(seen: dict[str, Sighting]) -> dict[str, Sighting]:
-    return {path: each for path, each in seen.items() if not each.dead}
+    return {path: builder for path, builder in seen.items() if not builder.dead}

@@ -7,8 +7,8 @@ from typing import Any
 
 from prebake import encoders
 from prebake.builder.executors import EXECUTORS
-from prebake.builder.recipe import Recipe
-from prebake.builder.shares import find_seat
+from prebake.builder.recipe import Options
+from prebake.builder.team import find_seat
 from prebake.cli.settings import parse_frames, parse_size
 from prebake.encoders.models.precision import check_precision
 from prebake.encoders.simple import IfPresent
@@ -46,7 +46,7 @@ def build_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         options["clips"] = Clips(parse_frames(settings.get("frames", "auto")), **_given(settings, "fps", "take"))
     if settings.get("strict"):
         options["max_rejected"] = 0
-    Recipe(**options)
+    Options(**options)
     check_precision(settings.get("precision", "auto"), settings.get("dtype"))
     whole_number("max_length", settings.get("max_length", 2), 2)
     one_of("executor", settings.get("executor", "local"), EXECUTORS)

@@ -18,11 +18,11 @@ def import_(
     json: JsonFlag = False,
 ) -> None:
     """Copy an amoe cache file, finetrainers' precomputed folder or bevy_zeroverse's chunks into CACHE."""
-    from prebake.builder.recipe import Recipe
+    from prebake.builder.recipe import Options
     from prebake.compat.importers import import_cache
 
     with wrong_call():
-        recipe = Recipe(val=parse_val(val), seed=seed)
+        recipe = Options(val=parse_val(val), seed=seed)
     with reporting():
         report = import_cache(source, cache, val=recipe.val, seed=seed, dry_run=dry_run)
     show_report(cache, report, json, dry_run)

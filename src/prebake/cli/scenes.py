@@ -32,9 +32,9 @@ def scenes(
     """Render seeded multi-view scenes into CACHE."""
     with reporting():
         with wrong_call():
-            from prebake.builder.recipe import Recipe
+            from prebake.builder.recipe import Options
 
-            recipe = Recipe(parse_size(size), val=parse_val(val))
+            recipe = Options(parse_size(size), val=parse_val(val))
             if recipe.size == "auto":
                 raise InputError("Scenes have no size of their own. Give one, such as --size 256.")
             source = prebake.scenes.Scenes(

@@ -1,24 +1,24 @@
 """A folder as amoe reads it: its own pictures in sorted order, stretched to a square."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from prebake.builder.frames import borrowed_turn
+from prebake.builder.placing import borrowed_turn
 from prebake.errors import InputError, counted, listed
 from prebake.media import images
 from prebake.media.colour import WHITE
 from prebake.media.limits import Unusable
 from prebake.media.masks import mask_cells, mask_shares
-from prebake.media.records import make_record
 from prebake.media.sizing import Placement
-from prebake.sources.base import File, Item, Scan, Source, derived_stamp
+from prebake.sources.base import Item, ItemBatch, Scan, Source, batched, derived_stamp
 from prebake.sources.captions.files import one_line_each, read_text
 from prebake.sources.fields import caption_tuple
+from prebake.sources.inputs import File, Home, Input
 from prebake.sources.paths import place_at
 from prebake.sources.walk import Tree, existing_folder, match_key
 from prebake.store.storage.base import PathLike
@@ -26,12 +26,15 @@ from prebake.store.tensor import RawTensor
 
 
 @dataclass(slots=True)
-class _Square:
+class _Square(Input):
     file: File
     size: int
 
     @property
-    def stamp(self) -> bytes | None:
+    def home(self) -> Home:
+        return Home.RECIPE
+
+    def stamped(self) -> bytes | None:
         return derived_stamp(self.file.stamp, "stretched", images.PREPROCESSING, self.size)
 
     @property
@@ -43,7 +46,7 @@ class _Square:
 
 
 @dataclass(slots=True)
-class _Blob:
+class _Blob(Input):
     """A mask as cells of 0 and 1."""
 
     file: File | None
@@ -51,17 +54,20 @@ class _Blob:
     stride: int
 
     @property
-    def stamp(self) -> bytes | None:
-        stamps = self.file and self.file.stamp, self.picture.stamp
-        return derived_stamp(self.picture.stamp, stamps, self.stride) if all(stamps) else None
+    def home(self) -> Home:
+        return Home.RECIPE
+
+    def stamped(self) -> bytes | None:
+        stamps = self.file and self.file.stamp, self.picture.stamped()
+        return derived_stamp(self.picture.stamped(), stamps, self.stride) if all(stamps) else None
 
     def load(self) -> RawTensor:
         shares, turn = np.zeros((1, 1)), None
         if self.file:
             shares = mask_shares(content := self.file.load())
-            with suppress(Unusable, ZeroDivisionError):  # any shape is stretched; a broken picture has no size
+            with suppress(Unusable):  # any shape is stretched
                 turn = borrowed_turn(
-                    "mask", *(make_record(each, bytes(16)) for each in (content, self.picture.file.load()))
+                    "mask", images.picture_header(content), images.picture_header(self.picture.file.load())
                 )
         covered = (shares > shares.max() / 2).astype(np.float32)
         return RawTensor.of((mask_cells(covered, self.picture.whole, self.stride, turn)[0] > 0).astype(np.float32))
@@ -84,7 +90,7 @@ class Stretched(Source):
             found = counted(count, "usable picture")
             raise InputError(f"{self} has {found}, so n_val={self.held_out} would leave none to train on. Lower it.")
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         files = _pictures("image_dir", self.folder, scan)
         self.check_count(len(files))
         masks = {} if self.masks is None else dict(_pictures("blob_masks", self.masks, Scan()).values())
@@ -93,10 +99,13 @@ class Stretched(Source):
             captions = [caption_tuple(each)[:1] for each in self._captions(files, scan)]
         except Unusable as error:
             raise InputError(f"captions: {error}.") from error
+        items = []
         for (name, (stem, file)), texts in zip(files.items(), captions, strict=True):
-            scan.items.append(Item(name, {"image": (picture := _Square(file, self.size))}, texts))
+            picture = _Square(file, self.size)
+            items.append(Item(name, {"image": picture}, texts))
             if self.masks is not None:
-                scan.items[-1].inputs["mask"] = _Blob(masks.get(stem), picture, self.stride)
+                items[-1].inputs["mask"] = _Blob(masks.get(stem), picture, self.stride)
+        return batched(items)
 
     def _captions(self, files: dict[str, tuple[str, File]], scan: Scan) -> list[Any]:
         if self.captions is None:
@@ -115,7 +124,7 @@ class Stretched(Source):
         unused, bare = sorted(given.keys() - set(keys)), [key for key in keys if key not in given]
         if unused and bare:
             raise InputError(f"captions has {listed(unused, 3)}, which match no picture, and lacks {listed(bare, 3)}.")
-        scan.warnings += [(key, "a caption without a picture") for key in unused]
+        scan.warn_all(unused, "a caption without a picture")
         return [given.get(key) for key in keys]
 
 

@@ -9,7 +9,7 @@ import torch
 
 from prebake.errors import gist
 from prebake.media.limits import Unusable
-from prebake.sources.base import failure
+from prebake.sources.inputs import failure
 
 
 def is_mappable(path: Path) -> bool:

@@ -15,26 +15,11 @@ from prebake.encoders.models.loading import Model
 from prebake.errors import InputError
 from prebake.media.images import PREPROCESSING
 from prebake.media.sizing import Size
+from prebake.sources.inputs import InputSpec as InputSpec
 from prebake.store.format.documents import digest_of
 from prebake.store.format.schema import RESERVED, Normalisation, Varies
 from prebake.store.format.shard import MAIN, NAME
 from prebake.store.memo import Memo
-
-
-class InputSpec(NamedTuple):
-    """An input, and the form of its batch.
-
-    picture: uint8 (B, 3, H, W), or (B, 3, F, H, W) in a build of clips. mask: float32 (B, H / stride, W / stride).
-    caption: a list. tensor: stacked.
-    """
-
-    input: str
-    form: Literal["picture", "mask", "caption", "tensor"]
-    stride: int = 1
-
-    @property
-    def framed(self) -> bool:
-        return self.form in ("picture", "mask")
 
 
 @dataclass(frozen=True)

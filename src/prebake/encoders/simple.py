@@ -1,4 +1,4 @@
-"""A picture's pyramid, one column a level."""
+"""The encoders that need no model."""
 
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
@@ -10,6 +10,9 @@ from prebake.encoders.models.precision import storage_dtype
 from prebake.errors import EncoderError, whole_number
 from prebake.geometry import gaussian_pyramid, laplacian_pyramid
 from prebake.store.format.shard import MAIN
+
+SUPPLIED = "supplied"
+EMPTY_MASK = "its mask is empty within the crop"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,16 +54,16 @@ class Mask(Encoder):
             "mask",
             {"stride": self.stride},
             (InputSpec(self.input, "mask", self.stride),),
-            lambda: nullcontext(_encode),
+            lambda: nullcontext(_encode_mask),
             {MAIN: ColumnSpec("mask")},
             entry_bytes=lambda size, *_: 4 * size[0] * size[1] // self.stride**2,
             multiple=self.stride,
         )
 
 
-def _encode(cells: torch.Tensor) -> Output:
+def _encode_mask(cells: torch.Tensor) -> Output:
     covered = cells.flatten(1).any(dim=1).tolist()
-    return Output({MAIN: cells}, notes=["" if some else "its mask is empty within the crop" for some in covered])
+    return Output({MAIN: cells}, notes=["" if some else EMPTY_MASK for some in covered])
 
 
 @dataclass(frozen=True)
@@ -102,10 +105,8 @@ class Pyramid(Encoder):
         return Output({str(at): level for at, level in enumerate(levels)})
 
 
-SUPPLIED = "supplied"
-
-
 def supplied(name: str, traits: ColumnSpec, row_bytes: int, batch: int, imported: str = "") -> PreparedEncoder:
+    """Stores a source's own tensor as it is."""
     check_name(name)
     return PreparedEncoder(
         name,
@@ -124,6 +125,8 @@ def supplied(name: str, traits: ColumnSpec, row_bytes: int, batch: int, imported
 
 @dataclass(frozen=True)
 class IfPresent(Encoder):
+    """An encoder that is wanted only if the source turns out to have its input."""
+
     encoder: Encoder
     input: str
 

@@ -1,23 +1,26 @@
 """`prebake verify --encode`: the spot check on request, on as many entries as are asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Literal
 
+from prebake._cores import Cores
 from prebake._devices import resolve_device
 from prebake._progress import Progress
+from prebake.builder.cases import stored_cases
 from prebake.builder.executors.local import InProcess
+from prebake.builder.hashing import Hasher
 from prebake.builder.plan import Plan
-from prebake.builder.planning import make_plan
-from prebake.builder.recipe import Recipe
-from prebake.builder.samples import sample
+from prebake.builder.recipe import Options
+from prebake.builder.report import check_rejections
+from prebake.builder.rows import make_rows
 from prebake.encoders.base import Environment, PreparedEncoder
 from prebake.errors import InputError, counted
 from prebake.maintenance.remembered import ModelChanged, Remembered
-from prebake.sources.base import Item, Scan
+from prebake.sources.base import ItemBatch, Items, Scan, batch_ranges
 from prebake.sources.detect import detect_source
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot, open_snapshot
@@ -57,45 +60,52 @@ def reencode(
 
 
 def _compare(plan: Plan, snapshot: Snapshot, count: int) -> Reencoded:
-    (task,) = plan.tasks
-    cases, done, worst = sample(plan, task, snapshot.storage, count), 0, None
-    with closing(InProcess(task.encoder.device)) as here, Progress(task.encoder.name, count) as progress:
+    (own,) = plan.encoders
+    cases, done, worst = stored_cases(plan, own, snapshot.storage, count), 0, None
+    with closing(InProcess(own.encoder.device)) as here, Progress(own.encoder.name, count) as progress:
         while batch := list(islice(cases, _AT_ONCE)):
-            comparison, done = here.check(plan, task.encoder, batch, 1), done + len(batch)
+            comparison, done = here.check(plan, own.encoder, batch, 1), done + len(batch)
             if not comparison.agrees:
-                return Reencoded(task.encoder.name, "differs", done, str(comparison))
+                return Reencoded(own.encoder.name, "differs", done, str(comparison))
             worst = max(worst or 0.0, comparison.difference)
             progress.advance(len(batch))
     if worst is None:
         raise InputError("none of the inputs that it encoded is in the source. Give the right one with --source")
     reason = f"{counted(done, 'entry', 'entries')} encoded again, at most {worst:.1%} off"
-    return Reencoded(task.encoder.name, "agrees", done, reason)
+    return Reencoded(own.encoder.name, "agrees", done, reason)
 
 
 class _Inputs:
     """Captions come from the snapshot, and pictures from the source."""
 
     def __init__(self, snapshot: Snapshot, memo: Memo, source: str | None) -> None:
-        self._snapshot, self._scan = snapshot, Scan(memo, snapshot.storage.root)
+        self._snapshot, self._scan = snapshot, Scan(memo, snapshot.storage.root, Cores())
         self.resources = self._scan.resources
-        self._scanned = source is not None
-        if source is not None:  # at once, so that a mistyped path is an error
-            detect_source(source)._scan(self._scan)
+        self.resources.callback(self._scan.cores.close)
+        # At once, so that a mistyped path is an error.
+        self._given = None if source is None else Items(detect_source(source)._scan(self._scan), None)
 
     def plan(self, encoder: PreparedEncoder) -> Plan:
         if encoder.encodes_empty:
-            rows = self._snapshot.rows.table().select(["id", "captions"]).to_pylist()
-            items, recipe = [Item(row["id"], {}, tuple(row["captions"])) for row in rows], Recipe()
+            items, options = Items(self._captions(), None), Options()
         else:
-            items, recipe = self._items, Recipe.described(self._snapshot.content.recipe)
-        scan = Scan(self._scan.memo, items=items)
-        return make_plan(scan, [encoder], recipe.framing([encoder]), recipe, self._snapshot.storage)
+            items, options = self._pictures, Options.described(self._snapshot.content.recipe)
+        scan = Scan(self._scan.memo)
+        hasher = Hasher(scan.memo, self._scan.cores, items.count, keeps=False)
+        rows = make_rows(items, [encoder], options.framing([encoder]), scan, hasher)
+        check_rejections(scan.rejected, 1, len(rows))
+        return Plan(rows, [encoder], self._snapshot.storage, scan, retry=False)
+
+    def _captions(self) -> Iterator[ItemBatch]:
+        for _, part in self._snapshot.rows.in_parts():
+            for rows in batch_ranges(len(part)):
+                yield replace(ItemBatch.plain(part["id"].take(rows), {}), captions=part["captions"].take(rows))
 
     @cached_property
-    def _items(self) -> list[Item]:
-        folder = Hints(self._snapshot.storage).place("")
-        if not self._scanned and folder and folder.is_dir():
-            detect_source(folder)._scan(self._scan)
-        if not self._scan.items:
+    def _pictures(self) -> Items:
+        items, folder = self._given, Hints(self._snapshot.storage).place("")
+        if items is None and folder and folder.is_dir():
+            items = Items(detect_source(folder)._scan(self._scan), None)
+        if items is None or not items.count:
             raise InputError("its pictures are not at hand. Say where they are with --source")
-        return self._scan.items
+        return items

@@ -57,7 +57,7 @@ def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
     done |= dict.fromkeys(indexes, "made again from the shards")
     for snapshot in inventory.snapshots:
         if (path := part_path(snapshot.notes.problems)) in proven:
-            notes = replace(snapshot.notes, problems=write_problems(storage, [], []))
+            notes = replace(snapshot.notes, problems=write_problems(storage, []))
             write_snapshot(storage, snapshot.content, notes, snapshot.committed)
             rewritten.add(part_path(notes.problems))
             done[path] = "the list of problems is lost until the next build"

@@ -1,19 +1,46 @@
-"""What planning needs to know of an input, packed: a rebuild handles one record a file, and mostly just slices it."""
+"""What planning needs to know of an input. It is packed, so that many are one array and the memo holds it as is."""
 
 import struct
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
 import xxhash
 
 from prebake.media.clips import Timing
 from prebake.media.images import Content, picture_header
 from prebake.media.limits import Unavailable, Unusable
-from prebake.media.sizing import Size
 from prebake.media.video import Video, as_video, probe
-from prebake.store.tensor import RawTensor
+from prebake.store.tensor import Array, RawTensor
 
-# A digest, an upright size, a timing, an EXIF orientation, and then the reason why it is no picture, if it is none.
-DIGEST, SIZE, TIMING, ORIENTATION, REASON = slice(16), slice(16, 24), slice(24, 37), 37, slice(38, None)
-ABSENT = bytes(38)
+# The size is upright. After these bytes comes the reason why it is no picture, if it is none.
+RECORD = np.dtype(
+    [("digest", "V16"), ("size", "<u4", 2), ("frames", "<u4"), ("span", "<f8"), ("hdr", "?"), ("orientation", "u1")]
+)
+DIGEST, REASON = slice(16), slice(RECORD.itemsize, None)
+ABSENT = bytes(RECORD.itemsize)
+
+
+@dataclass(frozen=True)
+class Records:
+    """An input that is absent, or could not be loaded, has a digest of zeros."""
+
+    values: Array  # of RECORD
+    reasons: dict[int, str]  # by position
+
+    @classmethod
+    def unpack(cls, packed: Any) -> "Records":
+        """From an Arrow array of records, in which a null is an absent input."""
+        packed = packed.fill_null(ABSENT)
+        faulty = np.flatnonzero(pc.binary_length(packed).to_numpy() > RECORD.itemsize).tolist()
+        reasons = {position: packed[position].as_py()[REASON].decode() for position in faulty}
+        heads = pc.binary_slice(packed, 0, RECORD.itemsize)
+        return cls(np.frombuffer(heads.buffers()[2], RECORD, len(heads)).copy(), reasons)
+
+    def timing(self, position: int) -> Timing:
+        record = self.values[position]
+        return Timing(int(record["frames"]), float(record["span"]), bool(record["hdr"]))
 
 
 def content_digest(content: Content | Video) -> bytes:
@@ -37,11 +64,3 @@ def make_record(content: Content | Video, digest: bytes) -> bytes:
         head = ABSENT if isinstance(error, Unavailable) else digest.ljust(len(ABSENT), b"\0")
         return head + str(error).encode(errors="replace")
     return digest + struct.pack("<3Id?B", *size, *timing, orientation)
-
-
-def record_size(record: bytes) -> Size:
-    return struct.unpack("<2I", record[SIZE])
-
-
-def record_timing(record: bytes) -> Timing:
-    return Timing(*struct.unpack("<Id?", record[TIMING]))

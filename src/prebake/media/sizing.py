@@ -109,10 +109,6 @@ class Placement(NamedTuple):
         crop = resized[self.top : self.top + self.target[1], self.left : self.left + self.target[0]]
         return np.ascontiguousarray(crop[:, ::-1] if self.flip else crop)
 
-    def crop_top_left(self) -> tuple[int, int]:
-        """(y, x) within the resized picture as the model sees it, which is mirrored when it is flipped."""
-        return self.top, self.resized[0] - self.target[0] - self.left if self.flip else self.left
-
 
 @dataclass(frozen=True)
 class Framing:
@@ -125,9 +121,6 @@ class Framing:
     background: Colour = WHITE
     clips: Clips | None = None  # with its frames settled
     stills: bool = True  # whether a clip may be one frame
-
-    def code(self, placement: Placement) -> bytes:
-        return placement.code() + (b"" if self.background == WHITE else bytes(self.background))
 
     @property
     def flips(self) -> list[bool]:

@@ -21,7 +21,8 @@ from prebake.scenes.layout import KINDS, Settings
 from prebake.scenes.processes import Renderers
 from prebake.scenes.render import RENDERER, render_sample, sample_layout
 from prebake.scenes.textures import Picture
-from prebake.sources.base import Item, Promised, Scan, Source, failure
+from prebake.sources.base import Item, ItemBatch, Scan, Source, batched
+from prebake.sources.inputs import Promised, failure
 from prebake.sources.walk import Tree, local_folder
 from prebake.store.format.documents import digest_of
 from prebake.store.storage.base import PathLike
@@ -86,7 +87,7 @@ class Scenes(Dataset[dict[str, torch.Tensor]], Source):
         own = self._settings
         return f"Scenes({own.kind}, seed {own.seed}, {own.views} x {own.width}x{own.height})"
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         settings, layout = self._settings, sample_layout(self._settings)
         renderers = Renderers(settings, self._processes or core_count())
         scan.resources.callback(renderers.close)
@@ -98,7 +99,7 @@ class Scenes(Dataset[dict[str, torch.Tensor]], Source):
             _Part(renderers, recipe, name, math.prod(shape) * np.dtype(dtype).itemsize)
             for name, (dtype, shape) in layout.items()
         ]
-        scan.items = [Item(str(at), {part.name: _Rendered(part, at) for part in parts}) for at in range(self._count)]
+        return batched(Item(str(at), {part.name: _Rendered(part, at) for part in parts}) for at in range(self._count))
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,7 @@ class _Rendered(Promised):
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(f"scene {self.part.recipe} {self.index} {self.part.name}".encode())
 
-    @property
-    def size(self) -> int:
+    def known_bytes(self) -> int:
         return self.part.size
 
     def load(self) -> RawTensor:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from prebake.errors import InputError
-from prebake.media.images import decode_picture
+from prebake.media.images import decode_picture, picture_header
 from prebake.media.limits import Unusable
-from prebake.media.records import DIGEST, content_digest, make_record, record_size
+from prebake.media.records import content_digest
 from prebake.media.sizing import Framing
 from prebake.store.tensor import Array
 
@@ -27,11 +27,10 @@ def picture_texture(picture: Picture) -> Array:
     try:
         with open(picture.path, "rb") as file:
             content = file.read()
-        record = make_record(content, content_digest(content))
-        if record[DIGEST] != picture.digest:
+        if content_digest(content) != picture.digest:
             raise Unusable("it has changed since the textures were listed. Start again")
         framing = Framing((_PICTURE_SIDE, _PICTURE_SIDE), False, 1, 0)
-        return decode_picture(content, list(framing.place(record_size(record), picture.digest)))[0]
+        return decode_picture(content, list(framing.place(picture_header(content)[0], picture.digest)))[0]
     except (OSError, Unusable) as error:
         raise InputError(f"The texture {picture.path}: {getattr(error, 'strerror', None) or error}.") from error
 

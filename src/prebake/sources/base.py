@@ -1,94 +1,37 @@
-"""The contract between sources and the builder."""
+"""The contract between sources and the builder: a source yields batches of items."""
 
-import os
+import pickle
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
-from prebake.media import limits
-from prebake.media.images import Content
-from prebake.media.limits import Unusable
-from prebake.media.video import Video
-from prebake.sources.paths import Place, open_file, read_range
+from prebake._cores import Cores
+from prebake._problems import Kind, Problem, rejection
+from prebake._spool import Spool
+from prebake.media.text import storable
+from prebake.sources.inputs import Home, Input, InputColumn, Inputs
+from prebake.sources.paths import Place
+from prebake.store.format.schema import SPLITS
 from prebake.store.memo import Memo
-from prebake.store.storage.objects import is_remote
+from prebake.store.tensor import Array
 
-
-class Input(Protocol):
-    """Something that an encoder can read."""
-
-    @property
-    def stamp(self) -> bytes | None:
-        """Equal stamps promise equal content, so that it need not be loaded again. None promises nothing."""
-
-    def load(self) -> Content | Video:
-        """May raise OSError or Unusable. Called from several threads."""
-
-
-@dataclass(slots=True)
-class File:
-    path: str
-    stamp: bytes | None
-
-    def load(self) -> bytes:
-        if (content := self.read(limits.PICTURE_BYTES)) is None:
-            raise Unusable(f"the file is larger than {limits.PICTURE_BYTES >> 20:,} MiB. Scale it down")
-        return content
-
-    def read(self, most: int) -> bytes | None:
-        """None if there is more."""
-        if is_remote(self.path):
-            content = read_range(self.path, 0, most + 1)
-            return None if len(content) > most else content
-        with open(self.path, "rb") as file:
-            return None if os.fstat(file.fileno()).st_size > most else file.read()
-
-
-@dataclass(slots=True)
-class VideoFile:
-    path: str
-    stamp: bytes | None
-
-    def load(self) -> Video:
-        return Video(self.path, open_file)
-
-
-@dataclass(slots=True)
-class Held:
-    """Content that is in memory already."""
-
-    content: Content
-    stamp: None = None
-
-    def load(self) -> Content:
-        return self.content
-
-
-class Promised(ABC):
-    """A tensor that is a pure function of a recipe. It is keyed on that, so that planning need not make it."""
-
-    __slots__ = ()
-    stamp = None
-
-    @property
-    @abstractmethod
-    def digest(self) -> bytes: ...
-
-    @property
-    @abstractmethod
-    def size(self) -> int:
-        """In bytes."""
-
-    @abstractmethod
-    def load(self) -> Content: ...
+BATCH_ITEMS = 4096
+NO_LABEL = -1
 
 
 @dataclass(slots=True)
 class Item:
+    """For a source that finds its items one at a time. `batched` takes them from there."""
+
     id: str
     inputs: dict[str, Input]
     captions: tuple[str, ...] = ()
@@ -98,15 +41,158 @@ class Item:
     metadata: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class ItemBatch:
+    """Some items, as columns."""
+
+    ids: Any  # Arrow text
+    inputs: Mapping[str, InputColumn]
+    captions: Any  # Arrow lists of text, which may be empty
+    splits: Array  # indexes into SPLITS
+    labels: Array
+    repeats: Array
+    packed_metadata: bytes | None = None  # most steps pass it on unread
+
+    @classmethod
+    def plain(cls, ids: Any, inputs: Mapping[str, InputColumn]) -> "ItemBatch":
+        """Training items with no captions, labels or metadata."""
+        count = len(ids)
+        return cls(
+            ids=ids,
+            inputs=inputs,
+            captions=pa.LargeListArray.from_arrays(np.zeros(count + 1, np.int64), pa.array([], pa.large_string())),
+            splits=np.zeros(count, np.uint8),
+            labels=np.full(count, NO_LABEL, np.int64),
+            repeats=np.ones(count, np.int64),
+        )
+
+    @classmethod
+    def of(cls, items: Sequence[Item]) -> "ItemBatch":
+        names = dict.fromkeys(name for item in items for name in item.inputs)
+        batch = cls(
+            ids=pa.array([storable(item.id) for item in items], pa.large_string()),
+            inputs={name: Inputs([item.inputs.get(name) for item in items]) for name in names},
+            captions=caption_column([item.captions for item in items]),
+            splits=np.array([SPLITS.index(item.split) for item in items], np.uint8),
+            labels=np.array([NO_LABEL if item.label is None else item.label for item in items], np.int64),
+            repeats=np.array([item.repeats for item in items], np.int64),
+        )
+        return batch.with_metadata([item.metadata for item in items])
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def id_list(self) -> list[str]:
+        return list(self.ids.to_numpy(zero_copy_only=False))
+
+    def caption_counts(self) -> Array:
+        counts: Array = pc.list_value_length(self.captions).to_numpy()
+        return counts
+
+    def caption_lists(self) -> list[tuple[str, ...]]:
+        texts = iter(self.captions.flatten().to_numpy(zero_copy_only=False))
+        return [tuple(islice(texts, count)) for count in self.caption_counts().tolist()]
+
+    def with_captions(self, captions: Sequence[Sequence[str]]) -> "ItemBatch":
+        return replace(self, captions=caption_column(captions))
+
+    def metadata(self) -> list[dict[str, Any] | None]:
+        return [None] * len(self) if self.packed_metadata is None else pickle.loads(self.packed_metadata)
+
+    def with_metadata(self, metadata: list[dict[str, Any] | None]) -> "ItemBatch":
+        return replace(self, packed_metadata=pickle.dumps(metadata) if any(metadata) else None)
+
+    def take(self, rows: Array) -> "ItemBatch":
+        taken = ItemBatch(
+            ids=self.ids.take(rows),
+            inputs={name: column.take(rows) for name, column in self.inputs.items()},
+            captions=self.captions.take(rows),
+            splits=self.splits[rows],
+            labels=self.labels[rows],
+            repeats=self.repeats[rows],
+        )
+        if self.packed_metadata is None:
+            return taken
+        metadata = self.metadata()
+        return taken.with_metadata([metadata[row] for row in rows.tolist()])
+
+    def without(self, rows: Sequence[int] | Array) -> "ItemBatch":
+        return self.take(np.delete(np.arange(len(self)), rows)) if len(rows) else self
+
+    def items(self) -> list[Item]:
+        columns = {name: column.inputs() for name, column in self.inputs.items()}
+        facts = zip(self.id_list(), self.caption_lists(), self.labels.tolist(), self.metadata(), strict=True)
+        return [
+            Item(
+                id=id,
+                inputs={name: source for name, column in columns.items() if (source := column[row]) is not None},
+                captions=captions,
+                split=SPLITS[self.splits[row]],
+                label=None if label == NO_LABEL else label,
+                repeats=int(self.repeats[row]),
+                metadata=metadata,
+            )
+            for row, (id, captions, label, metadata) in enumerate(facts)
+        ]
+
+
+def caption_column(captions: Sequence[Sequence[str]]) -> Any:
+    starts = np.cumsum([0, *map(len, captions)])
+    return pa.LargeListArray.from_arrays(starts, pa.array(list(chain.from_iterable(captions)), pa.large_string()))
+
+
+def batched(items: Iterable[Item]) -> Iterator[ItemBatch]:
+    remaining = iter(items)
+    while some := list(islice(remaining, BATCH_ITEMS)):
+        yield ItemBatch.of(some)
+
+
+def batch_ranges(count: int) -> Iterator[Array]:
+    """The numbers of each batch's items."""
+    for start in range(0, count, BATCH_ITEMS):
+        yield np.arange(start, min(start + BATCH_ITEMS, count))
+
+
+class Items:
+    """Batches that wait on disk, for whatever must see them all before it can go on."""
+
+    def __init__(self, batches: Iterable[ItemBatch], cache: Path | None) -> None:
+        self.count = 0
+        self.input_names: dict[str, None] = {}  # that any item has, in order
+        self._batches: Spool[ItemBatch] = Spool(cache)
+        self._inputs: Spool[Mapping[str, InputColumn]] = Spool(cache)
+        for batch in filter(len, batches):
+            self.count += len(batch)
+            self.input_names |= dict.fromkeys(name for name, column in batch.inputs.items() if column.present().any())
+            self._batches.append(replace(batch, inputs={}))
+            self._inputs.append(batch.inputs, resident=is_resident(batch.inputs))
+
+    def __iter__(self) -> Iterator[ItemBatch]:
+        return (replace(batch, inputs=inputs) for batch, inputs in zip(self._batches, self._inputs, strict=True))
+
+    def without_inputs(self) -> Iterator[ItemBatch]:
+        """Which is quicker."""
+        return iter(self._batches)
+
+
+def is_resident(columns: Mapping[str, InputColumn]) -> bool:
+    return any(column.home > Home.ADDRESS for column in columns.values())
+
+
 @dataclass
 class Scan:
-    """What a source found. Each thing found ends up in `items` or in `rejected`."""
+    """What a source is lent, and what it has to say besides its items. That is complete when they have ended.
+
+    Each thing that a source finds is yielded or rejected.
+    """
 
     memo: Memo = field(default_factory=Memo)
     cache: Path | None = None  # if it is local, since it must never be read as data
-    items: list[Item] = field(default_factory=list)
-    rejected: list[tuple[str, str]] = field(default_factory=list)
-    warnings: list[tuple[str, str]] = field(default_factory=list)
+    cores: Cores = field(default_factory=lambda: Cores(1))
+    resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
+
+    rejected: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # how the layout was understood
     classes: list[str] = field(default_factory=list)
     root: Place | None = None  # the folder that ids are relative to, if they are
@@ -115,11 +201,34 @@ class Scan:
     views: tuple[int, ...] | None = None  # the shape of `color`, if all of `stored` have an axis of views first
     viewless: set[str] = field(default_factory=set)  # the exceptions to that
     imported: str = ""  # the tool that made `stored`, if it was another
-    resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
+
+    def reject(self, id: str, reason: str) -> None:
+        self.rejected.append(rejection(id, reason))
+
+    def warn(self, id: str, reason: str, kind: Kind = Kind.OTHER) -> None:
+        self.warnings.append(Problem(id, reason, kind))
+
+    def warn_all(self, ids: Iterable[str], reason: str, kind: Kind = Kind.OTHER) -> None:
+        self.warnings += [Problem(id, reason, kind) for id in ids]
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+class Source(ABC):
+    @abstractmethod
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
+        """The items, in the order that the rows will have."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """What messages call it."""
+
+
+def all_items(source: Source, scan: Scan) -> list[Item]:
+    """For sources that are small enough to hold."""
+    return [item for batch in source._scan(scan) for item in batch.items()]
 
 
 class UniqueIds:
@@ -140,20 +249,3 @@ class UniqueIds:
 def derived_stamp(stamp: bytes | None, *parts: object) -> bytes | None:
     """The stamp of something that is made from, or lies in, a stamped file."""
     return stamp and xxhash.xxh3_128_digest(stamp + repr(parts).encode())
-
-
-class Source(ABC):
-    @abstractmethod
-    def _scan(self, scan: Scan) -> None:
-        """Fill `scan`, with the items in the order that the rows will have."""
-
-    @abstractmethod
-    def __str__(self) -> str:
-        """What messages call it."""
-
-
-def failure(error: OSError | Unusable) -> str:
-    """Why an input could not be had, as the reason of a rejection."""
-    if isinstance(error, Unusable):
-        return str(error)
-    return f"it cannot be read ({error.strerror or error}). The next build tries again"

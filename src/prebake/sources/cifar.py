@@ -2,17 +2,21 @@
 
 import tarfile
 import zlib
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from prebake.errors import InputError, NotFoundError, gist, listed, one_of
 from prebake.media import limits
-from prebake.sources.base import Held, Item, Scan, Source
+from prebake.sources.base import ItemBatch, Scan, Source, batch_ranges
 from prebake.sources.download import download
 from prebake.sources.pickles import load_dict
+from prebake.sources.tensors import TensorRows
+from prebake.store.format.schema import SPLITS
 from prebake.store.storage.base import PathLike, local_path
 from prebake.store.tensor import Array, RawTensor
 
@@ -52,7 +56,8 @@ def _place(root: Path, layout: _Layout) -> Path | None:
     """A folder that was only half unpacked gives way to the archive."""
     folders = [each for each in (root, root / layout.folder) if (each / layout.batches[0]).is_file()]
     whole = [each for each in folders if all((each / name).is_file() for name in (layout.names, *layout.batches))]
-    return next(iter(whole + [root / layout.archive] * (root / layout.archive).is_file() + folders), None)
+    archives = [root / layout.archive] if (root / layout.archive).is_file() else []
+    return next(iter(whole + archives + folders), None)
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Cifar(Source):
     def __str__(self) -> str:
         return str(self.root)
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         layouts = [layout for layout in _LAYOUTS if self.dataset in (None, layout.dataset)]
         place = self._find(layouts)
         files = _read_files(place)
@@ -87,8 +92,15 @@ class Cifar(Source):
         name = layout.names
         try:
             scan.classes = _class_names(layout, files[name])
+            first = 0
             for name in layout.batches:
-                _add(scan, "test" if name == layout.batches[-1] else "train", *_batch(layout, files.pop(name)))
+                pictures, labels = _batch(layout, files.pop(name))
+                _check(pictures, labels, len(scan.classes))
+                if name == layout.batches[-1]:
+                    yield from _items("test", 0, pictures, labels)
+                else:
+                    yield from _items("train", first, pictures, labels)
+                first += len(labels)
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{place / name}: not a CIFAR file ({gist(error)}). Download it again.") from error
         scan.pixels_by_default = True
@@ -148,13 +160,22 @@ def _batch(layout: _Layout, content: bytes) -> tuple[Array, Array]:
     return records[:, len(keys) :], records[:, : len(keys)]
 
 
-def _add(scan: Scan, split: str, pictures: Array, labels: Array) -> None:
+def _check(pictures: Array, labels: Array, classes: int) -> None:
     if pictures.dtype != np.uint8 or pictures.shape != (len(labels), _PICTURE):
         raise ValueError(f"it has {len(labels)} labels, and data of {pictures.dtype} {pictures.shape}")
-    if not 0 <= labels[:, -1].min() <= labels[:, -1].max() < len(scan.classes):
-        raise ValueError(f"it has a label outside its {len(scan.classes)} classes")
-    first = len(scan.items) if split == "train" else 0
-    rows = zip(RawTensor.of(pictures.reshape(-1, 3, 32, 32)).rows(), labels.tolist(), strict=True)
-    for number, (picture, (*coarse, label)) in enumerate(rows, first):
-        metadata = {"coarse_label": coarse[0]} if coarse else None
-        scan.items.append(Item(f"{split}/{number:05}", {"image": Held(picture)}, (), split, label, metadata=metadata))
+    if not 0 <= labels[:, -1].min() <= labels[:, -1].max() < classes:
+        raise ValueError(f"it has a label outside its {classes} classes")
+
+
+def _items(split: str, first: int, pictures: Array, labels: Array) -> Iterator[ItemBatch]:
+    column = TensorRows(RawTensor.of(pictures.reshape(-1, 3, 32, 32)))
+    for rows in batch_ranges(len(labels)):
+        ids = pa.array([f"{split}/{number:05}" for number in (first + rows).tolist()], pa.large_string())
+        batch = replace(
+            ItemBatch.plain(ids, {"image": column.take(rows)}),
+            splits=np.full(len(rows), SPLITS.index(split), np.uint8),
+            labels=labels[rows, -1].astype(np.int64),
+        )
+        if labels.shape[1] > 1:
+            batch = batch.with_metadata([{"coarse_label": label} for label in labels[rows, 0].tolist()])
+        yield batch

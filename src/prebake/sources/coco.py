@@ -1,7 +1,7 @@
 """COCO's captions and instances."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,10 +11,11 @@ from prebake.errors import InputError, listed
 from prebake.media.limits import Unusable
 from prebake.media.segments import draw_segments
 from prebake.sources import arrangement
-from prebake.sources.base import Scan, Source
+from prebake.sources.base import ItemBatch, Items, Scan, Source
 from prebake.sources.captions.files import Entry, coco_captions, is_coco, read_text
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.folder.listing import Listing
+from prebake.sources.inputs import Home, Input
 from prebake.sources.paths import Place, place_at
 from prebake.sources.walk import existing_folder
 from prebake.store.storage.base import PathLike
@@ -24,11 +25,14 @@ Files: TypeAlias = PathLike | Sequence[PathLike] | None
 
 
 @dataclass(slots=True)
-class _Segments:
+class _Segments(Input):
     described: str  # as JSON text, which takes a tenth of the memory of its numbers
 
     @property
-    def stamp(self) -> bytes:
+    def home(self) -> Home:
+        return Home.DISK
+
+    def stamped(self) -> bytes:
         return xxhash.xxh3_128_digest(f"segments {self.described}".encode())
 
     def load(self) -> RawTensor:
@@ -58,7 +62,7 @@ class Coco(Source):
     def __str__(self) -> str:
         return str(self.images)
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         root = existing_folder("The source", self.images)
         captions, instances = _paths(self.captions), _paths(self.instances)
         listing = Listing(root, scan, self.allow_outside)
@@ -67,9 +71,9 @@ class Coco(Source):
             if paths:
                 scan.note(f"COCO {kind} from {listed([path.name for path in paths])}")
                 listing.describe((path.name, root, _entries(path, scan, read)) for path in paths)
-        scan.items += listing.finish()
-        if scan.items:
-            arrangement.assign_splits(scan.items, scan, self.splits)
+        items = Items(map(listing.without_rejected, listing.batches()), scan.cache)
+        listing.finish()
+        yield from map(arrangement.split_folders(items, scan, self.splits), items)
 
     def _masks(self, parsed: dict[str, Any]) -> list[Entry]:
         try:
@@ -78,11 +82,10 @@ class Coco(Source):
             for note in parsed["annotations"]:
                 if (wanted is None or note["category_id"] in wanted) and (self.crowds or not note.get("iscrowd")):
                     found.setdefault(str(note["image_id"]), []).append(note.get("segmentation") or _box(note["bbox"]))
-            entries = [
-                Entry(image["file_name"], companions={"mask": _Segments(json.dumps(drawing))})
-                for image in parsed["images"]
-                for drawing in [[found.pop(str(image["id"]), []), int(image["height"]), int(image["width"])]]
-            ]
+            entries = []
+            for image in parsed["images"]:
+                drawing = [found.pop(str(image["id"]), []), int(image["height"]), int(image["width"])]
+                entries.append(Entry(image["file_name"], companions={"mask": _Segments(json.dumps(drawing))}))
         except (KeyError, TypeError, ValueError) as error:
             if isinstance(error, InputError):
                 raise

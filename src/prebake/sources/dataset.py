@@ -11,16 +11,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import xxhash
 
+from prebake._spool import scratch_folder
 from prebake.errors import InputError, PrebakeError, gist, listed
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
-from prebake.media.records import ABSENT, DIGEST, content_digest, make_record
+from prebake.media.records import ABSENT, content_digest, make_record
 from prebake.sources import arrangement, fields
-from prebake.sources.base import Item, Scan, Source
+from prebake.sources.base import Item, ItemBatch, Scan, Source, batch_ranges, batched
+from prebake.sources.inputs import Home, Input
 from prebake.sources.samples import Sample, sort_sample
 from prebake.store.format.schema import role_by_name
+from prebake.store.keys import digests_of
 from prebake.store.tensor import RawTensor
 
 _RECENT_BYTES = 64 << 20
@@ -43,8 +45,7 @@ class _Indexed:
             return self._recent[index]
 
     def _held(self) -> int:
-        contents = (content for sample in self._recent.values() for content in sample.inputs.values())
-        return sum(len(content.data if isinstance(content, RawTensor) else content) for content in contents)
+        return sum(_size(content) for sample in self._recent.values() for content in sample.inputs.values())
 
     def read(self, index: int) -> Sample:
         try:
@@ -62,8 +63,7 @@ class _Spooled:
     """A stream cannot be asked for a sample again, so its inputs wait in a temporary file."""
 
     def __init__(self, scan: Scan) -> None:
-        disk = next((each for each in scan.cache.parents if each.is_dir()), None) if scan.cache else None
-        self._file = tempfile.TemporaryFile(dir=disk)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=scratch_folder(scan.cache))  # noqa: SIM115
         self._places: dict[tuple[int, str], tuple[int, int, Any]] = {}
         weakref.finalize(self, self._file.close)
 
@@ -83,33 +83,25 @@ class _Spooled:
 
 
 @dataclass(slots=True)
-class _Field:
+class _Field(Input):
     reader: _Indexed | _Spooled
     index: int
     name: str
-    stamp: bytes
+    record: bytes
+    size: int | None
+
+    @property
+    def home(self) -> Home:
+        return Home.OBJECT
 
     def load(self) -> Content:
         return self.reader.content(self.index, self.name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker is sent the sample, since a data set may be huge, or a stream."""
-        try:
-            return _Sent, (self.load(), "")
-        except Unusable as error:
-            return _Sent, (None, str(error))
+    def known_record(self) -> bytes:
+        return self.record
 
-
-@dataclass(slots=True)
-class _Sent:
-    content: Content | None
-    fault: str
-    stamp: None = None
-
-    def load(self) -> Content:
-        if self.content is None:
-            raise Unusable(self.fault)
-        return self.content
+    def known_bytes(self) -> int | None:
+        return self.size
 
 
 class Dataset(Source):
@@ -144,32 +136,52 @@ class Dataset(Source):
     def __str__(self) -> str:
         return f"Dataset({self._label})"
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         classes: list[str] = []
+        return arrangement.with_labels(batched(self._items(scan, classes)), scan, classes)
+
+    def _items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
+        """Fills `classes` with the names that the data set gives its labels."""
+        has_pictures = False
         for split, given in self._splits.items():
             features = getattr(given, "features", None)
             names = getattr(features.get("label"), "names", None) if isinstance(features, Mapping) else None
-            classes = [str(name) for name in names or getattr(given, "classes", None) or classes]
+            classes[:] = [str(name) for name in names or getattr(given, "classes", None) or classes]
             for index, reader, summary in self._summaries(_undecoded(given), split, scan):
                 item = Item(f"{split}/{index}".lstrip("/"), {}, split=arrangement.split_of(split) or "train")
                 try:
                     self._fill(item, reader, index, json.loads(summary()), scan)
-                    scan.items.append(item)
                 except Unusable as error:
-                    scan.rejected.append((item.id, str(error)))
-        arrangement.labels_from_metadata(scan.items, scan, classes)
-        scan.pixels_by_default = "image" not in scan.stored and any("image" in item.inputs for item in scan.items)
+                    scan.reject(item.id, str(error))
+                    continue
+                has_pictures |= "image" in item.inputs
+                yield item
+        scan.pixels_by_default = has_pictures and "image" not in scan.stored
 
     def _summaries(self, dataset: Any, split: str, scan: Scan) -> Iterator[tuple[int, Any, Any]]:
+        """For each sample its index, what reads it again, and a function that gives its summary."""
         if not hasattr(dataset, "__len__") or "IterableDataset" in [kind.__name__ for kind in type(dataset).__mro__]:
             spool = _Spooled(scan)
             for index, sample in enumerate(dataset):
                 yield index, spool, lambda at=index, given=sample: _summary(spool.keep(at, self._sort(given)))
             return
-        reader, identity = _Indexed(dataset, self._sort), repr((type(dataset).__qualname__, split, len(dataset)))
-        for index in range(len(dataset)):
-            key = self._version and xxhash.xxh3_128_digest(f"{identity} {self._version} {index}".encode())
-            yield index, reader, partial(scan.memo.recall, key or None, partial(self._checked, reader, index))
+        reader = _Indexed(dataset, self._sort)
+        if self._version is None:
+            for index in range(len(dataset)):
+                yield index, reader, partial(self._checked, reader, index)
+            return
+
+        def recall(index: int, key: bytes, summary: bytes | None) -> bytes:
+            if summary is None:
+                scan.memo.put_many([(key, summary := self._checked(reader, index))])
+            return summary
+
+        identity = repr((type(dataset).__qualname__, split, len(dataset)))
+        for indexes in batch_ranges(len(dataset)):
+            keys = digests_of(f"{identity} {self._version} {index}".encode() for index in indexes.tolist())
+            known = zip(indexes.tolist(), keys.tolist(), scan.memo.get_many(keys).to_pylist(), strict=True)
+            for index, key, summary in known:
+                yield index, reader, partial(recall, index, key, summary)
 
     def _checked(self, reader: _Indexed, index: int) -> bytes:
         summary = _summary(reader.read(index))
@@ -181,12 +193,12 @@ class Dataset(Source):
         return summary
 
     def _fill(self, item: Item, reader: Any, index: int, summary: Any, scan: Scan) -> None:
-        records, tensors, item.metadata = summary
-        for name, record in ((name, bytes.fromhex(text)) for name, text in records.items()):
-            if record.startswith(ABSENT):
+        records, tensors, item.metadata, *rest = summary
+        sizes = rest[0] if rest else {}  # which release 1 did not note
+        for name, text in records.items():
+            if (record := bytes.fromhex(text)).startswith(ABSENT):
                 raise Unusable(record[len(ABSENT) :].decode())
-            scan.memo.put(record[DIGEST], record)
-            item.inputs[name] = _Field(reader, index, name, record[DIGEST])
+            item.inputs[name] = _Field(reader, index, name, record, sizes.get(name))
         scan.stored |= {name: role_by_name(name) for name in tensors}
         caption = fields.find_column(summary[2], fields.CAPTION_COLUMNS, self._caption_column)
         item.captions = fields.caption_tuple(summary[2].pop(caption, None))
@@ -195,10 +207,16 @@ class Dataset(Source):
 def _summary(sample: Sample) -> bytes:
     """All that a plan needs of a sample."""
     records = {name: make_record(content, content_digest(content)).hex() for name, content in sample.inputs.items()}
-    plain = json.dumps(
-        [records, sample.tensors, sample.values], default=lambda each: getattr(each, "tolist", each.__str__)()
-    )
-    return plain.encode()
+    sizes = {name: _size(content) for name, content in sample.inputs.items()}
+    return json.dumps([records, sample.tensors, sample.values, sizes], default=_as_json).encode()
+
+
+def _size(content: Content) -> int:
+    return len(content.data if isinstance(content, RawTensor) else content)
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _undecoded(dataset: Any) -> Any:

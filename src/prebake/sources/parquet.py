@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 
+from prebake._spool import Spool
 from prebake.errors import InputError, PrebakeError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement, fields
-from prebake.sources.base import Input, Item, Scan, Source, UniqueIds, derived_stamp
-from prebake.sources.folder.names import OUTSIDE, inside, tidy
-from prebake.sources.paths import Place, full_name, open_file, place_at, stamp_of, state_of
+from prebake.sources.base import BATCH_ITEMS, Item, ItemBatch, Scan, Source, UniqueIds, batched, derived_stamp
+from prebake.sources.inputs import Home, Input
+from prebake.sources.paths import Outside, Place, full_name, inside, open_file, place_at, stamp_of, state_of, tidy
 from prebake.sources.patterns import Paths, find_files, label_of
 from prebake.sources.walk import file_at
 from prebake.store.storage.objects import is_remote
@@ -45,13 +47,23 @@ def _cells(path: str, leaf: str, number: int, stamp: bytes | None) -> Any:
 
 
 @dataclass(slots=True)
-class _Cell:
+class _Cell(Input):
     path: str
     leaf: str
     group: int
     row: int
-    stamp: bytes | None
     file: bytes | None  # its stamp
+
+    @property
+    def home(self) -> Home:
+        return Home.ADDRESS
+
+    def stamped(self) -> bytes | None:
+        return derived_stamp(self.file, self.leaf, self.group, self.row)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times as fast as the default, and a build spools one for each row."""
+        return _Cell, (self.path, self.leaf, self.group, self.row, self.file)
 
     def load(self) -> bytes:
         try:
@@ -79,29 +91,42 @@ class Parquet(Source):
     def __str__(self) -> str:
         return label_of(self.paths)
 
-    def _scan(self, scan: Scan) -> None:
-        files, ids = find_files(self.paths, (".parquet",), scan), UniqueIds()
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         classes: list[str] = []
+        return arrangement.with_labels(batched(self._all_items(scan, classes)), scan, classes)
+
+    def _all_items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
+        """Fills `classes` with the names that the files give their labels."""
+        files, ids = find_files(self.paths, (".parquet",), scan), UniqueIds()
         splits = arrangement.file_splits(files, scan) if self.splits else {}
         scan.note(f"Parquet, in {counted(len(files), 'file')}")
         for name, path in files.items():
             try:
                 stamp = stamp_of(path, settled=True)
                 with _opened(os.fspath(path)) as file:
-                    classes = _class_names(file.schema_arrow) or classes
-                    found = list(self._items(file, name, path, stamp, scan))
+                    classes[:] = _class_names(file.schema_arrow) or classes
+                    found = self._read_through(file, name, path, stamp, scan)
             except PrebakeError:
                 raise
             except (pa.ArrowException, OSError) as error:
-                scan.rejected.append((name, f"it cannot be read as Parquet ({gist(error)}). Replace it"))
+                scan.reject(name, f"it cannot be read as Parquet ({gist(error)}). Replace it")
                 continue
             for item, fault in found:
                 item.id, item.split = ids.claim(item.id, name), splits.get(name, "train")
                 if fault:
-                    scan.rejected.append((item.id, fault))
+                    scan.reject(item.id, fault)
                 else:
-                    scan.items.append(item)
-        arrangement.labels_from_metadata(scan.items, scan, classes)
+                    yield item
+
+    def _read_through(
+        self, file: Any, name: str, path: Place, stamp: bytes | None, scan: Scan
+    ) -> Iterator[tuple[Item, str | None]]:
+        """A file that is damaged anywhere gives no items, so they wait until all of it has been read."""
+        spool: Spool[list[tuple[Item, str | None]]] = Spool(scan.cache)
+        found = self._items(file, name, path, stamp, scan)
+        while some := list(islice(found, BATCH_ITEMS)):
+            spool.append(some, resident=not len(spool))
+        return chain.from_iterable(spool)
 
     def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], str | None, list[str]]:
         """The picture columns by role, the caption column, and the rest."""
@@ -116,7 +141,7 @@ class Parquet(Source):
         rest = [each.name for each in schema if "binary" not in str(each.type)]
         caption = fields.find_column(rest, fields.CAPTION_COLUMNS, self.caption_column)
         unused = [column for column in schema.names if column not in (*rest, *roles.values())]
-        scan.warnings += [(column, "ignored: a column of bytes that has no role") for column in unused]
+        scan.warn_all(unused, "ignored: a column of bytes that has no role")
         scan.note(
             ", ".join(f"{role} from {column}" for role, column in (roles | {"caption": caption}).items() if column)
         )
@@ -127,7 +152,7 @@ class Parquet(Source):
     ) -> Iterator[tuple[Item, str | None]]:
         roles, caption, rest = self._roles(file.schema_arrow, name, scan)
         leaves = {role: _leaf(file.schema_arrow.field(column)) for role, column in roles.items()}
-        first = 0
+        first, location = 0, os.fspath(path)
         for group in range(file.num_row_groups):
             count = file.metadata.row_group(group).num_rows
             records = file.read_row_group(group, columns=rest).to_pylist() if rest else [{} for _ in range(count)]
@@ -139,9 +164,7 @@ class Parquet(Source):
                     item.captions = fields.caption_tuple(record.pop(caption, None) or self.default_caption)
                     for role, leaf in leaves.items():
                         if row not in empty[role]:
-                            item.inputs[role] = _Cell(
-                                os.fspath(path), leaf, group, row, derived_stamp(stamp, leaf, group, row), stamp
-                            )
+                            item.inputs[role] = _Cell(location, leaf, group, row, stamp)
                         elif linked := paths[role][row]:
                             item.inputs[role] = self._linked(path.parent, linked)
                     yield item, None
@@ -152,7 +175,7 @@ class Parquet(Source):
     def _linked(self, folder: Place, name: str) -> Input:
         path = os.path.join(folder, tidy(name))
         if not self.allow_outside and inside(folder, path) is None:
-            raise Unusable(OUTSIDE)
+            raise Outside
         return file_at(place_at(name, full_name(path)))
 
 

@@ -10,6 +10,7 @@ from typing import IO, Any, TypeAlias, TypeVar
 import xxhash
 
 from prebake.errors import StorageError, gist
+from prebake.media.limits import Unusable
 from prebake.store.memo import settled_stamp, stamp_now
 from prebake.store.storage.base import PathLike, local_path
 from prebake.store.storage.objects import Objects, Stat, is_remote, without_secrets
@@ -97,6 +98,25 @@ Place: TypeAlias = Path | Remote
 
 def place_at(what: str, path: PathLike) -> Place:
     return Remote(os.fspath(path)) if is_remote(path) else local_path(what, path)
+
+
+class Outside(Unusable):
+    def __str__(self) -> str:
+        return "its path leads outside the data set's folder. To allow that, pass allow_outside (--allow-outside)"
+
+
+def tidy(name: str) -> str:
+    """A path as a table spells it, with forward slashes."""
+    return name.strip().replace("\\", "/").replace("\0", "\ufffd")
+
+
+def inside(root: Place, path: str) -> str | None:
+    """`path` relative to `root`, by its spelling alone, or None if it leads outside."""
+    path = os.path.abspath(path)
+    for base in (os.path.abspath(root), os.path.realpath(root)):
+        if path.startswith(prefix := os.path.join(base, "")):
+            return path[len(prefix) :].replace(os.sep, "/")
+    return None
 
 
 def full_name(path: PathLike) -> str:

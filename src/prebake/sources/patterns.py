@@ -51,11 +51,8 @@ def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, 
     if not found:
         raise InputError("No files were given.")
     names = [os.fspath(path).replace(os.sep, "/") for path in found]
-    return {
-        name.removeprefix(shared): path
-        for shared in [shared_folder(names)]
-        for name, path in zip(names, found, strict=True)
-    }
+    shared = shared_folder(names)
+    return {name.removeprefix(shared): path for name, path in zip(names, found, strict=True)}
 
 
 def _matches(pattern: Place) -> list[str]:
@@ -65,4 +62,4 @@ def _matches(pattern: Place) -> list[str]:
 def label_of(paths: Paths) -> str:
     if not isinstance(paths, list | tuple):
         return str(paths)
-    return ", ".join(map(str, paths[:2])) + ", ..." * (len(paths) > 2)
+    return ", ".join(map(str, paths[:2])) + (", ..." if len(paths) > 2 else "")

@@ -12,7 +12,7 @@ from prebake.media.colour import to_srgb
 from prebake.media.images import Content
 from prebake.media.masks import mask_levels
 from prebake.sources import fields
-from prebake.sources.base import File
+from prebake.sources.inputs import File
 from prebake.sources.tensors import raw_tensor
 from prebake.store.tensor import RawTensor
 

@@ -17,7 +17,8 @@ from prebake.errors import InputError, gist
 from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import storable
-from prebake.sources.base import Scan, derived_stamp, failure
+from prebake.sources.base import Scan, derived_stamp
+from prebake.sources.inputs import Home, Input, failure, home_of_path
 from prebake.sources.paths import Place, open_file, read_range, stamp_of, state_of
 
 _SPACING = 1 << 20
@@ -74,19 +75,25 @@ class Tar:
 
 
 @dataclass(slots=True)
-class Packed:
+class Packed(Input):
     """A member as an input."""
 
     path: str
     gzipped: bool
     offset: int
     size: int
-    stamp: bytes | None
     archive: bytes | None  # its stamp
 
     @classmethod
     def of(cls, tar: Tar, member: Member) -> "Packed":
-        return cls(tar.path, tar.packed, member.offset, member.size, derived_stamp(tar.stamp, member.offset), tar.stamp)
+        return cls(tar.path, tar.packed, member.offset, member.size, tar.stamp)
+
+    @property
+    def home(self) -> Home:
+        return Home.ADDRESS if self.gzipped else home_of_path(self.path)
+
+    def stamped(self) -> bytes | None:
+        return derived_stamp(self.archive, self.offset)
 
     def load(self) -> bytes:
         if not self.gzipped:

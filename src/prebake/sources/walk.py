@@ -1,22 +1,32 @@
 """Listing a folder tree, without the litter that tools leave in it."""
 
 import os
+import stat
 import time
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
 
 from prebake._threads import ahead
 from prebake.errors import InputError, NotFoundError
 from prebake.media import video
 from prebake.media.text import storable
-from prebake.sources.base import File, Input, Scan, VideoFile
-from prebake.sources.paths import Place, Remote, object_stamp, place_at, stamp_of
+from prebake.sources.base import BATCH_ITEMS, Scan
+from prebake.sources.inputs import File, Files, Input, VideoFile
+from prebake.sources.paths import Place, Remote, full_name, object_stamp, place_at, stamp_of
+from prebake.store.keys import KEY, digests_of, keys_of
 from prebake.store.memo import file_stamp
 from prebake.store.storage.base import BUILD_RECORD, MANIFEST, PathLike, local_path
 from prebake.store.storage.objects import REQUESTS
+from prebake.store.tensor import Array
 
+# A relative stem, a lower-case extension, a relative path as an id spells it, the full path, and a stamp.
+Found: TypeAlias = tuple[str, str, str, str, bytes | None]
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
 _MARKS = {MANIFEST, BUILD_RECORD}  # of a cache
 _LITTER_FILES = {"Thumbs.db", "desktop.ini", "metadata_cache.json"}
@@ -38,9 +48,14 @@ def local_folder(what: str, path: PathLike) -> Path:
 def as_input(file: File, extension: str) -> Input:
     if extension not in video.EXTENSIONS:
         return file
+    return VideoFile(file.path, video_stamp(file.path, file.stamp))
+
+
+def video_stamp(path: str, stamp: bytes | None) -> bytes | None:
+    """A video is worth a moment's wait for a stamp."""
     with suppress(OSError):  # reading it will say why
-        file.stamp = file.stamp or stamp_of(file.path, settled=True)
-    return VideoFile(file.path, file.stamp)
+        return stamp or stamp_of(path, settled=True)
+    return None
 
 
 def file_at(path: Place) -> Input:
@@ -63,9 +78,44 @@ def shared_folder(names: Collection[str]) -> str:
     return folder
 
 
-def _found(name: str, relative: str, file: File) -> list[tuple[str, str, str, File]]:
-    stem, _, extension = relative.rpartition(".") if "." in name else (relative, "", "")
-    return [] if extension == "npz" else [(match_key(stem), extension.lower(), relative, file)]
+def stem_keys(stems: Iterable[str]) -> Array:
+    """Stems are matched by their digests, which take a fraction of the memory."""
+    return digests_of(map(str.encode, stems))
+
+
+class FileList:
+    """Collects files under one root in about 40 bytes each, besides their names."""
+
+    def __init__(self, root: Place) -> None:
+        self._root = f"{os.fspath(root)}/" if isinstance(root, Remote) else os.path.join(full_name(root), "")
+        self._waiting: list[Found] = []
+        self._names: list[Any] = []
+        self._stems, self._stamps, self._videos = bytearray(), bytearray(), bytearray()
+        self._odd_paths: dict[str, str] = {}
+
+    def add(self, found: Found) -> None:
+        self._waiting.append(found)
+        if len(self._waiting) == BATCH_ITEMS:
+            self._pack()
+
+    def finish(self) -> tuple[Files, Array]:
+        """The files, and the keys of their stems."""
+        self._pack()
+        names = pa.chunked_array(self._names, pa.large_string()).combine_chunks()
+        self._names = [names]
+        stamps, videos = np.frombuffer(self._stamps, KEY), np.frombuffer(self._videos, bool)
+        return Files(self._root, names, stamps, videos, self._odd_paths), np.frombuffer(self._stems, KEY)
+
+    def _pack(self) -> None:
+        if self._waiting:
+            stems, extensions, names, paths, stamps = zip(*self._waiting, strict=True)
+            self._names.append(pa.array(names, pa.large_string()))
+            self._stems += stem_keys(stems).tobytes()
+            self._stamps += keys_of(stamps).tobytes()
+            self._videos += bytes(map(video.EXTENSIONS.__contains__, extensions))
+            if "\\" in "".join(names):  # as in the escape of a byte that is not UTF-8
+                self._odd_paths |= {name: path for name, path in zip(names, paths, strict=True) if "\\" in name}
+            self._waiting = []
 
 
 class Tree:
@@ -77,54 +127,69 @@ class Tree:
         self._now = time.time_ns()
 
     def __iter__(self) -> Iterator[tuple[str, str, str, File]]:
-        return self._objects(self._root) if isinstance(self._root, Remote) else self._files()
+        return ((stem, extension, name, File(path, stamp)) for stem, extension, name, path, stamp in self.found())
 
-    def _objects(self, root: Remote) -> Iterator[tuple[str, str, str, File]]:
+    def found(self) -> Iterator[Found]:
+        """The same with no object for each file."""
+        for relative, path, stamp in self._objects(self._root) if isinstance(self._root, Remote) else self._files():
+            stem, dot, extension = relative.rpartition(".")
+            if not dot or "/" in extension:
+                stem, extension = relative, ""
+            if extension != "npz":  # another trainer's latents
+                yield stem if stem.isascii() else match_key(stem), extension.lower(), relative, path, stamp
+
+    def _objects(self, root: Remote) -> Iterator[tuple[str, str, bytes | None]]:
         folders = [""]
         while folders:
             level, folders = folders, []
             listings = ahead(lambda prefix: (root / prefix).listing(), level, 0, threads=REQUESTS)
             for prefix, listing in zip(level, listings, strict=True):
-                for name, stat in listing.items() if not prefix or not listing.keys() & _MARKS else ():
+                if prefix and listing.keys() & _MARKS:
+                    continue
+                for name, state in listing.items():
                     url, relative = os.fspath(root / (prefix + name)), prefix + storable(name)
                     if name[:1] in ("", ".") or name in _LITTER_FILES:
                         continue
-                    if not stat.folder:
-                        yield from _found(name, relative, File(url, object_stamp(url, stat)))
+                    if not state.folder:
+                        yield relative, url, object_stamp(url, state)
                     elif self._enters(relative, os.path.realpath(url), ()):
                         folders.append(f"{prefix}{name}/")
 
-    def _files(self) -> Iterator[tuple[str, str, str, File]]:
+    def _files(self) -> Iterator[tuple[str, str, bytes | None]]:
         above: tuple[str, ...] = (os.path.realpath(self._root),)
         pending = [("", os.path.abspath(self._root), above)]
         while pending:
             prefix, folder, ancestors = pending.pop()
+            base = os.path.join(folder, "")
             for entry in self._entries(prefix, folder):
                 name = entry.name
                 if name[0] == "." or name in _LITTER_FILES:
                     continue
-                relative = prefix + name if name.isascii() else prefix + storable(name)
+                relative, path = prefix + (name if name.isascii() else storable(name)), base + name
                 try:
-                    regular = entry.is_file()
-                    stamp = file_stamp(entry.path, entry.stat(), self._now)
+                    state = entry.stat()
                 except OSError:  # a dangling link; reading it will say so
-                    regular, stamp = True, None
-                if regular:
-                    yield from _found(name, relative, File(entry.path, stamp))
-                elif not entry.is_dir():
-                    self._scan.warnings.append((relative, "ignored: not a regular file"))
-                elif self._enters(relative, real := os.path.realpath(entry.path), ancestors):
-                    pending.append((f"{relative}/", entry.path, (*ancestors, real)))
+                    yield relative, path, None
+                    continue
+                if stat.S_ISREG(state.st_mode):
+                    yield relative, path, file_stamp(path, state, self._now)
+                elif not stat.S_ISDIR(state.st_mode):
+                    self._scan.warn(relative, "ignored: not a regular file")
+                elif self._enters(relative, real := os.path.realpath(path), ancestors):
+                    pending.append((f"{relative}/", path, (*ancestors, real)))
 
-    def _entries(self, prefix: str, folder: str) -> list[os.DirEntry[str]]:
+    def _entries(self, prefix: str, folder: str) -> Iterator[os.DirEntry[str]]:
         try:
-            with os.scandir(folder) as entries:
-                return list(entries)
+            with ExitStack() as stack:
+                place: Any = folder
+                if os.scandir in os.supports_fd:  # then a stat need not follow the whole path again
+                    place = os.open(folder, os.O_RDONLY)
+                    stack.callback(os.close, place)
+                yield from stack.enter_context(os.scandir(place))
         except OSError as error:
             if not prefix:
                 raise InputError(f"{self._root}: cannot be listed ({error.strerror}).") from error
-            self._scan.rejected.append((prefix, f"the folder cannot be listed ({error.strerror})"))
-            return []
+            self._scan.reject(prefix, f"the folder cannot be listed ({error.strerror})")
 
     def _enters(self, relative: str, real: str, ancestors: tuple[str, ...]) -> bool:
         name = relative.rpartition("/")[2]
@@ -132,9 +197,9 @@ class Tree:
         if ours or real in self._skip or name in _LITTER_FOLDERS:
             return False
         if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
-            self._scan.warnings.append((f"{relative}/", "ignored: a link back to a folder that holds it"))
+            self._scan.warn(f"{relative}/", "ignored: a link back to a folder that holds it")
             return False
         if name == "cache":
-            self._scan.warnings.append((f"{relative}/", "ignored as another tool's cache. Rename it to include it"))
+            self._scan.warn(f"{relative}/", "ignored as another tool's cache. Rename it to include it")
             return False
         return True

@@ -5,12 +5,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from prebake._problems import Kind
 from prebake.errors import counted, one_of
 from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
 from prebake.sources import arrangement, fields
-from prebake.sources.base import Item, Scan, Source, UniqueIds
+from prebake.sources.base import Item, ItemBatch, Scan, Source, UniqueIds, batched
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.captions.sidecars import LINES
 from prebake.sources.patterns import Paths, find_files, label_of
@@ -51,26 +52,29 @@ class WebDataset(Source):
     def __str__(self) -> str:
         return label_of(self.paths)
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
+        return arrangement.with_labels(batched(self._items(scan)), scan)
+
+    def _items(self, scan: Scan) -> Iterator[Item]:
         files, ids = find_files(self.paths, ENDINGS, scan), UniqueIds()
         splits = arrangement.file_splits(files, scan) if self.splits else {}
         scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
         for name, path in files.items():
             tar = read_tar(path, scan, lambda member: _split_name(member)[1].removesuffix(".gz") in _TEXTS)
             if tar.fault:
-                scan.rejected.append((name, tar.fault))
+                scan.reject(name, tar.fault)
             for key, members in _samples(tar):
                 item = Item(ids.claim(key, name), {}, split=splits.get(name, "train"))
                 try:
-                    spare = _spare_pictures(members)
-                    scan.rejected += [(ids.claim(members[each].name, name), _SHARED_KEY.format(key)) for each in spare]
-                    if tar.fault and tar.members[-1] in members.values():
+                    spare, is_last = _spare_pictures(members), tar.members[-1] in members.values()
+                    for suffix in spare:
+                        scan.reject(ids.claim(members.pop(suffix).name, name), _SHARED_KEY.format(key))
+                    if tar.fault and is_last:
                         raise Unusable(f"{name} breaks off in or just after it")
-                    self._fill(item, tar, {each: members[each] for each in members if each not in spare}, scan)
-                    scan.items.append(item)
+                    self._fill(item, tar, members, scan)
+                    yield item
                 except Unusable as error:
-                    scan.rejected.append((item.id, str(error)))
-        arrangement.labels_from_metadata(scan.items, scan)
+                    scan.reject(item.id, str(error))
 
     def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> None:
         texts = {}
@@ -78,9 +82,9 @@ class WebDataset(Source):
             middle, _, extension = suffix.rpartition(".")
             role = _ROLES.get(middle, "image") if extension in fields.MEDIA else None
             if role is None and suffix.removesuffix(".gz") not in _TEXTS:
-                scan.warnings.append((f"*.{suffix}", "ignored: not a picture, a caption, a label or JSON"))
+                scan.warn(f"*.{suffix}", "ignored: not a picture, a caption, a label or JSON")
             elif role in item.inputs:
-                scan.warnings.append((member.name, f"ignored: the sample {item.id} has another {role}"))
+                scan.warn(member.name, f"ignored: the sample {item.id} has another {role}", Kind.SECOND_FILE)
             elif member.fault:
                 raise Unusable(f"its .{suffix}: {member.fault}")
             elif role:
@@ -136,5 +140,5 @@ def _text(member: Member, suffix: str, id: str, scan: Scan) -> str:
             raise Unusable(f"its .{suffix} is cut off, or unpacks to more than {limits.CAPTION_BYTES:,} bytes")
     text, warning = decode_text(content)
     if warning:
-        scan.warnings.append((id, f"its .{suffix}: {warning}"))
+        scan.warn(id, f"its .{suffix}: {warning}", Kind.TEXT_ENCODING)
     return text

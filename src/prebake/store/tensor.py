@@ -1,5 +1,6 @@
 """Tensors as raw bytes with a type name, so that the store needs no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ import xxhash
 
 Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+_SMALL_ROW = 1 << 10  # bytes, below which a copy costs less than an object
 
 
 class DType(NamedTuple):
@@ -49,13 +51,40 @@ class RawTensor:
     def array(self) -> Array:
         return self.data.view(self.dtype).reshape(self.shape)
 
+    @classmethod
+    def joined(cls, tensors: Sequence["RawTensor"]) -> "RawTensor":
+        """Along the first axis, and always a copy."""
+        first = tensors[0]
+        count = sum(tensor.shape[0] for tensor in tensors)
+        return cls(first.dtype, (count, *first.shape[1:]), np.concatenate([tensor.data for tensor in tensors]))
+
     def digest(self) -> bytes:
         hasher = xxhash.xxh3_128(f"{self.dtype}{self.shape}".encode())
         hasher.update(self.data.data)
         return hasher.digest()
 
+    def row_digests(self) -> bytes:
+        """The `digest` of each of `rows`, joined."""
+        rows = self.by_row()
+        if rows.shape[1] > _SMALL_ROW:
+            return b"".join(row.digest() for row in self.rows())
+        head = np.frombuffer(f"{self.dtype}{self.shape[1:]}".encode(), np.uint8)
+        headed = np.hstack([np.broadcast_to(head, (len(rows), len(head))), rows])
+        return b"".join(map(xxhash.xxh3_128_digest, headed.view(f"V{headed.shape[1]}").ravel().tolist()))
+
+    def by_row(self) -> Array:
+        """The bytes, with the first axis kept."""
+        count = self.shape[0]
+        return self.data.reshape(count, len(self.data) // max(count, 1))
+
     def rows(self) -> list["RawTensor"]:
         """Views of each element of the first axis."""
-        count = self.shape[0]
-        data = self.data.reshape(count, len(self.data) // max(count, 1))
-        return [RawTensor(self.dtype, self.shape[1:], row) for row in data]
+        return [RawTensor(self.dtype, self.shape[1:], row) for row in self.by_row()]
+
+    def take(self, rows: Array | slice) -> "RawTensor":
+        """A slice gives a view."""
+        taken = self.by_row()[rows]
+        return RawTensor(self.dtype, (len(taken), *self.shape[1:]), taken.reshape(-1))
+
+    def as_batch(self) -> "RawTensor":
+        return RawTensor(self.dtype, (1, *self.shape), self.data)

@@ -1,43 +1,81 @@
 """Encoding in the caller's own process."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 
 import torch
 
-from prebake.builder.executors.base import Executor
-from prebake.builder.executors.loaded import Loaded
-from prebake.builder.jobs import pass_number
-from prebake.builder.plan import Plan, Task
-from prebake.builder.run import pass_progress, run_pass
+from prebake.builder.devices import is_out_of_memory, on_device, release_memory
+from prebake.builder.encode import Pass
+from prebake.builder.executors.base import Executor, count_entries, pass_progress
+from prebake.builder.plan import Missing, Plan
 from prebake.builder.spot_check import Case, Comparison, fresh_cases, spot_check
 from prebake.encoders.base import Encode, PreparedEncoder
-from prebake.store.tensor import Array
+from prebake.errors import EncoderError
+
+
+class OpenEncoders:
+    """The encoders of one pass, kept open from one piece of work to the next."""
+
+    def __init__(self) -> None:
+        self._stack, self._pass = ExitStack(), -1
+        self._encodes: dict[str, Encode] = {}
+
+    def open(self, encoder: PreparedEncoder, pass_number: int) -> Encode:
+        """Those of another pass are closed first, so that two large models are never held together."""
+        if pass_number != self._pass:
+            self.close()
+            self._pass = pass_number
+        if encoder.name not in self._encodes:
+            try:
+                with on_device(encoder.device):
+                    self._encodes[encoder.name] = self._stack.enter_context(encoder.open())
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise EncoderError(
+                    f"{encoder.name} does not fit on {encoder.device}. Use bf16 or a larger device."
+                ) from error
+        return self._encodes[encoder.name]
+
+    def close(self) -> None:
+        if self._encodes:
+            self._encodes = {}
+            self._stack.close()
+            release_memory()
 
 
 class InProcess(Executor):
+    decodes_here = True
+
     def __init__(self, device: torch.device) -> None:
-        self.device, self._loaded = device, Loaded()
+        self.device, self._open = device, OpenEncoders()
 
-    def run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> None:
-        with closing(self._loaded):
-            self._run(plan, missing, allowed)
+    def _run(self, plan: Plan, missing: Missing, allowed: float) -> None:
+        with closing(self._open):
+            self._run_pass(plan, missing, allowed)
 
-    def _run(self, plan: Plan, missing: Mapping[Task, Array], allowed: float) -> None:
+    def _run_pass(self, plan: Plan, missing: Missing, allowed: float) -> None:
         """Apart, so that nothing here still holds the models when their memory is released."""
-        encodes = {task: self._encode(plan, task.encoder) for task in missing}
+        encodes = {own.encoder: self._opened(plan, own.encoder) for own in missing}
+        this_pass = Pass(encodes, self._storage, self._recipe.options, self.device, self.cores)
         with pass_progress(missing) as progress:
-            recipe = self._blueprint.recipe
-            run_pass(plan, missing, encodes, self._storage, recipe, self.device, allowed, progress.advance)
+            outcomes = this_pass.run(plan.work(missing), count_entries(missing), allowed, progress.advance)
+        for own in missing:
+            outcome = outcomes[own.encoder.name]
+            own.encoded += outcome.encoded
+            own.failed |= outcome.failed
+            plan.absorb(own, outcome.sealed)
 
     def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
-        return spot_check(encoder, self._encode(plan, encoder), cases, batch_size)
+        return spot_check(encoder, self._opened(plan, encoder), cases, batch_size)
 
     def fresh_cases(self, plan: Plan, encoder: PreparedEncoder, inputs: Sequence[Case]) -> list[Case]:
-        return fresh_cases(encoder, self._encode(plan, encoder), inputs)
+        return fresh_cases(encoder, self._opened(plan, encoder), inputs)
 
-    def _encode(self, plan: Plan, encoder: PreparedEncoder) -> Encode:
-        return self._loaded.encode(encoder, pass_number(plan, encoder.name))
+    def _opened(self, plan: Plan, encoder: PreparedEncoder) -> Encode:
+        return self._open.open(encoder, plan.pass_number(encoder.name))
 
     def close(self) -> None:
-        self._loaded.close()
+        self._open.close()
+        super().close()

@@ -9,7 +9,7 @@ from prebake.compat._torch_files import is_mappable, load_weights
 from prebake.compat.importers._base import Original
 from prebake.errors import InputError
 from prebake.media.limits import Unusable
-from prebake.sources.base import Scan
+from prebake.sources.base import Item, Scan
 
 _COLUMNS = {"lat": "latents", "ehs": "text", "blob": "mask"}
 _SPLITS = {"train": "", "val": "val_"}
@@ -50,8 +50,8 @@ class AmoeFile(Original):
         self._read += sum(each.nbytes for each in found.values())
         return found
 
-    def finish(self, scan: Scan) -> None:
-        for item in scan.items:
+    def finish(self, items: list[Item], scan: Scan) -> None:
+        for item in items:
             item.split = item.id.partition("/")[0]
         known = {prefix + key for prefix in _SPLITS.values() for key in self._keys} | {"blob_empty_count"}
-        scan.warnings += [(str(key), "ignored: not one of amoe's tensors") for key in self._content.keys() - known]
+        scan.warn_all(map(str, self._content.keys() - known), "ignored: not one of amoe's tensors")

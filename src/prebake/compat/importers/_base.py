@@ -3,13 +3,14 @@
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 from prebake.media.limits import Unusable
-from prebake.sources.base import Scan
+from prebake.sources.base import Item, ItemBatch, Scan, batched
 from prebake.sources.dataset import Dataset
 
 
@@ -43,7 +44,7 @@ class Original(ABC):
         return f"{values.dtype} with {values.ndim} axes"
 
     @abstractmethod
-    def finish(self, scan: Scan) -> None:
+    def finish(self, items: list[Item], scan: Scan) -> None:
         """Add what is known of the rows together."""
 
 
@@ -55,29 +56,30 @@ class Imported(Dataset):
     def __str__(self) -> str:
         return str(self._original.path)
 
-    def _scan(self, scan: Scan) -> None:
-        super()._scan(scan)
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         original = self._original
-        for item in scan.items:
+        items = [item for batch in super()._scan(scan) for item in batch.items()]
+        for item in items:
             item.id = original.ids[int(item.id)]
-        scan.rejected = [(original.ids[int(id)], reason) for id, reason in scan.rejected]
+        scan.rejected = [problem._replace(id=original.ids[int(problem.id)]) for problem in scan.rejected]
         scan.stored = {name: original.roles.get(name, role) for name, role in scan.stored.items()}
-        _follow_the_majority(scan, original.forms)
+        items = _follow_the_majority(items, scan, original.forms)
         scan.imported = original.tool
         scan.note(f"written by {original.tool}")
-        original.finish(scan)
+        original.finish(items, scan)
+        return batched(items)
 
 
-def _follow_the_majority(scan: Scan, forms: dict[str, dict[str, str]]) -> None:
+def _follow_the_majority(items: list[Item], scan: Scan, forms: dict[str, dict[str, str]]) -> list[Item]:
     """A file left over from another run costs its own row, and no others."""
     for name in list(scan.stored):
-        ((usual, _),) = Counter(forms[item.id].get(name, "") for item in scan.items).most_common(1)
-        odd = {item.id: form for item in scan.items if (form := forms[item.id].get(name, "")) != usual}
+        ((usual, _),) = Counter(forms[item.id].get(name, "") for item in items).most_common(1)
+        odd = {item.id: form for item in items if (form := forms[item.id].get(name, "")) != usual}
         if usual:
-            scan.rejected += [
-                (id, f"its {name} is {form or 'missing'}, and most are {usual}") for id, form in odd.items()
-            ]
-            scan.items = [item for item in scan.items if item.id not in odd]
+            for id, form in odd.items():
+                scan.reject(id, f"its {name} is {form or 'missing'}, and most are {usual}")
+            items = [item for item in items if item.id not in odd]
         else:
-            scan.warnings += [(id, f"its {name} is left out, since most rows have none") for id in odd]
+            scan.warn_all(odd, f"its {name} is left out, since most rows have none")
             del scan.stored[name]
+    return items

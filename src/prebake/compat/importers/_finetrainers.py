@@ -9,7 +9,7 @@ from prebake.compat._pairs import find_pairs
 from prebake.compat._torch_files import load_weights
 from prebake.compat.importers._base import Original
 from prebake.media.limits import Unusable
-from prebake.sources.base import Scan
+from prebake.sources.base import Item, Scan
 from prebake.store.format.schema import RESERVED
 
 _NAMES = {
@@ -40,13 +40,15 @@ class PrecomputedPairs(Original):
             self._lengths.add(len(row["text"]))
         return row
 
-    def finish(self, scan: Scan) -> None:
-        scan.rejected += self._unpaired
-        scan.warnings += [("latents", _RAW)] * ("latents" in scan.stored)
+    def finish(self, items: list[Item], scan: Scan) -> None:
+        for id, reason in self._unpaired:
+            scan.reject(id, reason)
+        if "latents" in scan.stored:
+            scan.warn("latents", _RAW)
         if len(self._lengths) > 1 and scan.stored.pop("text_mask", ""):
             # The loader's own text_mask will mark where each row's text ends.
             scan.stored["attention_mask"] = "tensor"
-            for inputs in (item.inputs for item in scan.items if "text_mask" in item.inputs):
+            for inputs in (item.inputs for item in items if "text_mask" in item.inputs):
                 inputs["attention_mask"] = inputs.pop("text_mask")
 
 

@@ -10,7 +10,7 @@ from prebake.compat._chunks import chunk_paths, chunk_samples
 from prebake.compat.importers._base import Original
 from prebake.errors import InputError
 from prebake.media.limits import Unusable
-from prebake.sources.base import Scan
+from prebake.sources.base import Item, Scan
 
 _PICTURES = ("color", "depth", "normal")
 _POSES = ("view_from_world", "world_from_view")  # either name holds camera-to-world, transposed
@@ -54,14 +54,16 @@ class Chunks(Original):
         """Padding would make up cameras."""
         return f"{len(values)} views of {values.dtype}" if name == "color" else super()._form(name, values)
 
-    def finish(self, scan: Scan) -> None:
-        scan.rejected += self._unreadable
-        if scan.items:
-            row = self[self.ids.index(scan.items[0].id)]
+    def finish(self, items: list[Item], scan: Scan) -> None:
+        for id, reason in self._unreadable:
+            scan.reject(id, reason)
+        if items:
+            row = self[self.ids.index(items[0].id)]
             scan.views = tuple(row["color"].shape)
             scan.viewless = {name for name, values in row.items() if values.shape[:1] != scan.views[:1]} | {"aabb"}
             pictures = (name for name in _MEANINGS if name in row and row[name].dtype == torch.uint8)
-            scan.warnings += [(name, f"it is kept as that tool's picture: {_MEANINGS[name]}") for name in pictures]
+            for name in pictures:
+                scan.warn(name, f"it is kept as that tool's picture: {_MEANINGS[name]}")
 
 
 def _poses(world_from_view: torch.Tensor) -> dict[str, torch.Tensor]:

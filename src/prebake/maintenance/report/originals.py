@@ -22,7 +22,7 @@ from prebake.media.limits import Unusable
 from prebake.media.records import content_digest
 from prebake.media.sizing import Placement
 from prebake.media.video import Video, as_video, decode_clip
-from prebake.sources.base import Scan
+from prebake.sources.base import Scan, all_items
 from prebake.sources.detect import detect_source
 from prebake.sources.walk import file_at
 from prebake.store.format.schema import EncoderRecord
@@ -37,9 +37,8 @@ class Originals:
     def __init__(self, snapshot: Snapshot, hints: Hints, source: str | None) -> None:
         self._snapshot, self._hints, self._inputs = snapshot, hints, None
         if source is not None:
-            scan = Scan(cache=snapshot.storage.root)
-            detect_source(source)._scan(scan)
-            self._inputs = {item.id: item.inputs.get("image") for item in scan.items}
+            items = all_items(detect_source(source), Scan(cache=snapshot.storage.root))
+            self._inputs = {item.id: item.inputs.get("image") for item in items}
 
     def crop(self, row: Mapping[str, Any]) -> torch.Tensor | None:
         """The row's first variant as (3, F, H, W), if its file is still what was encoded."""

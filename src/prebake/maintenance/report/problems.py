@@ -8,21 +8,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prebake._problems import Kind
 from prebake.errors import CorruptCacheError
-from prebake.store.format.documents import parsing
 from prebake.store.format.index import positions
-from prebake.store.format.parts import part_path, read_part
+from prebake.store.format.parts import read_problems
 from prebake.store.format.snapshot import Snapshot
 
 SHOWN = 100  # of each kind
 DAMAGED = "Damaged, of the rows shown"
-_KINDS = {
-    "Losses since the snapshot before": "this build ",
-    "Empty masks": "is empty within the crop",
-    "Missing masks": "is missing, so zeros",
-    "Missing captions": "it has no caption",
-    "Truncated captions": "caption was truncated",
-    "Upscaled pictures": "it is upscaled",
+_HEADINGS = {
+    Kind.REJECTED: "Rejected",
+    Kind.LOSS: "Losses since the snapshot before",
+    Kind.EMPTY_MASK: "Empty masks",
+    Kind.MISSING_MASK: "Missing masks",
+    Kind.MISSING_CAPTION: "Missing captions",
+    Kind.TRUNCATED_CAPTION: "Truncated captions",
+    Kind.UPSCALED: "Upscaled pictures",
 }
 
 
@@ -50,22 +51,18 @@ class Problems:
 
 
 def find_problems(snapshot: Snapshot) -> Problems:
-    problems, digest = Problems(), snapshot.notes.problems
+    problems = Problems()
     try:
-        with parsing(snapshot.storage, part_path(digest)):
-            kinds = pa.schema({"id": pa.large_string(), "reason": pa.large_string(), "rejected": pa.bool_()})
-            rest = pa.table(read_part(snapshot.storage, digest)).cast(kinds).drop_null()
+        tables = read_problems(snapshot.storage, snapshot.notes.problems)
     except CorruptCacheError as error:
-        rest = pa.table({"id": ["the cache"], "reason": [str(error)], "rejected": [False]})
-    problems.add("Rejected", rest.filter(rest["rejected"]))
-    rest = rest.filter(pc.invert(rest["rejected"]))
-    for kind, words in _KINDS.items():
-        matches = pc.match_substring(rest["reason"], words)
-        problems.add(kind, rest.filter(matches))
-        rest = rest.filter(pc.invert(matches))
+        tables = {Kind.OTHER: pa.table({"id": ["the cache"], "reason": [str(error)]})}
+    for kind, heading in _HEADINGS.items():
+        if kind in tables:
+            problems.add(heading, tables.pop(kind).drop_null())
     with suppress(StopIteration):
         problems.add("Duplicates", _duplicates(snapshot))
-    problems.add("Other warnings", rest)
+    if tables:
+        problems.add("Other warnings", pa.concat_tables(tables.values()).drop_null())
     return problems
 
 

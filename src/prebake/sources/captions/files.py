@@ -6,13 +6,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from prebake._problems import Kind
 from prebake.errors import InputError, NotFoundError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text
 from prebake.sources import fields
-from prebake.sources.base import Input, Scan
+from prebake.sources.base import Scan
 from prebake.sources.captions.delimited import parse_delimited, typed
 from prebake.sources.captions.json_text import parse_json_or_lines
+from prebake.sources.inputs import Input
 from prebake.sources.paths import Place
 
 DETECTED = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "metadata.tsv", "metadata.json", "captions.json")
@@ -45,7 +47,7 @@ def read_text(path: Place, scan: Scan) -> str:
         raise Unusable("it is a spreadsheet's own file, or an archive. Save it as CSV")
     text, warning = decode_text(content)
     if warning:
-        scan.warnings.append((path.name, warning))
+        scan.warn(path.name, warning, Kind.TEXT_ENCODING)
     return text
 
 
@@ -146,7 +148,7 @@ def _from_records(
     elif caption is None and len(free) == 1:
         caption = free[0]
     elif caption is None and free:
-        scan.warnings.append((path.name, f"its caption could be any of {listed(free)}. Name one (--caption-column)"))
+        scan.warn(path.name, f"its caption could be any of {listed(free)}. Name one (--caption-column)")
     captions = columns.pop(caption) if caption else [None] * len(records)
     columns = {name: typed(values) for name, values in columns.items()}
     kept = f"; {listed(list(columns))} as metadata" if columns else ""

@@ -1,84 +1,155 @@
 """Captions in text files that share a picture's stem."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
 
+import numpy as np
+
+from prebake._problems import Kind
 from prebake._threads import ahead
+from prebake.errors import counted
 from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text, split_captions
-from prebake.sources.base import File, Scan, failure
-from prebake.store.storage.objects import REQUESTS, is_remote
+from prebake.sources.base import ItemBatch, Scan
+from prebake.sources.inputs import File, Files, Home, failure
+from prebake.sources.paths import Place
+from prebake.sources.walk import FileList, match_key, stem_keys
+from prebake.store.keys import KEY, KeyTable, first_places, halves, is_set
+from prebake.store.storage.objects import REQUESTS
+from prebake.store.tensor import Array
 
 LINES = {
     "alternatives": "each line is an alternative caption",
     "first": "only the first line is used",
     "whole": "all the lines are one caption",
 }
+_DECODED = 1  # turns a file's stamp into the key of its text. It changes whenever decoding does
+_SECONDS_A_FILE = 1e-4
 
 
 class Sidecars:
-    def __init__(self, scan: Scan, lines: str, extension: str | None = None) -> None:
+    """A walk adds to `found`. Then come `match`, `caption` for each batch of the pictures, and `finish`."""
+
+    def __init__(self, root: Place, scan: Scan, lines: str, extension: str | None = None) -> None:
         self.extensions = (extension.lstrip(".").lower(),) if extension else ("txt", "caption")
+        self.found = FileList(root)
         self._scan, self._lines = scan, lines
-        self._files: dict[str, tuple[str, File]] = {}
-        self._readers: dict[str, str] = {}
-        self._multiline = 0
+        self._captioned = self._multiline = 0
 
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def add(self, stem: str, relative: str, file: File) -> None:
-        if stem in self._files:
-            both = [self._files[stem], (relative, file)]
-            both.sort(key=lambda pair: (not pair[0].lower().endswith(".txt"), pair[0]))
-            self._scan.warnings.append((both[1][0], f"ignored: {both[0][0]} is used instead"))
-            relative, file = both[0]
-        self._files[stem] = relative, file
-
-    def fetch(self) -> None:
-        """Read remote caption files many at a time, into the memo."""
-
-        def attempt(file: File) -> None:
-            with suppress(OSError, Unusable):  # `read` will say why
-                self._load(file)
-
-        files = [file for _, file in self._files.values() if file.stamp and is_remote(file.path)]
-        list(ahead(attempt, [file for file in files if self._scan.memo.get(file.stamp) is None], 0, threads=REQUESTS))
-
-    def has(self, stem: str, id: str) -> bool:
-        return stem in self._files or stem + os.path.splitext(id)[1] in self._files
-
-    def read(self, stem: str, id: str) -> tuple[str, ...]:
-        """The captions of the picture `id`. Raises Unusable."""
-        found = self._files.get(stem)
-        if found is None:
+    def match(self, ids: Any, stems: Array) -> Array:
+        """The number of each picture's caption file, or -1."""
+        self._files, own_stems = self.found.finish()
+        self._unread = len(self._files)
+        self._chosen = self._choose(own_stems)
+        table = KeyTable(own_stems)
+        firsts = table.find(stems)
+        if len(self._files):
             # Some captioning tools keep the picture's extension: a.jpg.txt.
-            stem += os.path.splitext(id)[1]
-            found = self._files.get(stem)
-            if found is None:
-                return ()
-        relative, file = found
-        if (first := self._readers.setdefault(stem, id)) != id:
-            self._scan.warnings.append((id, f"shares the caption file {relative} with {first}"))
-        try:
-            content = self._scan.memo.get(file.stamp)
-            text, warning = decode_text(self._load(file) if content is None else content)
-        except (OSError, Unusable) as error:
-            raise Unusable(f"its caption file {relative}: {failure(error)}") from error
-        if warning:
-            self._scan.warnings.append((id, f"its caption file {relative}: {warning}"))
-        self._multiline += "\n" in text.strip()
-        return split_captions(text, self._lines)
+            bare = np.flatnonzero(firsts < 0)
+            spelled = map(os.path.splitext, ids.take(bare).to_pylist())
+            firsts[bare] = table.find(stem_keys(match_key(stem) + extension for stem, extension in spelled))
+        return np.append(self._chosen, -1)[firsts]
 
-    def _load(self, file: File) -> bytes:
-        if (content := file.read(limits.CAPTION_BYTES)) is None:
-            raise Unusable(f"it is larger than {limits.CAPTION_BYTES:,} bytes. Shorten it")
-        self._scan.memo.put(file.stamp, content)
-        return content
+    def _choose(self, stems: Array) -> Array:
+        """For the first file of each stem, the one that is used. For the others, -1."""
+        firsts = first_places(stems)
+        chosen = np.where(firsts == np.arange(len(firsts)), firsts, -1)
+        for other in np.flatnonzero(chosen < 0).tolist():
+            rivals = {self._name(number): number for number in (int(chosen[firsts[other]]), other)}
+            used, *unused = sorted(rivals, key=lambda name: (not name.lower().endswith(".txt"), name))
+            self._scan.warn_all(unused, f"ignored: {used} is used instead", Kind.SECOND_FILE)
+            chosen[firsts[other]] = rivals[used]
+        return chosen
 
-    def finish(self) -> None:
-        for stem in self._files.keys() - self._readers.keys():
-            self._scan.warnings.append((self._files[stem][0], "ignored: a caption file without a picture"))
+    def _name(self, number: int) -> str:
+        return str(self._files.names[number].as_py())
+
+    def caption(self, batch: ItemBatch, numbers: Array) -> tuple[ItemBatch, dict[int, str]]:
+        """The batch with the captions of these files, and the rows whose file is unusable, with the reasons."""
+        rows, faults = np.flatnonzero(numbers >= 0).tolist(), {}
+        if not rows:
+            return batch, {}
+        ids, captions = batch.ids, batch.caption_lists()
+        for row, value in zip(rows, self._texts(self._files.take(numbers[rows])), strict=True):
+            warning, separator, text = value.partition("\0")
+            if warning:
+                reason = f"its caption file {self._name(numbers[row])}: {warning}"
+                if not separator:
+                    faults[row] = reason
+                    continue
+                self._scan.warn(ids[row].as_py(), reason, Kind.TEXT_ENCODING)
+            self._multiline += "\n" in text
+            found = split_captions(text, self._lines)
+            if not captions[row]:
+                captions[row] = found
+                self._captioned += bool(found)
+            elif found and found != captions[row]:
+                self._scan.warn(ids[row].as_py(), "its own caption file differs, and is not used")
+        return batch.with_captions(captions), faults
+
+    def _texts(self, files: Files) -> list[str]:
+        """What `_read` gives for each, from the memo where that has it."""
+        stamped = is_set(files.stamps())
+        keys = (halves(files.stamps()) ^ np.uint64(_DECODED)).view(KEY).ravel()
+        values: list[Any] = self._scan.memo.get_many(keys).to_numpy(zero_copy_only=False).tolist()
+        unknown = np.array([row for row, value in enumerate(values) if value is None], np.int64)
+        with closing(self._read_all(files, unknown)) as results:
+            for rows, contents in results:
+                for row, content in zip(rows.tolist(), contents, strict=True):
+                    values[row] = content
+                pairs = zip(keys[rows].tolist(), contents, stamped[rows].tolist(), strict=True)
+                self._scan.memo.put_many((key, value) for key, value, trusted in pairs if trusted and b"\0" in value)
+        self._unread -= len(files)
+        return [value.decode(errors="replace") for value in values]
+
+    def _read_all(self, files: Files, rows: Array) -> Any:
+        cores = self._scan.cores
+
+        def read(some: Array) -> tuple[Array, list[bytes]]:
+            return some, reader(files.take(some))
+
+        def runs(length: int) -> Iterator[Array]:
+            return (rows[start : start + length] for start in range(0, len(rows), length))
+
+        reader: Any = _read
+        if files.home != Home.DISK:
+            return ahead(read, runs(1), 0, threads=REQUESTS)
+        if processes := cores.processes_for(self._unread * len(rows) / len(files) * _SECONDS_A_FILE):
+            reader = partial(cores.call, _read)
+            return ahead(read, runs(-(-len(files) // (2 * processes))), processes, threads=processes)
+        return (read(some) for some in runs(512))  # threads would only slow small local files
+
+    def finish(self, ids: Any, numbers: Array) -> None:
+        """Tell of what was odd. The arguments are those of `match`, and its result."""
+        scan, matched = self._scan, np.flatnonzero(numbers >= 0)
+        first_readers = np.full(len(self._files), len(numbers))
+        np.minimum.at(first_readers, numbers[matched], matched)
+        for row in matched[first_readers[numbers[matched]] != matched].tolist():
+            reason = f"shares the caption file {self._name(numbers[row])} with {ids[first_readers[numbers[row]]]}"
+            scan.warn(ids[row].as_py(), reason, Kind.SHARED_CAPTION)
+        used = self._chosen[self._chosen >= 0]
+        strays = self._files.names.take(used[first_readers[used] == len(numbers)])
+        scan.warn_all(strays.to_pylist(), "ignored: a caption file without a picture")
+        if self._captioned:
+            scan.note(f"{counted(self._captioned, 'caption file')} with a picture's stem")
         if self._multiline:
-            self._scan.notes.append(f"in caption files of several lines, {LINES[self._lines]} (see --lines)")
+            scan.note(f"in caption files of several lines, {LINES[self._lines]} (see --lines)")
+
+
+def _read(files: Files) -> list[bytes]:
+    """For each a warning, a zero byte and the text; or just the reason why there is none."""
+    values = []
+    for file in files.inputs():
+        assert isinstance(file, File)
+        try:
+            if (content := file.read(limits.CAPTION_BYTES)) is None:
+                raise Unusable(f"it is larger than {limits.CAPTION_BYTES:,} bytes. Shorten it")
+            text, warning = decode_text(content)
+            values.append(f"{warning or ''}\0{text.strip()}".encode())
+        except (OSError, Unusable) as error:
+            values.append(failure(error).encode(errors="replace"))
+    return values

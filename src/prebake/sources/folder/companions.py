@@ -6,9 +6,10 @@ from operator import itemgetter
 
 from prebake.errors import InputError, counted
 from prebake.media.masks import decode_alpha
-from prebake.sources.base import Input, derived_stamp
+from prebake.sources.base import derived_stamp
 from prebake.sources.fields import MEDIA
 from prebake.sources.folder.listing import Listing
+from prebake.sources.inputs import Home, Input
 from prebake.sources.paths import Place
 from prebake.sources.walk import Tree, as_input, shared_folder
 from prebake.store.tensor import RawTensor
@@ -22,12 +23,16 @@ _BESIDE = ("", "images/", "image/", "imgs/", "img/", "targets/", "target/")
 
 
 @dataclass(slots=True)
-class Alpha:
+class Alpha(Input):
     picture: Input
+    is_exact = True
 
     @property
-    def stamp(self) -> bytes | None:
-        return derived_stamp(self.picture.stamp, "alpha")
+    def home(self) -> Home:
+        return self.picture.home
+
+    def stamped(self) -> bytes | None:
+        return derived_stamp(self.picture.stamped(), "alpha")
 
     def load(self) -> RawTensor:
         return RawTensor.of(decode_alpha(self.picture.load()))
@@ -43,9 +48,9 @@ def attach_folder(listing: Listing, role: str, root: Place) -> None:
     for stem, extension, relative, file in sorted(Tree(root, listing.scan), key=itemgetter(2)):
         stem = stem if stem in owners else stem.removesuffix(_SUFFIXES[role])
         if extension not in MEDIA or stem not in owners:
-            listing.scan.warnings.append((relative, f"ignored: in the {role} folder, but no picture has its stem"))
+            listing.scan.warn(relative, f"ignored: in the {role} folder, but no picture has its stem")
         elif stem in taken:
-            listing.scan.warnings.append((relative, f"ignored: another {role} has the same stem"))
+            listing.scan.warn(relative, f"ignored: another {role} has the same stem")
         else:
             taken.add(stem)
             for item in owners[stem]:
@@ -57,6 +62,8 @@ def attach_folder(listing: Listing, role: str, root: Place) -> None:
 def detect(listing: Listing, role: str, attach: bool) -> None:
     """Take `-masklabel` files, and a `masks` folder whose stems are the pictures', out of the samples."""
     suffix, found = _SUFFIXES[role], {}
+    if not listing.mentions(f"{suffix}|(^|/)({'|'.join(_FOLDERS[role])})/"):
+        return
     for id, stem in listing.stems.items():
         if stem.endswith(suffix):
             found[id] = stem.removesuffix(suffix)
@@ -64,12 +71,12 @@ def detect(listing: Listing, role: str, attach: bool) -> None:
         listing.scan.note(f"{counted(len(found), role)} in {suffix} files")
     found |= _in_folders(listing, role)
     inputs = {stem: (id, listing.take(id)) for id, stem in sorted(found.items(), reverse=True)}
-    for id, stem in listing.stems.items() if inputs else ():
+    for id, stem in listing.stems.items():
         if stem in inputs:
             found.pop(inputs[stem][0], None)
             if attach:
                 listing.items[id].inputs.setdefault(role, inputs[stem][1])
-    listing.scan.warnings += [(id, f"ignored: a {role} without a picture of its own") for id in found]
+    listing.scan.warn_all(found, f"ignored: a {role} without a picture of its own")
 
 
 def _in_folders(listing: Listing, role: str) -> dict[str, str]:
@@ -81,7 +88,9 @@ def _in_folders(listing: Listing, role: str) -> dict[str, str]:
     for root in sorted(roots):
         stems, parent = set(listing.stems.values()), root[: root.rfind("/") + 1]
         tails = {id: stem[len(root) + 1 :] for id, stem in listing.stems.items() if id.startswith(f"{root}/")}
-        hits, beside = max((sum(parent + each + tail in stems for tail in tails.values()), each) for each in _BESIDE)
+        hits, beside = max(
+            (sum(parent + folder + tail in stems for tail in tails.values()), folder) for folder in _BESIDE
+        )
         if hits * 2 > len(tails):
             found |= {id: parent + beside + tail for id, tail in tails.items()}
             listing.scan.note(f"{counted(len(tails), role)} in {root}/")

@@ -2,20 +2,28 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prebake._problems import Kind
 from prebake.errors import InputError, listed
 from prebake.media import images, video
 from prebake.media.limits import Unusable
+from prebake.media.text import storable
 from prebake.sources import fields
-from prebake.sources.base import File, Input, Item, Scan
+from prebake.sources.base import Item, ItemBatch, Scan, batch_ranges, batched
 from prebake.sources.captions.files import DETECTED, Entry, one_line_each
 from prebake.sources.captions.sidecars import Sidecars
-from prebake.sources.folder.names import OUTSIDE, Names, natural_key, tidy
-from prebake.sources.paths import Place, full_name, read_range
-from prebake.sources.walk import Tree, as_input, file_at, match_key
+from prebake.sources.folder.names import Names, natural_key
+from prebake.sources.inputs import Input
+from prebake.sources.paths import Outside, Place, full_name, read_range, tidy
+from prebake.sources.walk import FileList, Tree, file_at, match_key, stem_keys, video_stamp
+from prebake.store.tensor import Array
 
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(avif|heic)|II\*\0|MM\0\*", re.DOTALL)
 _HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
@@ -23,31 +31,77 @@ _HINTS |= dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions
 
 
 class Listing:
+    """The pictures stay in columns unless something names them one by one, as a table or a folder of masks does."""
+
     def __init__(self, root: Place, scan: Scan, allow_outside: bool) -> None:
         self.root, self.scan, self._allow_outside = root, scan, allow_outside
         scan.root = root
-        self.items: dict[str, Item] = {}
-        self.stems: dict[str, str] = {}  # by id
         self.tables: list[Place] = []
         self._faults: dict[str, str] = {}
 
     def walk(self, skip: Iterable[Place | None], sidecars: Sidecars | None, named: Iterable[Place]) -> None:
         """`named` are files that the user gave, which are therefore not strays."""
-        known, items, stems = {full_name(path) for path in named}, self.items, self.stems
-        for stem, extension, relative, file in Tree(self.root, self.scan, skip):
-            if extension in images.EXTENSIONS or (not extension and _is_picture(file)):
-                items[relative], stems[relative] = Item(relative, {"image": file}), stem
+        known, pictures = {full_name(path) for path in named}, FileList(self.root)
+        for found in Tree(self.root, self.scan, skip).found():
+            stem, extension, relative, path, stamp = found
+            if extension in images.EXTENSIONS or (not extension and _is_picture(path)):
+                pictures.add(found)
             elif extension in video.EXTENSIONS:
-                items[relative], stems[relative] = Item(relative, {"image": as_input(file, extension)}), stem
-            elif known and file.path in known:
+                pictures.add((stem, extension, relative, path, video_stamp(path, stamp)))
+            elif known and path in known:
                 continue
             elif sidecars is not None and extension in sidecars.extensions:
-                sidecars.add(stem, relative, file)
+                sidecars.found.add(found)
             elif relative.rpartition("/")[2].lower() in DETECTED:
                 self.tables.append(self.root / relative)
             else:
-                hint = _HINTS.get(extension, "")
-                self.scan.warnings.append((relative, f"ignored: not a picture or its caption{hint}"))
+                self.scan.warn(relative, f"ignored: not a picture or its caption{_HINTS.get(extension, '')}")
+        self._files, self._stem_keys = pictures.finish()
+        self._order = pc.sort_indices(self._files.names).to_numpy()
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether any picture's path matches, without regard to case."""
+        return bool(pc.any(pc.match_substring_regex(self._files.names, pattern, ignore_case=True)).as_py())
+
+    @cached_property
+    def items(self) -> dict[str, Item]:
+        files = self._files.take(self._order)
+        pairs = zip(files.names.to_pylist(), files.inputs(), strict=True)
+        return {id: Item(id, {"image": file}) for id, file in pairs}
+
+    @cached_property
+    def stems(self) -> dict[str, str]:
+        """By id."""
+        return {id: _stem(id) for id in self.items}
+
+    def columns(self) -> tuple[Any, Array]:
+        """The ids in order, and the keys of their stems. The rejected are among them."""
+        if not self._has_items:
+            return self._files.names.take(self._order), self._stem_keys[self._order]
+        ids = [storable(id) for id in sorted(self.items)]
+        return pa.array(ids, pa.large_string()), stem_keys(map(_stem, ids))
+
+    def batches(self) -> Iterator[ItemBatch]:
+        """In the order of `columns`."""
+        if self._has_items:
+            yield from batched(self.items[id] for id in sorted(self.items))
+            return
+        for rows in batch_ranges(len(self._order)):
+            files = self._files.take(self._order[rows])
+            yield ItemBatch.plain(files.names, {"image": files})
+
+    @property
+    def _has_items(self) -> bool:
+        return "items" in vars(self)
+
+    def without_rejected(self, batch: ItemBatch) -> ItemBatch:
+        if not self._faults:
+            return batch
+        return batch.without([row for row, id in enumerate(batch.id_list()) if id in self._faults])
+
+    def finish(self) -> None:
+        for id, reason in self._faults.items():
+            self.scan.reject(id, reason)
 
     def take(self, id: str) -> Input:
         """Make a picture no longer a sample of its own."""
@@ -77,22 +131,23 @@ class Listing:
         for id in helpers - described:
             self.take(id)
         reason = f"it has no row in {listed(list(dict.fromkeys(labels)), 2)}"
-        self.scan.warnings += [(id, reason) for id in self.items if id not in described]
+        self.scan.warn_all((id for id in self.items if id not in described), reason)
 
     def _find(self, names: Names, entry: Entry, folder: Place, label: str) -> list[str]:
         try:
             ids = names.find(entry.name, folder)
         except Unusable as error:
             id = tidy(entry.name)
-            if str(error) != OUTSIDE or not self._allow_outside:
+            if not (isinstance(error, Outside) and self._allow_outside):
                 self._faults[id] = f"in {label}, {error}"
                 return []
             self.items.setdefault(id, Item(id, {"image": file_at(folder / id)}))
-            self.stems[id] = match_key(os.path.splitext(id)[0])
+            self.stems[id] = _stem(id)
             return [id]
         if not ids:
-            self.scan.warnings.append((entry.name or label, f"a row of {label} has no such picture"))
-        self.scan.warnings += [(id, f"shares its row of {label} with {ids[0]}") for id in ids[1:]]
+            self.scan.warn(entry.name or label, f"a row of {label} has no such picture")
+        for id in ids[1:]:
+            self.scan.warn(id, f"shares its row of {label} with {ids[0]}", Kind.SHARED_CAPTION)
         return ids
 
     def _apply(self, item: Item, entry: Entry, label: str) -> None:
@@ -113,7 +168,7 @@ class Listing:
             try:
                 found = names.find(given, folder)
             except Unusable as error:
-                if str(error) != OUTSIDE or not self._allow_outside:
+                if not (isinstance(error, Outside) and self._allow_outside):
                     self.reject(item.id, f"its {role}, {given}: {error}")
                     continue
                 found = []
@@ -131,7 +186,7 @@ class Listing:
         if natural != plain:
             at = next(at for at, pair in enumerate(zip(natural, plain, strict=True)) if pair[0] != pair[1])
             stated = f"its lines follow the pictures in {order} order, so line {at + 1} is {ids[at]}'s"
-            self.scan.warnings.append((label, f"{stated}. If that is wrong, use --line-order {other}"))
+            self.scan.warn(label, f"{stated}. If that is wrong, use --line-order {other}")
         self.scan.note(f"{label}: one line for each picture, in {order} order")
         for id, line in zip(ids, lines, strict=True):
             self._apply(self.items[id], Entry(id, line), label)
@@ -143,13 +198,12 @@ class Listing:
             except Exception as error:
                 raise InputError(f"The captions function failed on {id} ({error!r}).") from error
 
-    def finish(self) -> list[Item]:
-        """The items in id order, without the rejected."""
-        self.scan.rejected += self._faults.items()
-        return [self.items[id] for id in sorted(self.items) if id not in self._faults]
+
+def _stem(id: str) -> str:
+    return match_key(os.path.splitext(id)[0])
 
 
-def _is_picture(file: File) -> bool:
+def _is_picture(path: str) -> bool:
     with suppress(OSError):
-        return bool(_SIGNATURE.match(read_range(file.path, 0, 16)))
+        return bool(_SIGNATURE.match(read_range(path, 0, 16)))
     return False

@@ -7,24 +7,10 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from prebake.media.limits import Unusable
-from prebake.sources.paths import Place
+from prebake.sources.paths import Outside, Place, inside, tidy
 from prebake.sources.walk import match_key
 
-OUTSIDE = "its path leads outside the data set's folder. To allow that, pass allow_outside (--allow-outside)"
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
-
-
-def tidy(name: str) -> str:
-    return name.strip().replace("\\", "/").replace("\0", "\ufffd")
-
-
-def inside(root: Place, path: str) -> str | None:
-    """`path` relative to `root`, by its spelling alone, or None if it leads outside."""
-    path = os.path.abspath(path)
-    for base in (os.path.abspath(root), os.path.realpath(root)):
-        if path.startswith(prefix := os.path.join(base, "")):
-            return path[len(prefix) :].replace(os.sep, "/")
-    return None
 
 
 class Names:
@@ -38,14 +24,16 @@ class Names:
         claims: dict[str, set[str]] = defaultdict(set)
         for name in filter(_is_foreign, map(tidy, names)):
             ids, origin = self._moved(name, folder)
-            for id in ids if origin else ():
-                claims[id].add(origin)
+            if origin:
+                for id in ids:
+                    claims[id].add(origin)
         origins, here = set().union(*claims.values()), match_key(folder.resolve().name).casefold()
         namesakes = {origin for origin in origins if origin.rpartition("/")[2] == here}
-        self._strangers, self._rivals = origins - namesakes if namesakes else set(), {}
+        self._strangers = origins - namesakes if namesakes else set()
+        self._rivals = {}
         for claimants in claims.values():
             if len(rivals := sorted(claimants - self._strangers)) > 1:
-                self._rivals |= {origin: rivals[origin == rivals[0]] for origin in rivals}
+                self._rivals |= dict.fromkeys(rivals, rivals[0]) | {rivals[0]: rivals[1]}
 
     def find(self, name: str, folder: Place) -> list[str]:
         """The ids that `name` stands for, in a file that is in `folder`: one, or all that share its stem.
@@ -67,7 +55,7 @@ class Names:
                 )
             return [] if origin in self._strangers else found or self._ending(name.partition("/")[2])
         if not any(places) and name:
-            raise Unusable(OUTSIDE)
+            raise Outside
         return [] if "/" in name else self._ending(name, places[0])
 
     def _at(self, place: str) -> list[str]:

@@ -1,13 +1,13 @@
 """A folder of pictures."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from prebake.errors import InputError, NotFoundError, counted, one_of
+from prebake.errors import InputError, NotFoundError, one_of
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement
-from prebake.sources.base import Item, Scan, Source
+from prebake.sources.base import ItemBatch, Items, Scan, Source
 from prebake.sources.captions import sidecars
 from prebake.sources.captions.delimited import find_header
 from prebake.sources.captions.files import Entry, read_entries, read_text
@@ -67,32 +67,51 @@ class Folder(Source):
     def __str__(self) -> str:
         return str(self.path)
 
-    def _scan(self, scan: Scan) -> None:
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         root = existing_folder("The source", self.path)
+        items = Items(self._captioned(root, scan), scan.cache)
+        if not items.count:
+            return
+        splits = arrangement.split_folders(items, scan, self.splits)
+        rules: list[arrangement.Rule] = [splits]
+        if self.classes or (self.classes is None and not self.repeats and not _is_described(items)):
+            rules.append(arrangement.class_folders(items, splits, scan, self.classes))
+        elif self.classes is None:
+            rules.append(arrangement.label_column(items, scan))
+        rules.append(arrangement.repeat_folders(items, root.absolute().name, scan, self.repeats))
+        default = caption_tuple(self.default_caption)
+        for batch in items:
+            for rule in rules:
+                batch = rule(batch)
+            yield batch.with_captions([own or default for own in batch.caption_lists()]) if default else batch
+
+    def _captioned(self, root: Place, scan: Scan) -> Iterator[ItemBatch]:
+        """The pictures, with their captions, masks and control pictures."""
         given = self._caption_path()
+        apart = given if given is not None and given.is_dir() and given.resolve() != root.resolve() else None
         beside = {
             role: existing_folder(f"The {role} folder", place)
             for role, place in (("mask", self.masks), ("control", self.control))
             if place is not None and place is not False and place != "alpha"
         }
-        texts = Sidecars(scan, self.lines, self.caption_extension)
+        texts = Sidecars(apart or root, scan, self.lines, self.caption_extension)
         listing = Listing(root, scan, self.allow_outside)
-        apart = given is not None and given.is_dir() and given.resolve() != root.resolve()
-        listing.walk([given, *beside.values()], None if apart else texts, self._named_files())
-        for stem, extension, relative, file in Tree(given, scan) if given and apart else ():
-            if extension in texts.extensions:
-                texts.add(stem, relative, file)
+        listing.walk([given, *beside.values()], None if apart else texts, [given] if given else [])
+        if apart:
+            for found in Tree(apart, scan).found():
+                if found[1] in texts.extensions:
+                    texts.found.add(found)
         for role, asked in (("mask", self.masks), ("control", self.control)):
             companions.detect(listing, role, attach=asked is None)
         self._describe(listing, given, texts)
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
-        for item in listing.items.values() if self.masks == "alpha" else ():
-            item.inputs["mask"] = companions.Alpha(item.inputs["image"])
-        if self.captions is not False:
-            _read_sidecars(listing, texts)
-        if items := listing.finish():
-            scan.items += self._arrange(items, root, scan)
+        if self.masks == "alpha":
+            for item in listing.items.values():
+                item.inputs["mask"] = companions.Alpha(item.inputs["image"])
+        batches = listing.batches() if self.captions is False else _with_sidecars(listing, texts)
+        yield from map(listing.without_rejected, batches)
+        listing.finish()
 
     def _caption_path(self) -> Place | None:
         if (
@@ -107,13 +126,10 @@ class Folder(Source):
             raise NotFoundError(f"The captions, {path}, do not exist. Check the path.")
         return path
 
-    def _named_files(self) -> list[Place]:
-        return [path] if (path := self._caption_path()) else []
-
     def _describe(self, listing: Listing, given: Place | None, texts: Sidecars) -> None:
         scan, tables = listing.scan, sorted(listing.tables)
         if self.captions is not None:
-            scan.warnings += [(path.name, "ignored: other captions were asked for") for path in tables]
+            scan.warn_all((path.name for path in tables), "ignored: other captions were asked for")
             tables = [given] if given and not given.is_dir() else []
         if isinstance(self.captions, Mapping):
             entries = [Entry(str(name), value) for name, value in self.captions.items()]
@@ -123,9 +139,8 @@ class Folder(Source):
         elif given and tables and (text := _plain_lines(given, scan)) is not None:
             listing.caption_by_line(text, given.name, self.line_order)
         elif tables:
-            captioned = (
-                [listing.root / id for id, stem in listing.stems.items() if texts.has(stem, id)] if texts else []
-            )
+            ids, stems = listing.columns()
+            captioned = [listing.root / id for id in ids.filter(texts.match(ids, stems) >= 0).to_pylist()]
             folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
             # Beside real captions, a column of another name is more likely an author or a licence.
             guess = {path: not folders if given else path.parent not in folders for path in tables}
@@ -133,19 +148,9 @@ class Folder(Source):
                 (path.name, path.parent, read_entries(path, scan, self.caption_column, guess[path])) for path in tables
             )
 
-    def _arrange(self, items: list[Item], root: Place, scan: Scan) -> list[Item]:
-        paths = arrangement.assign_splits(items, scan, self.splits)
-        described = self.repeats or any(item.captions or item.metadata for item in items)
-        if self.classes or (self.classes is None and not described):
-            items = arrangement.assign_classes(items, paths, scan, self.classes)
-        elif self.classes is None:
-            arrangement.labels_from_metadata(items, scan)
-        if items:
-            arrangement.assign_repeats(items, root.absolute().name, scan, self.repeats)
-        default = caption_tuple(self.default_caption)
-        for item in items if default else ():
-            item.captions = item.captions or default
-        return items
+
+def _is_described(items: Items) -> bool:
+    return any(batch.packed_metadata or batch.caption_counts().any() for batch in items.without_inputs())
 
 
 def _plain_lines(path: Place, scan: Scan) -> str | None:
@@ -166,20 +171,13 @@ def _is_table(text: str, delimiter: str) -> bool:
     return any(map(names_a_picture, "".join(second).split(delimiter)))
 
 
-def _read_sidecars(listing: Listing, texts: Sidecars) -> None:
-    count = 0
-    texts.fetch()
-    for id in sorted(listing.items) if texts else ():
-        item = listing.items[id]
-        try:
-            found = texts.read(listing.stems[id], id)
-        except Unusable as error:
-            listing.reject(id, str(error))
-            continue
-        if not item.captions:
-            item.captions, count = found, count + bool(found)
-        elif found and found != item.captions:
-            listing.scan.warnings.append((id, "its own caption file differs, and is not used"))
-    if count:
-        listing.scan.note(f"{counted(count, 'caption file')} with a picture's stem")
-    texts.finish()
+def _with_sidecars(listing: Listing, texts: Sidecars) -> Iterator[ItemBatch]:
+    ids, stems = listing.columns()
+    numbers, start = texts.match(ids, stems), 0
+    for batch in listing.batches():
+        batch, faults = texts.caption(batch, numbers[start : start + len(batch)])
+        for row, reason in faults.items():
+            listing.reject(batch.ids[row].as_py(), reason)
+        start += len(batch)
+        yield batch
+    texts.finish(ids, numbers)

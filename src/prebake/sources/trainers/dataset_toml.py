@@ -1,16 +1,16 @@
 """A trainer's dataset TOML: sd-scripts', and the folders of musubi's and diffusion-pipe's."""
 
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from prebake.errors import InputError, NotFoundError, counted, gist, listed, whole_number
 from prebake.media.limits import Unusable
-from prebake.sources.base import Scan, Source, UniqueIds
+from prebake.sources.base import ItemBatch, Scan, Source, UniqueIds, all_items, batched
 from prebake.sources.captions.files import read_text
-from prebake.sources.folder.names import inside, tidy
 from prebake.sources.folder.source import Folder
-from prebake.sources.paths import Place, Remote, full_name, place_at
+from prebake.sources.paths import Place, Remote, full_name, inside, place_at, tidy
 from prebake.store.storage.base import PathLike
 
 _SPELLINGS = {
@@ -35,8 +35,8 @@ class DatasetToml(Source):
     def __str__(self) -> str:
         return str(self.path)
 
-    def _scan(self, scan: Scan) -> None:
-        path, ids = place_at("The source", self.path), UniqueIds()
+    def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
+        path, ids, items = place_at("The source", self.path), UniqueIds(), []
         subsets = _subsets(path, scan)
         scan.note(f"a dataset config of {counted(len(subsets), 'subset')}")
         if unused := sorted({name for subset in subsets for name in subset} - _TYPES.keys()):
@@ -44,22 +44,23 @@ class DatasetToml(Source):
         folders = [_located(path, subset["image_dir"]) for subset in subsets]
         for number, (subset, folder) in enumerate(zip(subsets, folders, strict=True), 1):
             prefix = inside(path.parent, str(folder)) or folder.absolute().name
-            part = Scan(scan.memo, scan.cache)
-            self._folder(path, folder, subset)._scan(part)
-            for item in part.items:
+            part = Scan(scan.memo, scan.cache, scan.cores)
+            for item in all_items(self._folder(path, folder, subset), part):
                 home, item.id = (folder / item.id).parent, f"{prefix}/{item.id}"
                 if home != folder and "metadata_file" not in subset:  # sd-scripts lists a folder's own files only
-                    scan.warnings += [(item.id, "ignored: in a folder below image_dir")] * (home not in folders)
+                    if home not in folders:
+                        scan.warn(item.id, "ignored: in a folder below image_dir")
                     continue
                 around = subset.get("caption_prefix"), subset.get("caption_suffix")
                 texts = (" ".join(filter(None, (around[0], text, around[1]))) for text in item.captions or [""])
                 item.id, item.captions = ids.claim(item.id, f"subset {number}"), tuple(filter(None, texts))
                 item.repeats = whole_number("num_repeats", subset.get("num_repeats", 1), 0)
                 item.metadata = (item.metadata or {}) | {"is_reg": subset.get("is_reg", False)}
-                scan.items.append(item)
-            scan.rejected += [(ids.claim(f"{prefix}/{id}", f"subset {number}"), why) for id, why in part.rejected]
-            scan.warnings += [(f"{prefix}/{id}", why) for id, why in part.warnings]
-        scan.items.sort(key=lambda item: item.id)
+                items.append(item)
+            for id, reason, _ in part.rejected:
+                scan.reject(ids.claim(f"{prefix}/{id}", f"subset {number}"), reason)
+            scan.warnings += [warning._replace(id=f"{prefix}/{warning.id}") for warning in part.warnings]
+        return batched(sorted(items, key=lambda item: item.id))
 
     def _folder(self, path: Place, folder: Place, subset: dict[str, Any]) -> Folder:
         captions, masks, control = (

@@ -1,9 +1,8 @@
-"""Where each slot of one encoder lies. Derived from the shards, so it may be replaced or lost."""
+"""Where entries lie: by key, as the shards' tables have it, and by slot, as an index file does."""
 
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,9 +11,11 @@ import pyarrow.compute as pc
 import xxhash
 
 from prebake.errors import CorruptCacheError, EncoderError
+from prebake.store import keys as numpy_keys
 from prebake.store.format.container import entry_bytes, make_header, parse_header
 from prebake.store.format.documents import MismatchError, parsing
 from prebake.store.format.shard import SHARD_PATH, FieldTable, Shard, read_shard, shard_paths
+from prebake.store.keys import KeyTable, keys_of, narrowest_index
 from prebake.store.storage.base import Storage, mapped
 from prebake.store.tensor import Array
 
@@ -30,6 +31,11 @@ def key_bytes(keys: Keys) -> bytes:
     return bytes(keys.buffers()[1][keys.offset * 16 : (keys.offset + len(keys)) * 16]) if len(keys) else b""
 
 
+def key_values(keys: Keys) -> Array:
+    """As `store.keys` takes them."""
+    return np.frombuffer(key_bytes(keys), numpy_keys.KEY)
+
+
 def positions(keys: Keys, among: Keys) -> Array:
     """Where each key first stands in `among`, or -1."""
     found: Array = pc.index_in(keys, value_set=among).fill_null(-1).to_numpy()
@@ -42,8 +48,12 @@ class KeyIndex:
     def __init__(self, shards: Iterable[Shard] = ()) -> None:
         self.shards = sorted({shard.path: shard for shard in shards}.values(), key=lambda shard: shard.path)
 
+    def table(self) -> KeyTable:
+        """Made anew each time, since a build would otherwise hold one for each encoder to the end."""
+        return KeyTable(np.frombuffer(b"".join(shard.keys.tobytes() for shard in self.shards), numpy_keys.KEY))
+
     def find(self, keys: Keys) -> Array:
-        return positions(keys, self._keys)
+        return self.table().find(key_values(keys))
 
     def place(self, entry: int) -> tuple[Shard, int]:
         """An entry's shard, and its number there."""
@@ -53,28 +63,27 @@ class KeyIndex:
             entry -= len(shard.keys)
         raise IndexError(entry)
 
-    def rejections(self, keys: Keys) -> dict[int, str]:
-        """Why some of these keys have no entry, by position."""
+    def rejections(self, keys: Array) -> dict[int, str]:
+        """Why some of these keys were refused an entry, by position. A later build may have made one."""
         reasons = {key: reason for shard in self.shards for key, reason in shard.rejected.items()}
-        if not reasons:
-            return {}
-        listed = np.flatnonzero(positions(keys, key_array(b"".join(reasons))) >= 0)
-        unmet = listed[self.find(keys.take(listed)) < 0]
-        return {position: reasons[keys[position].as_py()] for position in unmet.tolist()}
+        listed = np.flatnonzero(KeyTable(keys_of(reasons)).find(keys) >= 0)
+        return {position: reasons[keys[position].tobytes()] for position in listed.tolist()}
 
-    @cached_property
-    def notes(self) -> Array:
-        return np.array([note for shard in self.shards for note in shard.notes], object)
-
-    @cached_property
-    def _keys(self) -> Keys:
-        return key_array(b"".join(shard.keys.tobytes() for shard in self.shards))
+    def notes(self) -> dict[int, str]:
+        """By entry, for those that have one."""
+        found: dict[int, str] = {}
+        first = 0
+        for shard in self.shards:
+            if any(shard.notes):
+                found |= {first + number: note for number, note in enumerate(shard.notes) if note}
+            first += len(shard.keys)
+        return found
 
 
 def read_key_indexes(
     storage: Storage, fingerprints: Collection[str], known: dict[str, Shard | None] | None = None
 ) -> tuple[dict[str, KeyIndex], dict[str, CorruptCacheError]]:
-    """A catalog for each fingerprint, and the shards that could not be read.
+    """An index for each fingerprint, and the shards that could not be read.
 
     `known` has what earlier calls read, and is added to. A shard never changes, so it is not read twice.
     """
@@ -128,35 +137,51 @@ def index_path(digest: str) -> str:
     return f"index/{digest}.safetensors"
 
 
-def make_index(name: str, catalog: KeyIndex, entries: Array) -> Index:
-    """The index of these entries of the catalog, one a slot. At least one must not be -1."""
-    counts = np.array([len(shard.keys) for shard in catalog.shards])
+def make_index(name: str, stored: KeyIndex, entries: Array) -> Index:
+    """The index of these stored entries, one a slot. At least one must not be -1."""
+    counts = np.array([len(shard.keys) for shard in stored.shards], narrowest_index(int(entries.max()) + 1))
     lost = entries < 0
     entries = np.where(lost, entries.max(), entries)
-    homes = np.repeat(np.arange(len(counts)), counts)[entries]
-    used = np.bincount(homes, minlength=len(counts)) > 0
-    shards = [shard for shard, wanted in zip(catalog.shards, used, strict=True) if wanted]
-    layouts = [{key: (t.dtype, t.shapes.shape[1]) for key, t in shard.fields.items()} for shard in shards]
+    homes = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[entries]
+    used = np.zeros(len(counts), bool)
+    used[homes] = True
+    shards = [shard for shard, wanted in zip(stored.shards, used, strict=True) if wanted]
+    layouts = [{key: (table.dtype, table.shapes.shape[1]) for key, table in shard.fields.items()} for shard in shards]
     if other := next((layout for layout in layouts if layout != layouts[0]), None):
         raise EncoderError(
             f"{name}: stored entries differ in their tensors, dtypes or numbers of axes: {layouts[0]} and "
             f"{other}. If the function changed, give it a new version."
         )
-    entries = entries - np.cumsum(counts * ~used)[homes]
+    # Both are numbered again, through the shards that are used alone.
+    entries = entries - np.cumsum(counts * ~used, dtype=counts.dtype)[homes]
+    shard_ids = (np.cumsum(used, dtype=np.int32) - 1)[homes]
+    shard_ids[lost] = -1
     return Index(
         shards=[(shard.path, shard.size) for shard in shards],
-        shard_ids=np.where(lost, -1, (np.cumsum(used) - 1)[homes]).astype(np.int32),
+        shard_ids=shard_ids,
         fields={key: _field([shard.fields[key] for shard in shards], entries) for key in shards[0].fields},
     )
 
 
 def _field(tables: list[FieldTable], entries: Array) -> FieldIndex:
-    shapes = np.concatenate([table.shapes for table in tables])[entries]
-    firsts, shape_ids = distinct_rows(shapes)
+    # Shard by shard, since the shapes of all entries together would outweigh the rest of the index.
+    shapes, shape_ids, count = [], [], 0
+    for table in tables:
+        firsts, ids = distinct_rows(table.shapes)
+        shapes.append(table.shapes[firsts])
+        shape_ids.append((ids + count).astype(np.int32))
+        count += len(firsts)
+    by_slot = np.concatenate(shape_ids)[entries]
+    used = np.zeros(count, bool)
+    used[by_slot] = True
+    used_shapes = np.concatenate(shapes)[used]
+    firsts, merged = distinct_rows(used_shapes)
+    renumbered = np.zeros(count, np.int32)
+    renumbered[used] = merged
     return FieldIndex(
         dtype=tables[0].dtype,
-        shapes=shapes[firsts],
-        shape_ids=shape_ids.astype(np.int32),
+        shapes=used_shapes[firsts],
+        shape_ids=renumbered[by_slot],
         offsets=np.concatenate([table.offsets for table in tables])[entries],
         checksums=np.concatenate([table.checksums for table in tables])[entries],
     )
@@ -184,9 +209,12 @@ def write_index(storage: Storage, digest: str, index: Index) -> None:
         "shards": json.dumps(index.shards),
         "fields": json.dumps({name: field.dtype for name, field in index.fields.items()}),
     }
-    body = make_header(described | {"checksum": ("uint8", (16,))}, metadata)
-    body += b"".join(array.tobytes() for array in tensors.values())
-    storage.ensure(index_path(digest), body + xxhash.xxh3_128_digest(body))
+    chunks: list[Any] = [make_header(described | {"checksum": ("uint8", (16,))}, metadata)]
+    chunks += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in tensors.values()]
+    hasher = xxhash.xxh3_128()
+    for chunk in chunks:
+        hasher.update(chunk)
+    storage.ensure(index_path(digest), b"".join([*chunks, hasher.digest()]))
 
 
 def read_index(storage: Storage, digest: str, slots: int) -> Index:

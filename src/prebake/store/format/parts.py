@@ -1,9 +1,10 @@
 """Tables stored as content-addressed Arrow files."""
 
+import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from prebake._problems import Kind, Problem
 from prebake._threads import ahead
 from prebake.errors import CorruptCacheError
 from prebake.store.format.checks import check_rows
@@ -65,27 +67,58 @@ def read_part(storage: Storage, digest: str) -> Any:
         return parse_arrow(content)
 
 
-def write_problems(storage: Storage, rejected: Sequence[tuple[str, str]], warnings: Sequence[tuple[str, str]]) -> str:
-    both = [*rejected, *warnings]
-    ids, reasons = (pa.array([pair[side] for pair in both], pa.large_string()) for side in (0, 1))
-    flags = pa.array(np.arange(len(both)) < len(rejected))
-    return write_part(storage, pa.record_batch({"id": ids, "reason": reasons, "rejected": flags}))
+def write_problems(storage: Storage, problems: Sequence[Problem]) -> str:
+    """They lie kind by kind, and the schema's metadata counts each kind. Release 1 would refuse a fourth column."""
+    counts = Counter(problem.kind for problem in problems)
+    ordered = sorted(problems, key=lambda problem: problem.kind)
+    columns = {
+        "id": pa.array([problem.id for problem in ordered], pa.large_string()),
+        "reason": pa.array([problem.reason for problem in ordered], pa.large_string()),
+        "rejected": pa.array([problem.kind == Kind.REJECTED for problem in ordered], pa.bool_()),
+    }
+    return write_part(storage, pa.record_batch(columns, metadata={"kinds": json.dumps(counts, sort_keys=True)}))
 
 
-def write_rows(storage: Storage, rows: Any) -> list[Part]:
+def read_problems(storage: Storage, digest: str) -> dict[str, Any]:
+    """A table of ids and reasons for each kind. The warnings that release 1 listed are all of the kind OTHER."""
+    with parsing(storage, part_path(digest)):
+        part = read_part(storage, digest)
+        schema = pa.schema({"id": pa.large_string(), "reason": pa.large_string(), "rejected": pa.bool_()})
+        table = pa.table(part).cast(schema)
+        counts = json.loads((part.schema.metadata or {}).get(b"kinds", "{}"))
+        if not counts:
+            rejected = table["rejected"]
+            return {Kind.REJECTED: table.filter(rejected), Kind.OTHER: table.filter(pc.invert(rejected))}
+        tables, start = {}, 0
+        for kind, count in counts.items():
+            tables[kind] = table.slice(start, count)
+            start += count
+        return tables
+
+
+def write_rows(storage: Storage, batches: Iterable[Any]) -> list[Part]:
     """Cut where an id's hash says so: then an added or edited row rewrites one part, not all after it."""
-    hashes = np.array([xxhash.xxh32_intdigest(id) for id in rows["id"].cast(pa.large_binary()).to_pylist()])
-    cuts = [0]
-    for cut in np.flatnonzero(hashes % (PART_ROWS // 2) == 0).tolist():
-        if cut - cuts[-1] >= PART_ROWS // 2:
-            cuts.append(cut)
-    parts = []
-    for start, stop in pairwise([*cuts, len(rows)]):
-        # A copy, since a slice would write some of its neighbours' bytes as padding.
-        batch = rows.take(np.arange(start, stop))
-        splits = np.bincount(batch["split"].to_numpy(), minlength=len(SPLITS))
-        parts.append(Part(write_part(storage, batch), splits.tolist()))
-    return parts
+    least = PART_ROWS // 2
+    parts: list[Part] = []
+    waiting: list[Any] = []
+    for batch in batches:
+        ids = batch["id"].cast(pa.large_binary()).to_numpy(zero_copy_only=False)
+        hashes = np.fromiter(map(xxhash.xxh32_intdigest, ids), np.uint32, len(ids))
+        start = 0
+        for cut in np.flatnonzero(hashes % least == 0).tolist():
+            if sum(map(len, waiting)) + cut - start >= least:
+                parts.append(_write_joined(storage, [*waiting, batch[start:cut]]))
+                waiting, start = [], cut
+        waiting.append(batch[start:])
+    return [*parts, _write_joined(storage, waiting)]
+
+
+def _write_joined(storage: Storage, batches: list[Any]) -> Part:
+    joined = pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
+    # A copy, since a slice would write some of its neighbours' bytes as padding.
+    rows = joined.take(np.arange(len(joined)))
+    splits = np.bincount(rows["split"].to_numpy(), minlength=len(SPLITS))
+    return Part(write_part(storage, rows), splits.tolist())
 
 
 class Rows:
@@ -121,13 +154,21 @@ class Rows:
 
     def part(self, number: int) -> Any:
         if number not in self._parts:
-            self._require()
-            part = self._content.parts[number]
-            with self._reading(part):
-                batch = read_part(self._storage, part.digest)
-                check_rows(batch, part, self._content)
-            self._parts[number] = batch
+            self._parts[number] = self._read(number)
         return self._parts[number]
+
+    def in_parts(self) -> Iterator[tuple[int, Any]]:
+        """Each part with the number of its first row. None is kept, so a walk takes the memory of one."""
+        for number, first in enumerate(self._starts[:-1].tolist()):
+            yield first, self._read(number)
+
+    def _read(self, number: int) -> Any:
+        self._require()
+        part = self._content.parts[number]
+        with self._reading(part):
+            batch = read_part(self._storage, part.digest)
+            check_rows(batch, part, self._content)
+        return batch
 
     def table(self) -> Any:
         self._load(range(len(self._content.parts)))

@@ -1,9 +1,10 @@
-"""Collects one encoder's entries and seals them into shards."""
+"""Sealing one encoder's entries into shards, whether they are new or are moved from other shards."""
 
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeAlias
@@ -21,7 +22,8 @@ from prebake.store.tensor import DTYPES, Array, RawTensor, Shape
 
 SHARD_BYTES = 256 << 20
 SHARD_SECONDS = 30.0
-_ENTRY_OVERHEAD = 64  # tiny entries must fill a shard too, since their table is held in memory
+_ENTRY_OVERHEAD = 64  # its share of the table
+_MOST_ENTRIES = 1 << 17  # in a build's shard, since tiny entries would otherwise hold a huge table in memory
 
 
 @dataclass
@@ -29,7 +31,7 @@ class _Field:
     dtype: str
     spool: IO[bytes]
     shapes: list[Shape] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=list)
+    checksums: "array[int]" = field(default_factory=lambda: array("Q"))
 
     def stored_shape(self) -> Shape:
         if len(set(self.shapes)) == 1:
@@ -44,6 +46,7 @@ class ShardWriter:
         self, storage: Storage, name: str, fingerprint: str, about: Mapping[str, Any], limit: int, timed: bool = True
     ) -> None:
         self._seconds = SHARD_SECONDS if timed else math.inf
+        self._most_entries = _MOST_ENTRIES if timed else math.inf
         self.sealed: list[Shard] = []
         self._storage, self._name, self._limit = storage, name, limit
         self._metadata = {"format": str(SHARD_FORMAT), "fingerprint": fingerprint, "about": json.dumps(about)}
@@ -53,30 +56,50 @@ class ShardWriter:
 
     def add(self, key: bytes, tensors: Mapping[str, RawTensor], note: str = "", place: int = 0) -> None:
         """A shard holds its entries in order of `place`, so that a run of rows is one range of bytes."""
-        self._check_layout(tensors)
+        self._append(key, {name: tensor.as_batch() for name, tensor in tensors.items()}, [note], [place])
+
+    def add_batch(
+        self, keys: bytes, batches: Mapping[str, RawTensor], notes: Sequence[str], places: Sequence[int]
+    ) -> None:
+        """`add` for each row of these tensors. The keys are joined."""
+        size = _ENTRY_OVERHEAD + sum(len(batch.data) for batch in batches.values()) // len(notes)
+        start = 0
+        while start < len(notes):
+            room = min(math.ceil((self._limit - self._bytes) / size), self._most_entries - len(self._notes))
+            stop = start + int(room)
+            fitting = {name: batch.take(slice(start, stop)) for name, batch in batches.items()}
+            self._append(keys[16 * start : 16 * stop], fitting, notes[start:stop], places[start:stop])
+            start = stop
+
+    def _append(
+        self, keys: bytes, batches: Mapping[str, RawTensor], notes: Sequence[str], places: Sequence[int]
+    ) -> None:
+        self._check_layout(batches)
         with self._storage.writing(TEMPORARY):
-            for name, tensor in tensors.items():
+            for name, batch in batches.items():
                 if name not in self._fields:
-                    self._fields[name] = _Field(tensor.dtype, self._storage.spool())
+                    self._fields[name] = _Field(batch.dtype, self._storage.spool())
                 target = self._fields[name]
-                target.spool.write(tensor.data.data)
-                target.shapes.append(tensor.shape)
-                target.checksums.append(xxhash.xxh3_64_intdigest(tensor.data.data))
-                self._bytes += len(tensor.data)
-        self._entries.append((key, note))
-        self._places.append(place)
-        self._grew()
+                target.spool.write(batch.data.data)
+                target.shapes += [batch.shape[1:]] * len(notes)
+                target.checksums.extend(map(xxh3_64_intdigest, batch.by_row()))
+                self._bytes += len(batch.data)
+        self._keys += keys
+        self._notes += notes
+        self._places.extend(places)
+        self._grew(len(notes))
 
     def reject(self, key: bytes, reason: str) -> None:
         self._rejected.append((key, reason))
-        self._grew()
+        self._grew(1)
 
     def seal_if_due(self) -> None:
-        if self._bytes >= self._limit or time.monotonic() >= self._deadline:
+        full = self._bytes >= self._limit or len(self._notes) >= self._most_entries
+        if full or time.monotonic() >= self._deadline:
             self.seal()
 
     def seal(self) -> None:
-        if not self._entries and not self._rejected:
+        if not self._notes and not self._rejected:
             return
         # Widest type first, so that every tensor is aligned.
         names = sorted(self._fields, key=lambda name: -DTYPES[self._fields[name].dtype].size)
@@ -93,19 +116,20 @@ class ShardWriter:
             with suppress(OSError):  # closing flushes, which a full disk refuses
                 spooled.spool.close()
         self._fields = {}
-        self._entries: list[tuple[bytes, str]] = []
+        self._keys = bytearray()
+        self._notes: list[str] = []
         self._rejected: list[tuple[bytes, str]] = []
-        self._places: list[int] = []
+        self._places = array("q")
         self._bytes = 0
         self._deadline = math.inf
 
-    def _grew(self) -> None:
-        self._bytes += _ENTRY_OVERHEAD
+    def _grew(self, entries: int) -> None:
+        self._bytes += entries * _ENTRY_OVERHEAD
         self._deadline = min(self._deadline, time.monotonic() + self._seconds)
         self.seal_if_due()
 
-    def _check_layout(self, tensors: Mapping[str, RawTensor]) -> None:
-        layout = {name: (tensor.dtype, len(tensor.shape)) for name, tensor in tensors.items()}
+    def _check_layout(self, batches: Mapping[str, RawTensor]) -> None:
+        layout = {name: (batch.dtype, len(batch.shape) - 1) for name, batch in batches.items()}
         if self._layout is None:
             self._layout = layout
         elif layout != self._layout:
@@ -116,21 +140,25 @@ class ShardWriter:
 
     def _front(self, names: list[str], order: Array) -> bytes:
         texts: dict[str, int] = {"": 0}
-        table: dict[str, Array] = {}
-        for prefix, pairs in (("", [self._entries[at] for at in order.tolist()]), ("rejected_", self._rejected)):
-            keys = np.frombuffer(b"".join(key for key, _ in pairs), np.uint8)
-            notes = [texts.setdefault(note, len(texts)) for _, note in pairs]
-            table[f"{prefix}keys"] = keys.reshape(-1, 16)
-            table[f"{prefix}notes"] = np.array(notes, np.int64)
+
+        def numbered(notes: Iterable[str]) -> Array:
+            return np.array([texts.setdefault(note, len(texts)) for note in notes], np.int64)
+
+        table: dict[str, Array] = {
+            "keys": np.frombuffer(bytes(self._keys), np.uint8).reshape(-1, 16)[order],
+            "notes": numbered(map(self._notes.__getitem__, order.tolist())),
+            "rejected_keys": np.frombuffer(b"".join(key for key, _ in self._rejected), np.uint8).reshape(-1, 16),
+            "rejected_notes": numbered(reason for _, reason in self._rejected),
+        }
         for name, spooled in self._fields.items():
             table[f"{name}.shapes"] = np.array(spooled.shapes, np.int64)[order]
             table[f"{name}.checksums"] = np.array(spooled.checksums, np.uint64)[order]
-        tensors: dict[str, tuple[str, Shape]] = {name: (array.dtype.name, array.shape) for name, array in table.items()}
+        tensors: dict[str, tuple[str, Shape]] = {name: (part.dtype.name, part.shape) for name, part in table.items()}
         for name in names:
             tensors[f"{name}.data"] = (self._fields[name].dtype, self._fields[name].stored_shape())
         metadata = {"fields": json.dumps(list(self._fields)), "notes": json.dumps(list(texts))}
         header = make_header(tensors, self._metadata | metadata)
-        return header + b"".join(array.tobytes() for array in table.values())
+        return header + b"".join(part.tobytes() for part in table.values())
 
     def _chunks(self, front: bytes, names: list[str], order: Array) -> Iterator[bytes]:
         yield front

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
 from prebake.encoders.base import InputSpec
@@ -32,24 +31,21 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Uploader:
-    """Stacks inputs into a batch on `device`."""
+    """Joins inputs into a batch on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
-    def batch(self, read: InputSpec, values: Sequence[Any]) -> torch.Tensor | list[str]:
-        if read.form == "caption":
-            return list(values)
-        if isinstance(first := values[0], RawTensor):
-            flat = torch.from_numpy(np.concatenate([value.data for value in values]))
-            dtype = getattr(torch, first.dtype)
-            host = (flat.view(dtype) if len(flat) else flat.to(dtype)).reshape(len(values), *first.shape)
-        else:
-            host = torch.from_numpy(np.stack(values))
-        moved = self._upload(host)
+    def batch(self, spec: InputSpec, pieces: Sequence[Any]) -> torch.Tensor | list[str]:
+        """Always a copy, since an encoder may change its input, which others share."""
+        if spec.form == "caption":
+            return [caption for piece in pieces for caption in piece]
+        joined = RawTensor.joined(pieces)
+        flat, dtype = torch.from_numpy(joined.data), getattr(torch, joined.dtype)
+        moved = self._upload((flat.view(dtype) if len(flat) else flat.to(dtype)).reshape(joined.shape))
         # Decoded pictures are channels-last already, which is the layout that convolutions want.
-        return moved.movedim(-1, 1) if read.form == "picture" else moved
+        return moved.movedim(-1, 1) if spec.form == "picture" else moved
 
     def _upload(self, host: torch.Tensor) -> torch.Tensor:
         if self._stream is None:

@@ -1,0 +1,34 @@
+"""What a build has to tell about an item, a file or an encoder."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    """Logs and the report's page group problems by this, and never by their words."""
+
+    REJECTED = "rejected"
+    LOSS = "loss"
+    EMPTY_MASK = "empty mask"
+    FAINT_MASK = "faint mask"
+    MISSING_MASK = "missing mask"
+    MISSING_CAPTION = "missing caption"
+    TRUNCATED_CAPTION = "truncated caption"
+    SHARED_CAPTION = "shared caption"
+    TEXT_ENCODING = "text encoding"
+    UPSCALED = "upscaled"
+    REPEATED_FRAMES = "repeated frames"
+    SECOND_FILE = "second file"
+    MOVED_SPLIT = "moved split"
+    DUPLICATE_ACROSS_SPLITS = "duplicate across splits"
+    OTHER = "other"
+
+
+class Problem(NamedTuple):
+    id: str  # or whatever else it is about
+    reason: str
+    kind: Kind = Kind.OTHER
+
+
+def rejection(id: str, reason: str) -> Problem:
+    return Problem(id, reason, Kind.REJECTED)

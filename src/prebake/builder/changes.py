@@ -1,0 +1,228 @@
+"""How a plan differs from the last snapshot: what is lost, which rows moved, and why entries are missing."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from prebake._problems import Kind, Problem
+from prebake.builder.plan import EncoderPlan, Plan
+from prebake.builder.rows import RowPart, id_hashes
+from prebake.encoders.base import InputSpec
+from prebake.errors import CorruptCacheError, IncompleteCacheError, NotFoundError, counted, listed, printable
+from prebake.store.format.index import key_values
+from prebake.store.format.schema import SPLITS, Column
+from prebake.store.format.snapshot import Snapshot, open_snapshot
+from prebake.store.keys import KEY, KeyTable, digests_of, narrowest_index, search
+from prebake.store.storage.base import MANIFEST, Storage
+from prebake.store.storage.locks import despite_writers
+from prebake.store.tensor import Array
+
+_log = logging.getLogger("prebake")
+
+
+class LastSnapshot:
+    """With the few bytes of each row that a comparison always needs. The rest is read a part at a time."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.content = snapshot, snapshot.content
+        count = len(snapshot.rows)
+        self.id_hashes = np.empty(count, np.uint64)
+        self.splits = np.empty(count, np.uint8)
+        self.labelled, self.captioned = np.zeros(count, bool), np.zeros(count, bool)
+        for first, part in snapshot.rows.in_parts():
+            rows = slice(first, first + len(part))
+            self.id_hashes[rows] = id_hashes(part["id"])
+            self.splits[rows] = part["split"].to_numpy()
+            if self.content.classes:
+                self.labelled[rows] = part["label"].to_numpy() >= 0
+            captions = part["captions"]
+            self.captioned[rows] = pc.binary_length(captions.values).to_numpy()[captions.offsets.to_numpy()[:-1]] > 0
+
+    def take(self, rows: Array) -> Iterator[tuple[Array, Any]]:
+        """For each part that has some of `rows`: their places in `rows`, and a table of them."""
+        for first, part in self.snapshot.rows.in_parts() if len(rows) else ():
+            if len(places := np.flatnonzero((rows >= first) & (rows < first + len(part)))):
+                yield places, part.take(rows[places] - first)
+
+    def ids(self, rows: Array) -> list[str]:
+        """`rows` must be in order."""
+        return [id for _, table in self.take(rows) for id in table["id"].to_pylist()]
+
+
+def last_snapshot(storage: Storage) -> LastSnapshot | None:
+    try:
+        return despite_writers(lambda: LastSnapshot(open_snapshot(storage))) if storage.exists(MANIFEST) else None
+    except (NotFoundError, IncompleteCacheError):
+        return None
+    except CorruptCacheError:
+        _log.warning("%s: the last snapshot is damaged. This build makes it anew.", printable(storage.label))
+        return None
+
+
+@dataclass(frozen=True)
+class Losses:
+    """What the last snapshot has, and the next one will not."""
+
+    columns: list[str] = field(default_factory=list)
+    rows: list[str] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+
+class Changes:
+    def __init__(self, plan: Plan, last: LastSnapshot | None) -> None:
+        self._plan, self._last = plan, last
+
+    @cached_property
+    def _predecessors(self) -> Array:
+        """The last snapshot's row of each row's id, or -1."""
+        assert self._last is not None
+        old, new = self._last.id_hashes, self._plan.rows.column(lambda part: id_hashes(part.items.ids))
+        if np.array_equal(old, new):
+            return np.arange(len(new), dtype=narrowest_index(len(new)))
+        order = np.argsort(old).astype(narrowest_index(len(old)))
+        places = search(old[order], new)
+        return np.where(places < 0, -1, order[places])
+
+    def _continuing(self) -> Array:
+        """A mask of the living rows that the last snapshot has too."""
+        return self._plan.alive & (self._predecessors >= 0)
+
+    def losses(self) -> Losses:
+        if (last := self._last) is None:
+            return Losses()
+        columns, rows, reasons = self._dropped_columns(last), [], {}
+        kept = f"The last snapshot, {last.snapshot.id[:12]}, stays whole until `gc --keep` drops it"
+        if columns:
+            reasons[f"this build drops {listed(columns, len(columns))}. {kept}"] = "columns"
+        classes = set(self._plan.scan.classes)
+        if lost := [name for name in last.content.classes if name not in classes]:
+            reasons[f"this build loses {counted(len(lost), 'class', 'classes')}: {listed(lost)}"] = "label"
+        # A dry run holds no lock, so a gc may drop the last snapshot meanwhile.
+        with suppress(NotFoundError):
+            if rows := last.ids(self._removed_rows(last)):
+                total = counted(len(last.splits), "row")
+                reasons[f"this build removes {len(rows):,} of {total}: {listed(rows)}. {kept}"] = "rows"
+        for name, had, has in (
+            ("label", last.labelled, self._plan.rows.labelled),
+            ("caption", last.captioned, lambda: self._plan.rows.caption_counts > 0),
+        ):
+            if had.any() and len(bare := np.flatnonzero(self._continuing() & had[self._predecessors] & ~has())):
+                ids = listed(self._plan.rows.ids(bare))
+                reasons[f"this build leaves {counted(len(bare), 'row')} without the {name}: {ids}"] = name
+        return Losses(columns, rows, [Problem(about, reason, Kind.LOSS) for reason, about in reasons.items()])
+
+    def _dropped_columns(self, last: LastSnapshot) -> list[str]:
+        content, encoders = last.content, {own.encoder.name: own for own in self._plan.encoders}
+        names = [column.name for column in content.columns if not _survives(column, encoders.get(column.encoder))]
+        if content.classes and not self._plan.scan.classes:
+            names.append("label")
+        # A name that a column had taken was stored under a prefix.
+        metadata = self._plan.rows.metadata_names.keys()
+        return names + [name for name in content.metadata if not {name, name.removeprefix("meta_")} & metadata]
+
+    def _removed_rows(self, last: LastSnapshot) -> Array:
+        """A row whose input has turned up under a new id was only renamed."""
+        is_gone = np.ones(len(last.splits), bool)
+        is_gone[self._predecessors[self._continuing()]] = False
+        gone, rows = np.flatnonzero(is_gone), self._plan.rows
+        arrivals: KeyTable | None = None
+        for places, table in last.take(gone):
+            name = next((name for name in rows.part(0).inputs if f"digest:{name}" in table.schema.names), None)
+            if name is None:
+                break
+            arrivals = arrivals or KeyTable(self._digests(name)[self._plan.alive & (self._predecessors < 0)])
+            is_gone[gone[places]] = arrivals.find(key_values(table[f"digest:{name}"])) < 0
+        return np.flatnonzero(is_gone)
+
+    def _digests(self, name: str) -> Array:
+        return self._plan.rows.column(lambda part: part.inputs[name].digests)
+
+    def warnings(self, splits: Array) -> list[Problem]:
+        """Of rows that moved to another split, and classes that have other numbers."""
+        if (last := self._last) is None:
+            return []
+        before = last.splits[self._predecessors]
+        moved = np.flatnonzero(self._continuing() & (before != splits))
+        found = [
+            Problem(id, f"it moved from {SPLITS[before[row]]} to {SPLITS[splits[row]]}", Kind.MOVED_SPLIT)
+            for row, id in zip(moved, self._plan.rows.ids(moved), strict=True)
+        ]
+        old, new = last.content.classes, self._plan.scan.classes
+        if new and new[: len(old)] != old:
+            found.append(Problem("label", "the classes are numbered differently from the last build's"))
+        return found
+
+    def why_missing(self, own: EncoderPlan, slots: Array) -> dict[str, int]:
+        if not len(slots):
+            return {}
+        if self._last is None:
+            return {"new": len(slots)}
+        encoder = own.encoder
+        before = next((record for record in self._last.content.encoders if record.name == encoder.name), None)
+        if before is None:
+            return {"new encoder": len(slots)}
+        if before.fingerprint != encoder.fingerprint:
+            identity = encoder.behaving(0).identity
+            changed = [name for name, value in identity.items() if _differ(value, before.identity.get(name))]
+            if not changed and encoder.behaviour != before.identity.get("behaviour", 0):
+                changed = ["behaviour"]
+            return {f"{' and '.join(changed) or 'settings'} changed": len(slots)}
+        with suppress(CorruptCacheError, NotFoundError):
+            return dict(Counter(self._reasons(own, slots, self._last)).most_common())
+        return {"not in the cache": len(slots)}
+
+    def _reasons(self, own: EncoderPlan, slots: Array, last: LastSnapshot) -> Array:
+        reasons = np.empty(len(slots), object)
+        reasons[:] = "size, crop, flip or clip changed"
+        rows = np.minimum(own.owners(slots), len(self._plan.rows) - 1)
+        olds = self._predecessors[rows]
+        for spec in reversed(own.encoder.reads):
+            now, before = self._contents(spec, rows), np.zeros(len(rows), KEY)
+            for places, table in last.take(olds):
+                if spec.form == "caption":
+                    before[places] = _caption_digests(table["captions"])
+                elif f"digest:{spec.input}" in table.schema.names:
+                    before[places] = key_values(table[f"digest:{spec.input}"])
+            reasons[now != before] = f"{'picture' if spec.input == 'image' else spec.input} changed"
+        reasons[olds < 0] = "new"
+        reasons[slots >= own.starts[-1]] = "lost or damaged"
+        wanted = KeyTable(own.keys[slots])
+        for _, part in last.snapshot.rows.in_parts():
+            had = wanted.find(key_values(part[f"keys:{own.encoder.name}"].flatten()))
+            reasons[had[had >= 0]] = "lost or damaged"
+        return reasons
+
+    def _contents(self, spec: InputSpec, rows: Array) -> Array:
+        """A digest of what an encoder reads of each of these rows, which are in order."""
+
+        def of_part(part: RowPart, some: Array) -> Array:
+            if spec.form == "caption":
+                return _caption_digests(part.captions().take(some))
+            digests: Array = part.inputs[spec.input].digests[some]
+            return digests
+
+        return np.concatenate([of_part(part, some) for part, some in self._plan.rows.in_parts(rows)])
+
+
+def _caption_digests(captions: Any) -> Array:
+    return digests_of(repr(texts).encode() for texts in captions.to_pylist())
+
+
+def _differ(now: object, before: object) -> bool:
+    return (list(now) if isinstance(now, tuple) else now) != before
+
+
+def _survives(column: Column, own: EncoderPlan | None) -> bool:
+    if own is None:
+        return False
+    if own.entries.max() >= 0:
+        return column.field in own.stored.place(int(own.entries.max()))[0].fields
+    # What a function returns is not known until it has run.
+    return column.field in own.encoder.traits or not own.encoder.models

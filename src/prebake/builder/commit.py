@@ -1,0 +1,217 @@
+"""Turning a finished plan into a snapshot, a part at a time."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from prebake._problems import Kind, Problem
+from prebake.builder.columns import Shapes, Sizes, assign_buckets, describe_column
+from prebake.builder.plan import EncoderPlan, Plan
+from prebake.builder.recipe import check_names
+from prebake.builder.rows import RowPart, Rows
+from prebake.builder.splits import TRAIN
+from prebake.media.text import storable
+from prebake.store.format import snapshot
+from prebake.store.format.index import distinct_rows, key_array, make_index, write_index
+from prebake.store.format.parts import write_problems, write_rows
+from prebake.store.format.schema import RESERVED, Content, EncoderRecord, Notes
+from prebake.store.storage.base import Storage
+from prebake.store.tensor import Array
+
+_NOT_ONE_TYPE = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+def commit(
+    plan: Plan,
+    splits: Array,
+    recipe: dict[str, Any],
+    problems: Sequence[Problem],
+    storage: Storage,
+    previous: snapshot.Snapshot | None,
+) -> str:
+    """Write the indexes, the rows and the description, and then the manifest. Unchanged files are left alone."""
+    records, fields = [], []
+    for own in plan.encoders:
+        record, shapes = _write_index(plan, own, storage)
+        records.append(record)
+        fields += shapes
+    sizes = _sizes(plan)
+    columns = [describe_column(shapes, sizes) for shapes in fields]
+    names = [*RESERVED, *(column.name for column in columns)]
+    if plan.scan.classes:
+        names.append("label")
+    names += [column.padding.mask for column in columns if column.padding and column.padding.mask]
+    check_names(names)
+    stacking = {column.name: shapes for column, shapes in zip(columns, fields, strict=True) if not column.padding}
+    buckets, bucket_ids = assign_buckets(stacking, sizes, plan.living, bool(recipe["clips"]))
+    table = _RowTable(plan, splits, bucket_ids, names)
+    parts = write_rows(storage, table.batches())
+    content = Content(
+        recipe=recipe,
+        encoders=records,
+        columns=columns,
+        buckets=buckets,
+        flips=plan.rows.flips,
+        classes=plan.scan.classes,
+        metadata=list(table.metadata_names.values()),
+        captions=table.captions,
+        captioned=table.captioned,
+        repeated=table.repeated,
+        parts=parts,
+    )
+    origins = {own.encoder.name: own.encoder.origin for own in plan.encoders if own.encoder.origin}
+    rejected = sum(problem.kind == Kind.REJECTED for problem in problems)
+    listing = write_problems(storage, [Problem(storable(id), storable(why), kind) for id, why, kind in problems])
+    return snapshot.commit(storage, content, Notes(origins, rejected, len(problems) - rejected, listing), previous)
+
+
+def _write_index(plan: Plan, own: EncoderPlan, storage: Storage) -> tuple[EncoderRecord, list[Shapes]]:
+    encoder, used = own.encoder, own.slots_of(plan.alive)
+    has_empty = encoder.encodes_empty and own.entries[-1] >= 0
+    if encoder.encodes_empty:
+        used[-1] = has_empty
+    entries = own.entries[used]
+    if (entries < 0).any():
+        raise AssertionError(f"{encoder.name}: an entry was neither stored nor rejected")
+    record = EncoderRecord(
+        name=encoder.name,
+        kind=encoder.kind,
+        fingerprint=encoder.fingerprint,
+        identity=encoder.identity,
+        inputs=[spec.input for spec in encoder.reads],
+        varies=encoder.varies,
+        keys=xxhash.xxh3_128_hexdigest(own.keys[used].view(np.uint8).data),
+        slots=len(entries),
+        empty_key=own.keys[-1].tobytes().hex() if has_empty else None,
+    )
+    index = make_index(encoder.name, own.stored, entries)
+    write_index(storage, record.keys, index)
+    starts = own.starts if plan.alive.all() else np.concatenate([[0], np.cumsum(np.diff(own.starts)[plan.alive])])
+    return record, [
+        Shapes(encoder, name, field.dtype, field.shapes, field.shape_ids, starts)
+        for name, field in index.fields.items()
+    ]
+
+
+def _sizes(plan: Plan) -> Sizes | None:
+    found: dict[tuple[int, ...], int] = {}
+    pieces = []
+    for rows, part in plan.rows:
+        if (placements := part.placements) is None:
+            return None
+        sizes = np.column_stack([placements.target[:, ::-1], placements.frames]).astype(np.int64)[plan.alive[rows]]
+        if len(sizes):
+            firsts, codes = distinct_rows(sizes)
+            numbers = [found.setdefault(tuple(size), len(found)) for size in sizes[firsts].tolist()]
+            pieces.append(np.array(numbers, np.int32)[codes])
+    distinct = np.array(list(found))
+    firsts, ranks = distinct_rows(distinct)
+    return Sizes(distinct[firsts], ranks.astype(np.int32)[np.concatenate(pieces)])
+
+
+class _RowTable:
+    """The living rows as a snapshot stores them. The totals are known once the batches have ended."""
+
+    def __init__(self, plan: Plan, splits: Array, bucket_ids: Array, taken: Collection[str]) -> None:
+        self._plan, self._splits, self._bucket_ids = plan, splits, bucket_ids
+        self.metadata_names = _free_names(plan.rows.metadata_names, taken)
+        self._metadata_types = _metadata_types(plan.rows)
+        self.captions, self.captioned, self.repeated = 0, False, False
+
+    def batches(self) -> Iterator[Any]:
+        done = 0
+        for rows, part in self._plan.rows:
+            batch = pa.record_batch(self._columns(rows, part))
+            if not (alive := self._plan.alive[rows]).all():
+                batch = batch.filter(alive)
+            if not len(batch):
+                continue
+            captions = batch["captions"].flatten()
+            self.captions += len(captions)
+            self.captioned |= pc.max(pc.binary_length(captions)).as_py() > 0
+            self.repeated |= bool((batch["repeats"].to_numpy() != 1).any())
+            yield batch.append_column("bucket", pa.array(self._bucket_ids[done : done + len(batch)]))
+            done += len(batch)
+
+    def _columns(self, rows: slice, part: RowPart) -> dict[str, Any]:
+        splits = self._splits[rows]
+        columns = {
+            "id": part.items.ids,
+            "captions": part.captions(),
+            "split": pa.array(splits),
+            # Repeats weight the training draw, and would only distort a validation figure.
+            "repeats": pa.array(np.where(splits == TRAIN, part.items.repeats, 1).astype(np.int32)),
+        }
+        if self._plan.scan.classes:
+            columns["label"] = pa.array(part.items.labels)
+        if placements := part.placements:
+            columns["original_size"] = _fixed_lists(placements.original[:, ::-1])
+            columns["resized_size"] = _fixed_lists(placements.resized[:, ::-1])
+            columns["crop_top_left"] = _fixed_lists(placements.crop_top_left().reshape(len(part), -1))
+        for name, known in part.inputs.items():
+            columns[f"digest:{name}"] = key_array(known.digests.tobytes())
+        for own in self._plan.encoders:
+            starts = own.starts[rows.start : rows.stop + 1]
+            keys = key_array(own.keys[starts[0] : starts[-1]].tobytes())
+            columns[f"keys:{own.encoder.name}"] = pa.LargeListArray.from_arrays(starts - starts[0], keys)
+        for name, values in _metadata_values(part, self.metadata_names):
+            columns[f"meta:{self.metadata_names[name]}"] = _metadata_column(values, self._metadata_types[name])
+        return columns
+
+
+def _fixed_lists(matrix: Array) -> Any:
+    return pa.FixedSizeListArray.from_arrays(matrix.astype(np.int32).ravel(), matrix.shape[1])
+
+
+def _free_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
+    """What each name of the metadata is stored as."""
+    stored = {}
+    for name in names:
+        free = storable(name)
+        while free in taken or (free != name and free in names):
+            free = f"meta_{free}"
+        stored[name] = free
+    return stored
+
+
+def _metadata_values(part: RowPart, names: Collection[str]) -> Iterator[tuple[str, list[Any]]]:
+    metadata = part.items.metadata() if names else []
+    for name in names:
+        yield name, [own.get(name) if own else None for own in metadata]
+
+
+def _metadata_types(rows: Rows) -> Mapping[str, Any]:
+    """The one Arrow type that holds all of each column, or None if there is none."""
+    types: dict[str, Any] = dict.fromkeys(rows.metadata_names, pa.null())
+    widened = set()  # whose type is not that of every part, so that some values may not fit it
+    for _, part in rows if types else ():
+        for name, values in _metadata_values(part, [name for name in types if types[name] is not None]):
+            try:
+                own = pa.array(values).type
+                if pa.null() not in (own, types[name]) and own != types[name]:
+                    widened.add(name)
+                schemas = [pa.schema({"": types[name]}), pa.schema({"": own})]
+                types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            except _NOT_ONE_TYPE:
+                types[name] = None
+    for _, part in rows if widened else ():
+        for name, values in _metadata_values(part, [name for name in widened if types[name] is not None]):
+            try:
+                pa.array(values, types[name])
+            except _NOT_ONE_TYPE:
+                types[name] = None
+    return types
+
+
+def _metadata_column(values: list[Any], arrow_type: Any) -> Any:
+    if arrow_type is None:  # rows that disagree on a type are kept as JSON text, not dropped
+        values = [value if value is None else json.dumps(value, default=str) for value in values]
+    if arrow_type is None or pa.types.is_string(arrow_type):
+        arrow_type = pa.large_string()
+    column = pa.array(values, arrow_type)
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
