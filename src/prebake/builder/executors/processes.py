@@ -81,7 +81,7 @@ class Processes(Workers):
     def close(self) -> None:
         """A worker that is still busy seals what it has. All are told at once, so that none starts another batch."""
         with ThreadPoolExecutor(len(self._devices)) as closers:
-            list(closers.map(ProcessPool.close, self._pools))
+            list(closers.map(lambda pool: pool.close(), self._pools))
         self._threads.shutdown(cancel_futures=True)
         super().close()
 
