@@ -4,6 +4,9 @@ import gc
 import os
 import platform
 import statistics
+import subprocess
+import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -52,6 +55,22 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+def release_1(work: Path) -> Path:
+    """The first release's source, from git."""
+    archive = work / "release-1.tar"
+    subprocess.run(["git", "-C", Path(__file__).parent.parent, "archive", "-o", archive, "3457282", "src"], check=True)
+    with tarfile.open(archive) as files:
+        files.extractall(work / "release-1", filter="data")
+    return work / "release-1" / "src"
+
+
+def run_python(code: str, arguments: list[object], source: Path | None = None) -> str:
+    """What it prints in a new process, which takes prebake from `source` if that is given."""
+    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
 def evict(folder: Path) -> None:
     gc.collect()  # pages stay while they are mapped
     os.sync()
@@ -61,7 +80,7 @@ def evict(folder: Path) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def memory(field: str) -> int:
-    """Bytes, from /proc/self/status: VmHWM is the peak, and RssAnon what is private now."""
-    lines = Path("/proc/self/status").read_text().splitlines()
+def memory(field: str, pid: str = "self") -> int:
+    """Bytes, from /proc: VmHWM is the peak, and RssAnon what is private now."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))

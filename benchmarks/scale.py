@@ -69,7 +69,7 @@ def widen(cache: Path, count: int) -> None:
         records.append(replace(record, keys=digest, slots=slots))
     sizes = np.bincount(rows["bucket"].to_numpy()).tolist()
     buckets = [replace(bucket, rows=size) for bucket, size in zip(small.content.buckets, sizes, strict=True)]
-    parts = write_rows(storage, pa.record_batch(columns))
+    parts = write_rows(storage, [pa.record_batch(columns)])
     commit(
         storage,
         replace(small.content, encoders=records, buckets=buckets, captions=count, parts=parts),

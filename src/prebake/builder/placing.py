@@ -58,7 +58,7 @@ class Placements:
             pieces.append(self.clips.view(np.uint8).reshape(rows, 1, -1).repeat(variants, axis=1))
         if self.background != WHITE:
             pieces.append(np.broadcast_to(np.array(self.background, np.uint8), (rows, variants, 3)))
-        joined = np.concatenate(pieces, axis=2)
+        joined = np.ascontiguousarray(np.concatenate(pieces, axis=2))
         codes: list[list[bytes]] = joined.view(f"V{joined.shape[2]}")[:, :, 0].tolist()
         return codes
 

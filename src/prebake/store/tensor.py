@@ -69,7 +69,8 @@ class RawTensor:
         if rows.shape[1] > _SMALL_ROW:
             return b"".join(row.digest() for row in self.rows())
         head = np.frombuffer(f"{self.dtype}{self.shape[1:]}".encode(), np.uint8)
-        headed = np.hstack([np.broadcast_to(head, (len(rows), len(head))), rows])
+        headed = np.empty((len(rows), len(head) + rows.shape[1]), np.uint8)
+        headed[:, : len(head)], headed[:, len(head) :] = head, rows
         return b"".join(map(xxhash.xxh3_128_digest, headed.view(f"V{headed.shape[1]}").ravel().tolist()))
 
     def by_row(self) -> Array:
