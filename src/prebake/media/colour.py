@@ -24,7 +24,21 @@ def parse_colour(colour: Any) -> Colour:
     raise InputError(f"background must be a colour such as 'black', '#808080' or (0, 0, 0), not {colour!r}.")
 
 
+def is_opaque_rgb(image: Image.Image) -> bool:
+    return image.mode == "RGB" and "transparency" not in image.info
+
+
+def is_srgb(image: Image.Image) -> bool:
+    """Whether `to_srgb` has nothing to do."""
+    if not is_opaque_rgb(image):
+        return False
+    profile = image.info.get("icc_profile")
+    return not isinstance(profile, bytes) or _transform(profile, "RGB") is None
+
+
 def to_srgb(image: Image.Image, background: Colour = WHITE) -> Image.Image:
+    if is_srgb(image):
+        return image
     profile = image.info.get("icc_profile")
     image, alpha = split_alpha(image)
     transform = _transform(profile, image.mode) if isinstance(profile, bytes) else None
