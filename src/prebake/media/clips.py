@@ -70,13 +70,18 @@ def choose_clips(clips: Clips, timing: Timing) -> list[Clip]:
     # At the video's own rate, half a frame's lead absorbs jitter that would drop or repeat frames.
     # Otherwise the lead only covers times that were rounded to milliseconds.
     lead = 0.5 / rate if abs(rate / timing.rate - 1) < 0.01 else 0.002
-    available, counts = math.floor((timing.span + lead) * rate) + 1, frame_counts(clips)
+    available = math.floor((timing.span + lead) * rate) + 1
+    counts = frame_counts(clips)
     if available < counts[0]:
         raise Unusable(f"it is too short: {available} frames at {rate:.4g} fps, and a clip needs {counts[0]}")
-    found: list[Clip] = []
+    if clips.take != "chunks":
+        frames = max(count for count in counts if count <= available)
+        start = (available - frames) // 2 if clips.take == "middle" else 0
+        return [Clip(start, frames, rate, lead)]
+    chunks = []
     start = 0
-    while start + counts[0] <= available and (clips.take == "chunks" or not found):
+    while start + counts[0] <= available:
         frames = max(count for count in counts if start + count <= available)
-        found.append(Clip((available - frames) // 2 if clips.take == "middle" else start, frames, rate, lead))
+        chunks.append(Clip(start, frames, rate, lead))
         start += frames
-    return found
+    return chunks

@@ -70,14 +70,17 @@ def _deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     full = 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= full:
         raise Unusable(f"its samples run outside 0 to {full}, so their scale is unknown. Save it with 8 or 16 bits")
-    peak, wide = values.max(), image.mode == "I" and image.format != "PNG"
+    peak = values.max()
+    wide = image.mode == "I" and image.format != "PNG"
     if wide and peak <= 255:
         full = 255  # 32 bits are only ever a container, here of 8
     elif full > 1 and 0 < peak < (4096 if wide else 256):
         raise Unusable(f"its samples reach only {peak} of {full}, which is black. Save it with 8 bits, or scale it")
     grey = Image.fromarray(np.rint(values * np.float32(255 / full)).astype(np.uint8))
     clear = image.info.get("transparency")
-    return grey, None if clear is None else Image.fromarray((values != clear).astype(np.uint8) * 255)
+    if clear is None:
+        return grey, None
+    return grey, Image.fromarray((values != clear).astype(np.uint8) * 255)
 
 
 @lru_cache(maxsize=32)

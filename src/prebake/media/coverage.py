@@ -26,14 +26,17 @@ def coverage(levels: Array) -> Array:
 
 def _is_label_map(levels: Array, void: int) -> bool:
     last = int(levels.max(where=levels != void, initial=0))
-    if not _SURELY_A_CLASS < last <= _LAST_CLASS:
-        return last <= _SURELY_A_CLASS
+    if last <= _SURELY_A_CLASS:
+        return True
+    if last > _LAST_CLASS:
+        return False
     if levels.max() == void:
         return bool(levels.min() <= 0)  # with no background, it is a white subject on a low weight
+    if levels.min() == last:
+        return True
     # Classes meet in steps, where a soft mask fades.
-    return levels.min() == last or any(
-        np.abs(np.diff(levels.astype(np.int16), axis=axis)).max(initial=0) * 2 >= last for axis in (0, 1)
-    )
+    signed = levels.astype(np.int16)
+    return any(np.abs(np.diff(signed, axis=axis)).max(initial=0) * 2 >= last for axis in (0, 1))
 
 
 def coloured_classes(image: Image.Image, pixels: Array) -> Array | None:
@@ -42,7 +45,8 @@ def coloured_classes(image: Image.Image, pixels: Array) -> Array | None:
     if counts is None or len(counts) * 4 > image.width * image.height:  # classes come in patches
         return None
     colours = np.array([colour for _, colour in counts])
-    painted, indexed = colours[colours.any(axis=1)], image.mode == "P"
+    painted = colours[colours.any(axis=1)]
+    indexed = image.mode == "P"
     numbered = indexed and len(image.getcolors() or ()) > 1
     if not len(painted):
         return np.asarray(image) > 0 if numbered and not image.has_transparency_data else None
@@ -52,7 +56,9 @@ def coloured_classes(image: Image.Image, pixels: Array) -> Array | None:
     # Greys, near blacks and many shades of a hue are what soft edges and compression leave.
     if np.ptp(palette, axis=1).max() <= 16 or brightness.min() < 32 or len(painted) > 3 * len(hues):
         return None
-    return np.asarray(image) > 0 if numbered and len(painted) == len(colours) else np.asarray(pixels.any(axis=2))
+    if numbered and len(painted) == len(colours):  # no colour is black, so the background is the palette's first
+        return np.asarray(image) > 0
+    return np.asarray(pixels.any(axis=2))
 
 
 def faintness(shares: Array) -> str:

@@ -138,7 +138,7 @@ def _strip_lines(lines: int, span: int, window: int) -> int:
 
 
 class _WorkingArrays(threading.local):
-    """Each thread's, kept between pictures: the page faults of new ones would cost half as much again."""
+    """Each thread's, kept between pictures: the page faults of new ones would add half to the time."""
 
     def __init__(self) -> None:
         self._kept: dict[str, Array] = {}

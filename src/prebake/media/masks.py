@@ -42,7 +42,10 @@ def decode_alpha(content: object) -> Array:
     with opened(content) as (image, orientation):
         image = upright(image, orientation)
         alpha = split_alpha(image)[1]
-    return np.ones(image.size[::-1], np.float32) if alpha is None else np.asarray(alpha) / np.float32(255)
+    if alpha is None:
+        return np.ones((image.height, image.width), np.float32)
+    opacity: Array = np.asarray(alpha) / np.float32(255)
+    return opacity
 
 
 def mask_levels(image: Image.Image) -> Array:
@@ -60,15 +63,18 @@ def mask_levels(image: Image.Image) -> Array:
     visible = levels[opacity > 0]
     shares: Array = opacity / np.float32(255)  # floats, so that a low opacity is never taken for a class
     # One colour painted on a clear layer: the shape is in the alpha alone.
-    return shares if not visible.size or visible.min() == visible.max() else np.minimum(coverage(levels), shares)
+    if not visible.size or visible.min() == visible.max():
+        return shares
+    return np.minimum(coverage(levels), shares)
 
 
 def _cells(values: Array, placement: Placement, stride: int) -> Array:
-    resized, (width, height), left, top, flip, _ = placement
-    down = _shares(values.shape[0], resized[1], top, height // stride, stride)
-    across = _shares(values.shape[1], resized[0], left, width // stride, stride)
+    resized_width, resized_height = placement.resized
+    width, height = placement.target
+    down = _shares(values.shape[0], resized_height, placement.top, height // stride, stride)
+    across = _shares(values.shape[1], resized_width, placement.left, width // stride, stride)
     cells = np.clip(np.round(down @ values @ across.T, 6), 0, 1)
-    return np.ascontiguousarray(cells[:, ::-1] if flip else cells)
+    return np.ascontiguousarray(cells[:, ::-1] if placement.flip else cells)
 
 
 def _shares(pixels: int, resized: int, start: int, cells: int, stride: int) -> Array:

@@ -14,7 +14,7 @@ TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# The same turns in steps: swap the axes, and then mirror.
+# Each turn as steps: swap the axes, and then mirror.
 _SWAPPED = (5, 6, 7, 8)
 _MIRRORED_ACROSS = (2, 3, 6, 7)
 _MIRRORED_DOWN = (3, 4, 7, 8)

@@ -26,9 +26,11 @@ _MOST_SHRINKING = 16
 def cut_crops(picture: Decoded, placements: list[Placement], box: Box | None = None) -> list[Array]:
     """uint8 (height, width, 3) for each placement. `box` is the part of the picture that is scaled, by default all."""
     size = picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
-    resized, target = placements[0].resized, placements[0].target
-    box = box or (0, 0, *size)
-    if resized == size and box == (0, 0, *size):
+    resized = placements[0].resized
+    target = placements[0].target
+    everything = (0, 0, size[0], size[1])
+    box = box or everything
+    if resized == size and box == everything:
         whole = _as_array(picture)
     elif resized[0] * resized[1] > 16 * target[0] * target[1]:
         # Scaling all of a very long picture could take gigabytes.
@@ -43,7 +45,8 @@ def cut_crops(picture: Decoded, placements: list[Placement], box: Box | None = N
 
 def _suits_matrices(size: Size, resized: Size) -> bool:
     width, height = size
-    lost_columns, lost_rows = width - resized[0], height - resized[1]
+    lost_columns = width - resized[0]
+    lost_rows = height - resized[1]
     if lost_rows > max(0, 2 * lost_columns) or height > 100 * width:
         return False  # some versions of Pillow scale such a picture's height first, which gives other pixels
     return (
@@ -56,7 +59,8 @@ def _suits_matrices(size: Size, resized: Size) -> bool:
 
 def _cut_by_matrices(picture: Decoded, size: Size, box: Box, placements: list[Placement]) -> list[Array]:
     """Makes only the rectangle that holds the crops."""
-    resized, target = placements[0].resized, placements[0].target
+    resized = placements[0].resized
+    target = placements[0].target
     lefts = [placement.left for placement in placements]
     tops = [placement.top for placement in placements]
     columns = range(min(lefts), max(lefts) + target[0])

@@ -18,11 +18,12 @@ def draw_segments(segmentations: Iterable[Any], height: int, width: int) -> Arra
         raise Unusable(f"its size, {width}x{height}, is not from 1 to {limits.PICTURE_PIXELS:,} pixels")
     columns = np.zeros(height * width, bool)  # COCO counts down each column in turn
     try:
-        for each in segmentations:
-            if isinstance(each, dict):
-                _paint(columns, _run_ends(each, height, width))
+        for segmentation in segmentations:
+            if isinstance(segmentation, dict):
+                _paint(columns, _run_ends(segmentation, height, width))
             else:
-                for polygon in each if isinstance(each[0], list) else [each]:
+                polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+                for polygon in polygons:
                     _paint(columns, _crossings(polygon, height, width))
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise Unusable(f"a segmentation is malformed ({error})") from error
@@ -51,10 +52,16 @@ def unpack_counts(text: str) -> list[int]:
         if not 48 <= code < 112 or bits > 60:
             raise ValueError("its counts are not packed run lengths")
         more, digit = divmod(code - 48, 32)
-        value, bits = value | digit << bits, bits + 5
-        if not more:
-            counts.append(value - (digit >= 16) * (1 << bits) + (counts[-2] if len(counts) > 2 else 0))
-            value = bits = 0
+        value |= digit << bits
+        bits += 5
+        if more:
+            continue
+        if digit >= 16:  # the top bit is the sign
+            value -= 1 << bits
+        if len(counts) > 2:
+            value += counts[-2]
+        counts.append(value)
+        value = bits = 0
     return counts
 
 

@@ -20,9 +20,11 @@ from prebake.store.tensor import Array
 
 EXTENSIONS = frozenset({"mp4", "m4v", "mov", "mkv", "webm"})
 _MATROSKA = b"\x1a\x45\xdf\xa3"
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+_PICTURE_BRANDS = (b"avi", b"hei", b"hev", b"mif", b"msf")  # AVIF and HEIC begin as MP4 does
 _CUT = "the file ends early (half a download?). Replace or remove it"
 # The signs of a display matrix, as EXIF orientations.
-_ORIENTATIONS = {
+_ORIENTATIONS: dict[tuple[int, ...], int] = {
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
     (1, 0, 0, -1): 4,
@@ -49,7 +51,7 @@ class Video:
 def as_video(content: object) -> Video | None:
     if not isinstance(content, bytes):
         return content if isinstance(content, Video) else None
-    movie = content[4:8] == b"ftyp" and not content[8:12].startswith((b"avi", b"hei", b"hev", b"mif", b"msf"))
+    movie = content[4:8] == b"ftyp" and not content[8:12].startswith(_PICTURE_BRANDS)
     return Video(content) if movie or content.startswith(_MATROSKA) else None
 
 
@@ -68,7 +70,8 @@ def _opened(video: Video) -> Iterator[tuple[Any, Any, IO[bytes]]]:
         try:
             with av.open(file, format=format, metadata_errors="replace") as container:
                 cover = av.stream.Disposition.attached_pic
-                stream = next((each for each in container.streams.video if not each.disposition & cover), None)
+                moving = (stream for stream in container.streams.video if not stream.disposition & cover)
+                stream = next(moving, None)
                 if stream is None or stream.codec_context is None:
                     raise Unusable("it has no video stream that can be decoded")
                 if stream.codec_context.width * stream.codec_context.height > limits.PICTURE_PIXELS:
@@ -83,12 +86,15 @@ def _stated_size(file: IO[bytes], format: str) -> int:
     """Where the file's outermost elements say that it ends, or 0. ffmpeg plays a cut file without a word."""
     if format == "matroska":
         file.seek(_element_size(file) + file.tell())
-        size = _element_size(file) if file.read(4) == b"\x18\x53\x80\x67" else 0
-        return size and size + file.tell()
+        if file.read(4) != _MATROSKA_SEGMENT:
+            return 0
+        size = _element_size(file)
+        return size + file.tell() if size else 0
     end = file.seek(0)
     while len(head := file.read(16)) >= 8 and head[4:8].isalnum():
         size = int.from_bytes(head[:4], "big")
-        size = int.from_bytes(head[8:], "big") if size == 1 else size
+        if size == 1:  # the true size follows, in 64 bits
+            size = int.from_bytes(head[8:], "big")
         if size < 8 or (not end and head[4:8] not in (b"ftyp", b"moov", b"mdat", b"wide", b"free")):
             return 0
         end = file.seek(min(end + size, 1 << 40))
@@ -109,8 +115,14 @@ def _orientation(frame: Any) -> int:
     if matrix is None:
         return 1
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
-    signs = tuple(0 if abs(each) < 1 << 12 else 1 if each > 0 else -1 for each in (a, b, c, d))
-    return _ORIENTATIONS.get(signs, 1)  # type: ignore[arg-type]
+    return _ORIENTATIONS.get(tuple(map(_sign, (a, b, c, d))), 1)
+
+
+def _sign(coefficient: int) -> int:
+    """Of a display matrix's, which has 16 binary places. Under a sixteenth counts as 0."""
+    if abs(coefficient) < 1 << 12:
+        return 0
+    return 1 if coefficient > 0 else -1
 
 
 def _first_frame(container: Any, stream: Any) -> Any:
@@ -125,21 +137,25 @@ def probe(video: Video) -> tuple[Size, Timing]:
     with _opened(video) as (container, stream, _):
         frame = _first_frame(container, stream)
         width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
-        size, first = turned((width, frame.height), _orientation(frame)), frame.pts
-    count, last = 0, first
+        size = turned((width, frame.height), _orientation(frame))
+    first = last = frame.pts
+    count = 0
     with _opened(video) as (container, stream, _):
         for packet in container.demux(stream):
             if packet.is_corrupt:
                 raise Unusable(_CUT)
             if packet.pts is not None and packet.pts >= first and not packet.is_discard:
-                count, last = count + 1, max(last, packet.pts)
+                count += 1
+                last = max(last, packet.pts)
         return size, Timing(count, float((last - first) * stream.time_base), frame.color_trc in _HDR_CURVES)
 
 
 def _frames_at(container: Any, stream: Any, clip: Clip) -> Iterator[Any]:
     """The frame that is on screen at each of the clip's times."""
     shown = _first_frame(container, stream)
-    origin, tick, times = shown.pts, float(stream.time_base), clip.times()
+    origin = shown.pts
+    tick = float(stream.time_base)
+    times = clip.times()
     # A seek goes by decoding time, so it can land just after the wanted frame. Then it goes further back.
     for margin in (0, 1, 10, times[0]):
         container.seek(origin + int(max(times[0] - margin, 0) / tick), stream=stream)
@@ -151,20 +167,22 @@ def _frames_at(container: Any, stream: Any, clip: Clip) -> Iterator[Any]:
     for time in times:
         while coming is not None and (coming.pts - origin) * tick <= time:
             gap = (coming.pts - shown.pts) * tick
-            shown, coming = coming, next(frames, None)
+            shown = coming
+            coming = next(frames, None)
         if shown.is_corrupt:
             raise Unusable("a frame of the video is damaged. Replace or remove it")
-        if (
-            coming is None
-            and time - (shown.pts - origin) * tick > clip.lead + min(max(gap, 0.01), 1 / clip.rate) * 0.99
-        ):
+        on_screen_for = time - (shown.pts - origin) * tick
+        last_frame_lasts = min(max(gap, 0.01), 1 / clip.rate) * 0.99
+        if coming is None and on_screen_for > clip.lead + last_frame_lasts:
             raise Unusable(f"the video ends before {time:.2f} s, which the clip needs")
         yield shown
 
 
 def decode_clip(video: Video, placements: list[Placement]) -> list[Array]:
     """uint8 (frames, height, width, 3) for each placement. All share one resized size and one clip."""
-    resized, (width, height), clip = placements[0].resized, placements[0].target, placements[0].clip or Clip()
+    resized = placements[0].resized
+    width, height = placements[0].target
+    clip = placements[0].clip or Clip()
     crops = [np.empty((clip.frames, height, width, 3), np.uint8) for _ in placements]
     with _opened(video) as (container, stream, _):
         stream.codec_context.thread_count = 1  # frame threads hide damage, and several clips decode at once anyway
