@@ -53,12 +53,14 @@ def make_filter(length: int, start: float, stop: float, resized: int, wanted: ra
     columns -= first_window
 
     # Stored by columns, which BLAS reads a little faster.
-    banded = np.zeros((groups[-1] + 1, _BLOCKS_A_GROUP, columns.max() + 1, _BLOCK)).swapaxes(2, 3)
-    banded[groups[:, None], blocks[:, None], outputs[:, None] % _BLOCK, columns] = 2 * weights
+    window = int(columns.max()) + 1
+    banded = np.zeros((groups[-1] + 1, _BLOCKS_A_GROUP, window, _BLOCK))
+    first_places = outputs // _BLOCK * (window * _BLOCK) + outputs % _BLOCK
+    banded.reshape(-1)[first_places[:, None] + columns * _BLOCK] = 2 * weights
     return Filter(
         outputs=len(wanted),
         inputs=range(int(taps[0, 0]), min(int(taps[-1, -1]) + 1, length)),
-        weights=banded,
+        weights=banded.swapaxes(2, 3),
         first_window=first_window,
         group_step=group_step,
         block_step=block_step,
@@ -72,10 +74,19 @@ def _weigh_taps(centres: Array, stretch: float, length: int) -> tuple[Array, Arr
     stops = np.minimum((centres + reach + 0.5).astype(np.int64), length)
     taps = firsts[:, None] + np.arange((stops - firsts).max())
     distances = (taps - centres[:, None] + 0.5) * (1 / stretch)
-    weights = np.sinc(distances) * np.sinc(distances / _LOBES)
+    weights = _lanczos(distances)
     weights[(taps >= stops[:, None]) | (np.abs(distances) >= _LOBES)] = 0
     weights /= weights.sum(axis=1, keepdims=True)
     return taps, np.trunc(weights * _WEIGHT_ONE + np.copysign(0.5, weights)) / _WEIGHT_ONE
+
+
+def _lanczos(distances: Array) -> Array:
+    """sinc(x) sinc(x / 3) from one sine, as sin 3a = 3 sin a - 4 sin³ a, which is cheaper than two."""
+    angles = distances * (np.pi / 3)
+    angles[angles == 0] = 1e-30
+    sines = np.sin(angles)
+    weights: Array = (sines / angles) ** 2 * (1 - 4 / 3 * sines**2)
+    return weights
 
 
 def apply_filters(read: Callable[[range, range], Array], across: Filter, down: Filter) -> Array:
