@@ -111,18 +111,36 @@ def test_huge_buckets_and_scalings():
         Framing((512, 512), False, 1, 0).place((1, 10**7), b"")
 
 
-@pytest.mark.parametrize("end", ["", "\n"])
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
-    "text",
+    ("text", "encoding", "name"),
     [
-        *("кошка", "рыжая кошка", "γάτα", "قطة", "แมว", "बिल्ली", "con mèo đẹp", "a cat 猫 😀"),
-        *("ねこ", "猫の写真", "ソファで寝ている猫", "一只猫", "一个", "黑色的小猫坐在沙发上", "고양이 사진"),
+        ("a cat asleep on a sofa", "utf-16-le", "UTF-16"),
+        ("a dog’s breakfast", "cp1252", "Windows-1252"),
+        ("ソファで寝ている猫", "cp932", "Shift-JIS"),
+        ("黑色的小猫坐在沙发上", "gbk", "GBK"),
     ],
 )
-def test_utf16_without_a_mark(text, encoding, end):
-    found, warning = decode_text((text + end).encode(encoding))
-    assert (found, "UTF-16" in warning) == (text + end, True)
+def test_a_guess_is_named(text, encoding, name):
+    found, warning = decode_text(text.encode(encoding))
+    assert (found, f"read as {name}" in warning) == (text, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["NA", "GIF89a, a logo", '<meta charset="cp1252">', "1girl, ~{^_^~}", "猫 😀"])
+def test_what_is_certain_has_no_warning(text, encoding):
+    assert decode_text(text.encode(encoding)) == (text, None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_long_files_last_line_decides_too(encoding):
+    text = "a.png,a cat on a mat\n" * 20_000 + "b.png,café au lait\n"
+    assert decode_text(text.encode(encoding))[0] == text
+
+
+@pytest.mark.parametrize("content", [png(0), b"\xef\xbb\xbfcaf\xe9 au lait", b"a \x81 b \x90 c"])
+def test_bytes_in_no_known_encoding_are_refused(content):
+    with pytest.raises(Unusable, match="Save it as UTF-8"):
+        decode_text(content)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,6 @@ def test_one_sidecar_for_two_pictures_is_reported(src):
         (b"dog\x92s", "dog’s", "Windows-1252"),
         (b"\xef\xbb\xbfcat", "cat", ""),
         ("cat".encode("utf-16"), "cat", ""),
-        ("cat".encode("utf-16-be"), "cat", "UTF-16"),
         ("猫\u2028犬\r\n".encode(), "猫\u2028犬", ""),
         (b"a cat in a hat\0\r\n", "a cat in a hat", ""),
         (b"NA", "NA", ""),

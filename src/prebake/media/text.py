@@ -1,64 +1,63 @@
 """Text as people save it."""
 
-import codecs
 import re
 
 from prebake.media import limits
 from prebake.media.limits import Unusable
-from prebake.media.utf16 import read_utf16
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The encodings that the bytes prove, by a mark or by being valid.
+_CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
+# Those that are only ever a guess, with the names that people know them by.
+_GUESSED = {
+    "utf-16-le": "UTF-16",
+    "utf-16-be": "UTF-16",
+    "cp1252": "Windows-1252",
+    "cp932": "Shift-JIS",
+    "gb18030": "GBK",
+}
 _PADDING = re.compile(r"(?<!\0)\0++(?=[\r\n]|\Z)")  # as fixed-width exports leave
+_DOS_END_OF_FILE = "\x1a"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f]")
-_PLAIN = bytes([10, 13, *range(32, 127)])
-_NOT_TEXT = "it is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8"
+_NOT_TEXT = "it is not text in UTF-8, UTF-16, Windows-1252, Shift-JIS or GBK. Save it as UTF-8"
 
 
 def decode_text(content: bytes) -> tuple[str, str | None]:
-    """The text with \\n for every line end, and a warning if the encoding had to be guessed or the text is odd."""
-    warning = None
-    if not content.translate(None, _PLAIN) and content.count(b"0") * 4 < len(content):
-        text = content.decode()
-    else:
-        text, guess = _decode(content)
-        controls = _CONTROL.findall(text)
-        if "\0" in controls or len(controls) > 1 + len(text) // 20:
-            raise Unusable(_NOT_TEXT)
-        if guess:
-            warning = f"the text is not UTF-8 and was read as {guess}. If that is wrong, save it as UTF-8"
-        elif controls:
-            warning = f"the text has the control character U+{ord(controls[0]):04X}. Remove it, and save it as UTF-8"
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text, warning
-
-
-def _decode(content: bytes) -> tuple[str, str | None]:
-    marked = next((encoding for mark, encoding in _MARKS if content.startswith(mark)), None)
-    text, guess = _read(content, marked or "utf-8"), None
-    if text is None and not marked:
-        text, guess = _read(content, "cp1252"), "Windows-1252"
-    if not marked and not content.startswith(codecs.BOM_UTF8):
-        doubted = text is None or bool(_CONTROL.search(text)) or content.endswith(b"\n\0")
-        if wide := read_utf16(content, doubted, guess is None):
-            return _PADDING.sub("", wide), "UTF-16"
-    if text is None:
-        raise Unusable(_NOT_TEXT)
-    return text, guess
-
-
-def _read(content: bytes, encoding: str) -> str | None:
+    """The text with \\n for every line end, and a warning if its encoding is a guess or it is odd. Raises Unusable."""
+    encoding = _encoding_of(content)
     try:
         text = content.decode(encoding)
-    except UnicodeDecodeError:
-        return None
-    return _PADDING.sub("", text).lstrip("\ufeff").removesuffix("\x1a")  # DOS's end of file
+    except UnicodeDecodeError as error:
+        raise Unusable(_NOT_TEXT) from error
+    # ASCII bytes are the same text in each of the 8-bit encodings.
+    is_guess = encoding in _GUESSED and not (text.isascii() and len(text) == len(content))
+
+    text = _PADDING.sub("", text).lstrip("\ufeff").removesuffix(_DOS_END_OF_FILE)
+    controls = _CONTROL.findall(text)
+    if "\0" in controls or len(controls) > 1 + len(text) // 20:
+        raise Unusable(_NOT_TEXT)
+
+    warning = None
+    if is_guess:
+        warning = f"the text is not UTF-8 and was read as {_GUESSED[encoding]}. If that is wrong, save it as UTF-8"
+    elif controls:
+        warning = f"the text has the control character U+{ord(controls[0]):04X}. Remove it, and save it as UTF-8"
+    return text.replace("\r\n", "\n").replace("\r", "\n"), warning
+
+
+def _encoding_of(content: bytes) -> str:
+    import chardet  # here, since most processes that import this module decode no text
+
+    found = chardet.detect(
+        content,
+        max_bytes=len(content) + 1,  # a long table's first accent may be in its last row
+        include_encodings=[*_CERTAIN, *_GUESSED],
+        no_match_encoding="utf-8",
+        empty_input_encoding="utf-8",
+        compat_names=False,
+    )
+    # One control character makes a short caption binary to chardet, which then ignores no_match_encoding.
+    return found["encoding"] or "utf-8"
 
 
 def clean_caption(caption: str) -> str:
@@ -71,10 +70,12 @@ def clean_caption(caption: str) -> str:
 def split_captions(text: str, lines: str) -> tuple[str, ...]:
     """A sidecar's captions. Only \\n ends a line: U+2028 and its kind stay inside their caption."""
     text = text.strip()
+    if not text:
+        return ()
     if lines == "whole" or "\n" not in text:
-        return (text,) if text else ()
-    found = tuple(filter(None, map(str.strip, text.split("\n"))))
-    return found[:1] if lines == "first" else found
+        return (text,)
+    captions = tuple(line.strip() for line in text.split("\n") if line.strip())
+    return captions[:1] if lines == "first" else captions
 
 
 def storable(name: str) -> str:
