@@ -14,7 +14,7 @@ from prebake import InputError
 from prebake.media.text import decode_text
 from prebake.sources import Folder
 from prebake.sources.captions.delimited import parse_delimited
-from prebake.sources.captions.json_text import nesting
+from prebake.sources.captions.json_text import nesting, parse_json
 
 EXPECTED = {"a.png": ["NA"], "sub/b.png": ["café, au lait"], "sub/c.png": ["007"]}
 
@@ -203,4 +203,14 @@ def test_nesting_is_measured_outside_strings(value):
             else 1 + max(map(depth, each.values() if isinstance(each, dict) else each), default=0)
         )
 
-    assert nesting(json.dumps(value)) == depth(value)
+    assert nesting(parse_json(json.dumps(value))) == depth(value)
+
+
+def test_metadata_deeper_than_arrow_can_hold_ends_in_json_text(src, cache):
+    put(src / "a.png", 0)
+    (src / "metadata.jsonl").write_text('{"file_name": "a.png", "x": ' + "[" * 99 + "]" * 99 + "}")
+    prebake.build(src, cache, encoders=colour())
+    (value,) = prebake.open(cache).table["x"].to_pylist()
+    for _ in range(59):
+        (value,) = value
+    assert value == "[" * 40 + "]" * 40

@@ -99,6 +99,11 @@ class TestWebDataset:
         found = list(expand_braces(f"{{a,b}}-{{{first:0{width}}..{last:0{width}}}}.tar"))
         assert found == [f"{letter}-{number:0{digits}}.tar" for letter in "ab" for number in numbers]
 
+    def test_backslashes_and_lone_braces_are_part_of_a_name(self):
+        assert list(expand_braces(r"\\host\data\{1..2}.tar")) == [r"\\host\data\1.tar", r"\\host\data\2.tar"]
+        for name in ("odd{/*.tar", "odd}/*.tar", "{draft}/*.tar"):
+            assert list(expand_braces(name)) == [name]
+
     @given(st.lists(st.tuples(st.integers(0, 300_000), st.integers(0, 40_000)), max_size=6), st.integers(0, 280_000))
     def test_gzip_ranges_in_any_order(self, tmp_path_factory, ranges, joint):
         plain = np.random.default_rng(0).integers(0, 64, 280_000, np.uint8).tobytes()

@@ -2,9 +2,10 @@
 
 import glob
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
+
+from braceexpand import UnbalancedBracesError, braceexpand
 
 from prebake.errors import InputError, NotFoundError
 from prebake.sources.base import Scan
@@ -13,25 +14,14 @@ from prebake.sources.walk import Tree, shared_folder
 from prebake.store.storage.base import PathLike
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", re.ASCII)
 
 
 def expand_braces(pattern: str) -> Iterator[str]:
     """`{08..10}` and `{a,b}`, as a shell has them."""
-    found = _BRACES.search(pattern)
-    if found is None:
-        yield pattern
-        return
-    if found[3] is None:
-        first, last = int(found[1]), int(found[2])
-        width = max(len(found[1]), len(found[2])) if any(re.match(r"0\d", end) for end in found.group(1, 2)) else 0
-        step = 1 if first <= last else -1
-        choices: Iterator[str] = (str(number).zfill(width) for number in range(first, last + step, step))
-    else:
-        choices = iter(found[3].split(","))
-    for choice in choices:
-        for rest in expand_braces(pattern[found.end() :]):
-            yield pattern[: found.start()] + choice + rest
+    try:
+        return braceexpand(pattern, escape=False)  # a backslash is Windows' separator
+    except UnbalancedBracesError:
+        return iter([pattern])  # a lone brace is part of a name
 
 
 def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, Place]:

@@ -3,47 +3,70 @@
 import json
 from typing import Any
 
-import numpy as np
-
 from prebake.media import limits
 from prebake.media.limits import Unusable
 
-_OTHER_BYTES = bytes(set(range(256)) - set(b'[]{}"'))
-
-
-def nesting(text: str) -> int:
-    plain = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(plain.translate(None, _OTHER_BYTES), np.uint8)
-    quotes = marks == ord('"')
-    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
-    opening = (brackets == ord("[")) | (brackets == ord("{"))
-    return int(np.cumsum(opening.view(np.int8) * 2 - 1, dtype=np.int32).max(initial=0))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table = dict(pairs)
-    for key, value in pairs if len(table) < len(pairs) else ():
-        if table[key] is not value and table[key] != value:
-            raise Unusable(f"the key {key!r} stands twice, with different values. Keep one, or give a list")
-    return table
+_TOO_DEEP = f"its JSON is nested more than {limits.JSON_DEPTH} levels deep"
+_STORABLE_DEPTH = 60  # Arrow refuses to write a column of 64 levels
+_CONTAINERS = (list, dict)
 
 
 def parse_json(text: str, line: int = 1) -> Any:
     """Raises Unusable. `line` is where the text starts in its file."""
-    if text.count("[") + text.count("{") > limits.JSON_DEPTH and nesting(text) > limits.JSON_DEPTH:
-        raise Unusable(f"its JSON is nested more than {limits.JSON_DEPTH} levels deep")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats, strict=False)
+        value = json.loads(text, object_pairs_hook=_without_repeats, strict=False)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
         raise Unusable(f"it is not valid JSON at {place} ({error.msg})") from error
     except ValueError as error:
         raise Unusable(f"it is not valid JSON ({error})") from error
+    except RecursionError as error:
+        raise Unusable(_TOO_DEEP) from error
+    # Later steps recurse into metadata too, with less of the stack to spare.
+    depth = nesting(value)
+    if depth > limits.JSON_DEPTH:
+        raise Unusable(_TOO_DEEP)
+    return value if depth <= _STORABLE_DEPTH else _cut_to(_STORABLE_DEPTH, value)
 
 
 def parse_json_or_lines(text: str) -> Any:
     """One value, or a list of the value on each line."""
     first, _, rest = text.strip().partition("\n")
-    if not (rest and first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{")):
-        return parse_json(text)
-    return [parse_json(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    first_is_a_record = first.startswith("{") and first.rstrip().endswith("}")
+    if first_is_a_record and rest.lstrip().startswith("{"):
+        return [parse_json(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return parse_json(text)
+
+
+def nesting(value: Any) -> int:
+    """How many levels of lists and dicts a parsed value has."""
+    depth = 0
+    level = [value] if isinstance(value, _CONTAINERS) else []
+    while level:
+        depth += 1
+        below = []
+        for container in level:
+            members = container.values() if isinstance(container, dict) else container
+            below += [member for member in members if isinstance(member, _CONTAINERS)]
+        level = below
+    return depth
+
+
+def _cut_to(depth: int, value: Any) -> Any:
+    """`value`, with whatever lies deeper as JSON text."""
+    if not isinstance(value, _CONTAINERS):
+        return value
+    if depth == 0:
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _cut_to(depth - 1, member) for key, member in value.items()}
+    return [_cut_to(depth - 1, member) for member in value]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        for key, value in pairs:
+            if table[key] is not value and table[key] != value:  # NaN differs from itself
+                raise Unusable(f"the key {key!r} stands twice, with different values. Keep one, or give a list")
+    return table
