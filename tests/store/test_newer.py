@@ -120,6 +120,29 @@ def test_the_unknown_thing_is_named(cache):
     assert "unknown codec: int8" in cli("info", cache).stderr
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"block": 32}, "unknown field: content.columns.0.block"),
+        ({"varies": "frame"}, "unknown value: frame in content.columns.0.varies"),
+        ({"views": 0}, "0 in content.columns.0.views is of the wrong type"),
+        ({"shape": ["2"]}, "'2' in content.columns.0.shape.0 is of the wrong type"),
+    ],
+)
+def test_a_field_that_is_not_understood_is_named_by_its_path(cache, changes, words):
+    bake(cache, range(3))
+    in_column(**changes)(cache)
+    with pytest.raises(prebake.InputError, match=f"{words}.*Upgrade prebake"):
+        prebake.open(cache)
+
+
+def test_a_path_that_is_not_utf8_is_understood(cache):
+    bake(cache, range(3))
+    in_snapshot(lambda body: body["notes"]["origins"].update(x="models/\udcff"))(cache)
+    edit(cache / "prebake-build.json", hints={"\udcff": "../\udcff"})
+    assert verify(cache).ok
+
+
 def test_the_open_dicts_take_any_key(cache):
     bake(cache, range(6))
     expected = content(cache)

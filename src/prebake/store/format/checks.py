@@ -1,16 +1,15 @@
 """What must hold of a snapshot before its numbers are used. A stranger can make the checksums fit."""
 
-import dataclasses
 import re
-import types
-import typing
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import TypeAdapter, ValidationError
 
+from prebake.errors import listed
 from prebake.store.format import codecs
 from prebake.store.format.documents import checked_digest, require_known
 from prebake.store.format.schema import SPLITS, Column, Content, Part
@@ -18,29 +17,30 @@ from prebake.store.format.shard import NAME
 from prebake.store.tensor import DTYPES
 
 _LONGEST_PADDING = 1 << 16  # beyond the longest entry
-_hints: Any = cache(typing.get_type_hints)
+_adapter: Any = cache(TypeAdapter)
+
+_Document = TypeVar("_Document")
 
 
-def parse_as(kind: Any, value: Any) -> Any:
-    """A JSON value as the annotated type. Raises ValueError or TypeError."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind):
-        require_known("field", value.keys(), _hints(kind))
-        return kind(**{name: parse_as(_hints(kind)[name], each) for name, each in value.items()})  # type: ignore[operator]
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else parse_as(arguments[0], value)
-    if origin is list and isinstance(value, list):
-        return [parse_as(arguments[0], each) for each in value]
-    if origin is dict and isinstance(value, dict):
-        return {name: parse_as(arguments[1], each) for name, each in value.items()}
-    if origin is typing.Literal:
-        require_known("value", [value], arguments)
-        return value
-    if kind is Any or (kind is float and type(value) is int):
-        return value
-    if type(value) is not kind or (kind is int and not 0 <= value < 1 << 48):
-        raise ValueError(f"{value!r:.40} is of the wrong type or size")
-    return value
+def parse_as(kind: type[_Document], value: Any) -> _Document:
+    """A JSON value as this dataclass. Raises ValueError."""
+    try:
+        document: _Document = _adapter(kind).validate_python(value, extra="forbid")
+    except ValidationError as error:
+        raise ValueError(listed([_describe(fault) for fault in error.errors()])) from error
+    return document
+
+
+def _describe(fault: Any) -> str:
+    """One of pydantic's errors, by the path of its key."""
+    path = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "unexpected_keyword_argument":
+        return f"unknown field: {path}"
+    if fault["type"] == "missing":
+        return f"missing field: {path}"
+    if fault["type"] == "literal_error":
+        return f"unknown value: {fault['input']!s:.40} in {path}"
+    return f"{fault['input']!r:.40} in {path} is of the wrong type or size"
 
 
 def _require(condition: object, fault: str) -> None:
@@ -62,8 +62,10 @@ def check_content(content: Content) -> None:
     for column in content.columns:
         _require(varies.get(column.encoder) == column.varies, f"column {column.name} has no such encoder")
         _check_column(column)
-    sizes = {bucket.size and (len(bucket.size), all(bucket.size)) for bucket in content.buckets}
-    _require(sizes in ({None}, {(2, True)}), "a bucket has an impossible size")
+    sizes = [bucket.size for bucket in content.buckets]
+    if any(size is not None for size in sizes):
+        for size in sizes:
+            _require(size and len(size) == 2 and all(size), "a bucket has an impossible size")
 
 
 def _check_column(column: Column) -> None:
@@ -80,24 +82,44 @@ def _check_column(column: Column) -> None:
 
 
 def check_rows(batch: Any, part: Part, content: Content) -> None:
-    wanted = {"id": pa.large_string(), "captions": pa.large_list(pa.large_string())}
-    wanted |= {"split": pa.uint8(), "bucket": pa.int32(), "repeats": pa.int32()}
-    wanted |= {f"keys:{record.name}": pa.large_list(pa.binary(16)) for record in content.encoders}
-    if content.classes:
-        wanted["label"] = pa.int64()
-    if content.buckets[0].size:
-        wanted |= dict.fromkeys(("original_size", "resized_size"), pa.list_(pa.int32(), 2))
-        wanted["crop_top_left"] = pa.list_(pa.int32(), 2 * len(content.flips))
-    for name, kind in wanted.items():
-        nulls = batch[name].null_count + (batch[name].values.null_count if hasattr(kind, "value_type") else 0)
+    for name, kind in _row_types(content).items():
+        nulls = batch[name].null_count
+        if hasattr(kind, "value_type"):
+            nulls += batch[name].values.null_count
         _require(batch[name].type == kind and not nulls, f"its {name} is of the wrong type")
     _require({f"meta:{name}" for name in content.metadata} <= set(batch.schema.names), "it lacks some metadata")
     splits = np.bincount(batch["split"].to_numpy(), minlength=len(SPLITS)).tolist()
     _require(splits == part.splits, "it has the wrong number of rows")
-    buckets, captions = batch["bucket"].to_numpy(), pc.list_value_length(batch["captions"]).to_numpy()
-    in_range = 0 <= buckets.min() <= buckets.max() < len(content.buckets) and batch["repeats"].to_numpy().min() >= 0
-    _require(in_range and captions.min() > 0, "a row is out of range")
+
+    buckets = batch["bucket"].to_numpy()
+    captions = pc.list_value_length(batch["captions"]).to_numpy()
+    _require(0 <= buckets.min() <= buckets.max() < len(content.buckets), "a row is out of range")
+    _require(batch["repeats"].to_numpy().min() >= 0 and captions.min() > 0, "a row is out of range")
     for record in content.encoders:
-        count = captions if record.varies in ("caption", "both") else 1
-        count = count * (len(content.flips) if record.varies in ("picture", "both") else 1)
-        _require((pc.list_value_length(batch[f"keys:{record.name}"]).to_numpy() == count).all(), "a row lacks keys")
+        slots = 1
+        if record.varies in ("caption", "both"):
+            slots = slots * captions
+        if record.varies in ("picture", "both"):
+            slots = slots * len(content.flips)
+        keys = pc.list_value_length(batch[f"keys:{record.name}"]).to_numpy()
+        _require((keys == slots).all(), "a row lacks keys")
+
+
+def _row_types(content: Content) -> dict[str, Any]:
+    """The columns that every part must have."""
+    types = {
+        "id": pa.large_string(),
+        "captions": pa.large_list(pa.large_string()),
+        "split": pa.uint8(),
+        "bucket": pa.int32(),
+        "repeats": pa.int32(),
+    }
+    for record in content.encoders:
+        types[f"keys:{record.name}"] = pa.large_list(pa.binary(16))
+    if content.classes:
+        types["label"] = pa.int64()
+    if content.buckets[0].size:
+        types["original_size"] = pa.list_(pa.int32(), 2)
+        types["resized_size"] = pa.list_(pa.int32(), 2)
+        types["crop_top_left"] = pa.list_(pa.int32(), 2 * len(content.flips))
+    return types

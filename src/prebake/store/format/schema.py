@@ -1,13 +1,17 @@
 """What a snapshot says about itself. These classes are the JSON of docs/format.md."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
+from pydantic import Field, StrictBool, StrictFloat, StrictInt
 
 from prebake.store.tensor import Array
 
 Varies: TypeAlias = Literal["row", "picture", "caption", "both"]
+# For a plain int, float or bool, pydantic would also take "1" or true, and convert it.
+Count: TypeAlias = Annotated[StrictInt, Field(ge=0, lt=1 << 48)]
+Number: TypeAlias = StrictFloat | StrictInt
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,10 @@ def role_by_name(name: str) -> str:
 class Padding:
     """How entries of unequal length along `axis` are batched: zeros are added at the end."""
 
-    length: int  # the longest entry, or the length that the consumer needs
-    exact: bool  # pad to `length` even where a batch's longest entry is shorter
+    length: Count  # the longest entry, or the length that the consumer needs
+    exact: StrictBool  # pad to `length` even where a batch's longest entry is shorter
     mask: str | None  # the bool column that marks real positions, if the consumer takes one
-    axis: int = 0
+    axis: Count = 0
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,9 @@ class Normalisation:
     Before that, each `fold` x `fold` block of raw was moved into the channels, as `pixel_unshuffle` does.
     """
 
-    shift: list[float]
-    scale: list[float]
-    fold: int = 1
+    shift: list[Number]
+    scale: list[Number]
+    fold: Count = 1
 
 
 @dataclass(frozen=True)
@@ -98,14 +102,14 @@ class Column:
     encoder: str
     field: str
     dtype: str
-    shape: list[int | None]  # None where rows differ
+    shape: list[Count | None]  # None where rows differ
     role: str
     varies: Varies
     padding: Padding | None = None
     normalisation: Normalisation | None = None
     unconditional: Literal["empty", "zeros"] | None = None
     codec: str = "raw"
-    views: bool = False  # its first axis is a scene's views
+    views: StrictBool = False  # its first axis is a scene's views
 
     @property
     def textual(self) -> bool:
@@ -126,22 +130,22 @@ class EncoderRecord:
     inputs: list[str]
     varies: Varies
     keys: str  # the digest of its keys in slot order, which names its index
-    slots: int  # with the empty caption's, which is the last
+    slots: Count  # with the empty caption's, which is the last
     empty_key: str | None
 
 
 @dataclass(frozen=True)
 class Bucket:
-    size: list[int] | None  # (height, width) of the pictures
-    frames: int | None  # in a cache of clips
-    shapes: dict[str, list[int]]  # of every column that is not ragged
-    rows: int
+    size: list[Count] | None  # (height, width) of the pictures
+    frames: Count | None  # in a cache of clips
+    shapes: dict[str, list[Count]]  # of every column that is not ragged
+    rows: Count
 
 
 @dataclass(frozen=True)
 class Part:
     digest: str
-    splits: list[int]  # rows in each of SPLITS
+    splits: list[Count]  # rows in each of SPLITS
 
 
 @dataclass(frozen=True)
@@ -152,12 +156,12 @@ class Content:
     encoders: list[EncoderRecord]
     columns: list[Column]
     buckets: list[Bucket]
-    flips: list[bool]  # one for each picture variant
+    flips: list[StrictBool]  # one for each picture variant
     classes: list[str]
     metadata: list[str]
-    captions: int  # in all rows together; a row with none has one, ""
-    captioned: bool
-    repeated: bool
+    captions: Count  # in all rows together; a row with none has one, ""
+    captioned: StrictBool
+    repeated: StrictBool
     parts: list[Part]
 
     def split_sizes(self) -> dict[str, int]:
@@ -169,6 +173,6 @@ class Notes:
     """About the build. The snapshot's id does not cover them."""
 
     origins: dict[str, str]  # the model's name, by encoder
-    rejected: int
-    warnings: int
+    rejected: Count
+    warnings: Count
     problems: str  # the digest of the part that lists them

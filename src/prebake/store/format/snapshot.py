@@ -60,7 +60,7 @@ def snapshot_ids(storage: Storage) -> list[str]:
 def read_manifest(storage: Storage) -> Manifest:
     body = read_document(storage, MANIFEST)
     with understanding(storage.describe(MANIFEST)):
-        manifest: Manifest = parse_as(Manifest, body)
+        manifest = parse_as(Manifest, body)
         checked_digest(manifest.snapshot)
     return manifest
 
@@ -68,7 +68,7 @@ def read_manifest(storage: Storage) -> Manifest:
 def read_build_record(storage: Storage) -> BuildRecord:
     body = read_document(storage, BUILD_RECORD)
     with understanding(storage.describe(BUILD_RECORD)):
-        record: BuildRecord = parse_as(BuildRecord, {"hints": {}} | body)
+        record = parse_as(BuildRecord, {"hints": {}} | body)
     return record
 
 
@@ -78,7 +78,7 @@ def read_description(storage: Storage, id: str, path: str | None = None) -> Desc
     with understanding(storage.describe(path)):
         if digest_of(body["content"]) != id:
             raise damaged(storage, path, "the file is damaged (its content does not match its name)")
-        description: Description = parse_as(Description, body)
+        description = parse_as(Description, body)
         check_content(description.content)
         checked_digest(description.notes.problems)
     return description
