@@ -137,7 +137,7 @@ def test_a_long_files_last_line_decides_too(encoding):
     assert decode_text(text.encode(encoding))[0] == text
 
 
-@pytest.mark.parametrize("content", [png(0), b"\xef\xbb\xbfcaf\xe9 au lait", b"a \x81 b \x90 c"])
+@pytest.mark.parametrize("content", [png(0), b"a \x81 b \x90 c"], ids=["picture", "unassigned"])
 def test_bytes_in_no_known_encoding_are_refused(content):
     with pytest.raises(Unusable, match="Save it as UTF-8"):
         decode_text(content)

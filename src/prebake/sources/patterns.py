@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from prebake.errors import InputError, NotFoundError
 from prebake.sources.base import Scan
@@ -20,8 +20,8 @@ def expand_braces(pattern: str) -> Iterator[str]:
     """`{08..10}` and `{a,b}`, as a shell has them."""
     try:
         return braceexpand(pattern, escape=False)  # a backslash is Windows' separator
-    except UnbalancedBracesError:
-        return iter([pattern])  # a lone brace is part of a name
+    except ValueError:
+        return iter([pattern])  # an unbalanced brace is part of a name
 
 
 def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, Place]:

@@ -33,7 +33,7 @@ def parse_as(kind: type[_Document], value: Any) -> _Document:
 
 def _describe(fault: Any) -> str:
     """One of pydantic's errors, by the path of its key."""
-    path = ".".join(map(str, fault["loc"]))
+    path = ".".join(map(str, fault["loc"])) or "the file"
     if fault["type"] == "unexpected_keyword_argument":
         return f"unknown field: {path}"
     if fault["type"] == "missing":
