@@ -3,10 +3,15 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from support.files import cli, fill, put, python, rows
+from typer.testing import CliRunner
 
 import prebake
 from prebake import _progress as progress
+from prebake.cli.config import read_config
+from prebake.cli.declare import Option, Target, arguments_for, parse_settings, takes
+from prebake.cli.options import BUILD_OPTIONS
 
 
 def test_the_main_job(src, cache, saved, tmp_path):
@@ -45,12 +50,38 @@ def test_a_config_is_read_beside_itself_and_flags_win(src, tmp_path, saved):
     assert (row["pixels"].shape, row["dino"].shape) == ((3, 24, 48), (4, 16))
 
 
+def test_one_declaration_makes_the_flag_the_config_key_and_the_argument(tmp_path):
+    options = [Option("more_files", list[str], "Read these too.", "F", to=Target.SOURCE, parse=sorted, path="always")]
+    app, given = typer.Typer(), []
+    app.command("run")(takes(*options)(given.append))
+    assert "Read these too." in CliRunner().invoke(app, ["--help"]).stdout
+    CliRunner().invoke(app, [])
+    CliRunner().invoke(app, ["--more-files", "b", "--more-files", "a"])
+    (tmp_path / "a.toml").write_text("more-files = ['d', 'c']")
+    given.append(read_config(tmp_path / "a.toml", options))
+    assert [arguments_for(Target.SOURCE, options, parse_settings(options, settings)) for settings in given] == [
+        {},
+        {"more_files": ["a", "b"]},
+        {"more_files": [str(tmp_path / "c"), str(tmp_path / "d")]},
+    ]
+
+
+def test_a_switch_wins_over_the_argument_that_it_sets_only_when_it_is_on():
+    for strict, share in ((True, 0), (False, 0.5)):
+        settings = {"strict": strict, "max_rejected": 0.5}
+        assert arguments_for(Target.RECIPE, BUILD_OPTIONS, settings) == {"max_rejected": share}
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("sise = 3", "Did you mean size?"),
         ("flip = 'yes'", "flip must be bool"),
         ('source = "C:\\Users"', "single quotes"),
+        ("crops = true", "crops must be int"),
+        ("val = '2'", "val must be int or float"),
+        ("encoders = ['pixels']", "encoders must be [[encoders]] tables"),
+        ("dry_run = true", "there is no setting 'dry_run'"),
         ("size = 3", "Give SOURCE and CACHE"),
     ],
 )
@@ -120,6 +151,8 @@ def test_help_and_info_import_no_torch(src, cache):
         result = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "typer" in result.stderr
         assert "torch" not in result.stderr
+        assert "chardet" not in result.stderr
+        assert "jinja2" not in result.stderr
 
 
 def test_reading_imports_no_models_and_no_decoders(src, cache):

@@ -1,28 +1,31 @@
 """`prebake import`."""
 
-from typing import Annotated
+from dataclasses import replace
 
-from typer import Argument
+from prebake.cli.build import show_report
+from prebake.cli.declare import Option, Settings, parse_settings, takes
+from prebake.cli.options import CACHE, DRY_RUN, JSON, SEED, VAL
+from prebake.cli.output import reporting, wrong_call
 
-from prebake.cli.build import option, show_report
-from prebake.cli.output import CacheArgument, JsonFlag, reporting, wrong_call
-from prebake.cli.settings import parse_val
+_OPTIONS = (
+    Option("source", str, help=None, positional=True, required=True),
+    replace(CACHE, help=None, required=True),
+    replace(VAL, help="Hold out this fraction, or number, of the training rows."),
+    replace(SEED, help="Decides that split. Default: 0."),
+    DRY_RUN,
+    JSON,
+)
 
 
-def import_(
-    source: Annotated[str, Argument(show_default=False)],
-    cache: CacheArgument,
-    val: Annotated[str, option("Hold out this fraction, or number, of the training rows.", "N")] = "0",
-    seed: Annotated[int, option("Decides that split. Default: 0.", "N")] = 0,
-    dry_run: Annotated[bool, option("Show the plan, and write nothing.", None, "--dry-run")] = False,
-    json: JsonFlag = False,
-) -> None:
+@takes(*_OPTIONS)
+def import_(flags: Settings) -> None:
     """Copy an amoe cache file, finetrainers' precomputed folder or bevy_zeroverse's chunks into CACHE."""
-    from prebake.builder.recipe import Options
+    from prebake.cli.arguments import recipe_arguments
     from prebake.compat.importers import import_cache
 
     with wrong_call():
-        recipe = Options(val=parse_val(val), seed=seed)
+        settings = parse_settings(_OPTIONS, flags)
+        recipe = recipe_arguments(settings)
     with reporting():
-        report = import_cache(source, cache, val=recipe.val, seed=seed, dry_run=dry_run)
-    show_report(cache, report, json, dry_run)
+        report = import_cache(settings["source"], settings["cache"], dry_run=settings.get("dry_run", False), **recipe)
+    show_report(report, settings)

@@ -27,25 +27,34 @@ def _show(cache: str, described: dict[str, Any]) -> None:
     splits = ", ".join(f"{count:,} {name}" for name, count in described["splits"].items() if count)
     disk = f"{decimal(described['bytes'])} in {counted(described['shards'], 'shard')}"
     say(f"{cache}: {counted(described['rows'], 'row')} ({splits}), {disk}")
-    recipe = described["recipe"]
-    facts = [counted(described["captions"], "caption")] + ["mirrored variants"] * recipe["flip"]
-    facts += [f"{recipe['crops']} random crops"] * (recipe["crops"] > 1)
-    say(", ".join([*facts, f"{described['rejected']:,} rejected", counted(described["warnings"], "warning")]))
+    say(", ".join(_facts(described)))
     for name in ("classes", "metadata"):
         if described[name]:
             say(f"{name}: {listed(described[name], 12)}")
     say_table([("column", "dtype", "shape", ""), *map(_column, described["columns"])])
-    encoders = [
-        (each["name"], each["model"] or "-", each["settings"].get("precision", "-"), decimal(each["bytes"]))
-        for each in described["encoders"]
-    ]
-    say_table([("encoder", "model", "precision", "disk"), *encoders])
-    buckets = sorted((each for each in described["buckets"] if each["size"]), key=lambda each: -each["rows"])
-    _table(("bucket (WxH)", "rows"), [(bucket_name(each), f"{each['rows']:,}") for each in buckets])
-    _table(
-        ("snapshot", "committed (UTC)", "rows", ""),
-        [_snapshot(each, described["snapshot"]) for each in described["snapshots"]],
-    )
+    say_table([("encoder", "model", "precision", "disk"), *map(_encoder, described["encoders"])])
+    buckets = [bucket for bucket in described["buckets"] if bucket["size"]]
+    buckets.sort(key=lambda bucket: -bucket["rows"])
+    _table(("bucket (WxH)", "rows"), [(bucket_name(bucket), f"{bucket['rows']:,}") for bucket in buckets])
+    snapshots = [_snapshot(snapshot, described["snapshot"]) for snapshot in described["snapshots"]]
+    _table(("snapshot", "committed (UTC)", "rows", ""), snapshots)
+
+
+def _facts(described: dict[str, Any]) -> list[str]:
+    recipe = described["recipe"]
+    facts = [counted(described["captions"], "caption")]
+    if recipe["flip"]:
+        facts.append("mirrored variants")
+    if recipe["crops"] > 1:
+        facts.append(f"{recipe['crops']} random crops")
+    facts.append(f"{described['rejected']:,} rejected")
+    facts.append(counted(described["warnings"], "warning"))
+    return facts
+
+
+def _encoder(encoder: dict[str, Any]) -> tuple[str, ...]:
+    precision = encoder["settings"].get("precision", "-")
+    return encoder["name"], encoder["model"] or "-", precision, decimal(encoder["bytes"])
 
 
 def _table(header: tuple[str, ...], rows: list[Any]) -> None:
@@ -63,9 +72,12 @@ def _column(column: dict[str, Any]) -> tuple[str, ...]:
         remarks.append(f"({folded} - {shift}) * {scale}")
     if padding := column["padding"]:
         remarks.append(f"{'padded to' if padding['exact'] else 'up to'} {padding['length']} long")
-        remarks += [f"with {padding['mask']}"] * bool(padding["mask"])
-    remarks += ["dropout gives zeros"] * (column["unconditional"] == "zeros")
-    remarks += ["imported: its origin cannot be checked"] * bool(column["imported"])
+        if padding["mask"]:
+            remarks.append(f"with {padding['mask']}")
+    if column["unconditional"] == "zeros":
+        remarks.append("dropout gives zeros")
+    if column["imported"]:
+        remarks.append("imported: its origin cannot be checked")
     shape = " x ".join("*" if side is None else str(side) for side in column["shape"])
     return column["name"], column["dtype"], shape or "scalar", ", ".join(remarks)
 

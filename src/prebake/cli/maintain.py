@@ -47,16 +47,20 @@ def verify(
             results = reencode(cache, encode, source, model or (), device or "auto")
     ok = verdict.ok and (results is None or _outcome(results) == "agrees")
     if json:
-        encoded = {"encoded": [asdict(result) for result in results or ()]} if encode else {}
-        say_json(asdict(verdict) | encoded | {"ok": ok})
+        described = asdict(verdict)
+        if encode:
+            described["encoded"] = [asdict(result) for result in results or ()]
+        say_json(described | {"ok": ok})
     else:
         _show_verdict(cache, verdict, repair, results)
-    raise typer.Exit(not ok)
+    raise typer.Exit(0 if ok else 1)
 
 
 def _outcome(results: "list[Reencoded]") -> str:
     found = {result.result for result in results}
-    return next((outcome for outcome in ("differs", "agrees") if outcome in found), "not checked")
+    if "differs" in found:
+        return "differs"
+    return "agrees" if "agrees" in found else "not checked"
 
 
 def _encoding_advice(results: "list[Reencoded]") -> str:
@@ -117,9 +121,12 @@ def gc(
 
 
 def _show_collection(cache: str, done: "Collection") -> None:
-    verbs = ("would compact", "drop", "free") if done.dry_run else ("compacted", "dropped", "freed")
-    shards, snapshots = counted(done.shards_rewritten, "shard"), counted(len(done.snapshots_dropped), "snapshot")
-    say(f"{cache}: {verbs[0]} {shards}, {verbs[1]} {snapshots} and {verbs[2]} about {decimal(done.freed_bytes)}.")
+    shards = counted(done.shards_rewritten, "shard")
+    snapshots = counted(len(done.snapshots_dropped), "snapshot")
+    if done.dry_run:
+        say(f"{cache}: would compact {shards}, drop {snapshots} and free about {decimal(done.freed_bytes)}.")
+    else:
+        say(f"{cache}: compacted {shards}, dropped {snapshots} and freed about {decimal(done.freed_bytes)}.")
     if done.columns_lost:
         names = listed(done.columns_lost, len(done.columns_lost))
         say(f"{'Would lose' if done.dry_run else 'Lost'} these columns for good: {names}")

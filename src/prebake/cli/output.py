@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from prebake.cli.options import JSON
 from prebake.errors import InputError, PrebakeError, printable
 
 CacheArgument = Annotated[str, typer.Argument(show_default=False)]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help=JSON.help)]
 
 
 class _Handler(logging.Handler):
@@ -23,7 +24,8 @@ class _Handler(logging.Handler):
 @contextmanager
 def reporting() -> Iterator[None]:
     """Show the library's log, and turn its errors into one message and exit status 1."""
-    logger, handler = logging.getLogger("prebake"), _Handler()
+    logger = logging.getLogger("prebake")
+    handler = _Handler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

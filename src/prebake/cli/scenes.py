@@ -1,67 +1,70 @@
 """`prebake scenes`."""
 
-import math
-from typing import Annotated
+from dataclasses import replace
+from typing import Any
 
 import prebake
-from prebake.cli.build import Text, Whole, option, show_report
-from prebake.cli.output import CacheArgument, JsonFlag, reporting, wrong_call
-from prebake.cli.settings import parse_size, parse_val
+from prebake.cli.build import show_report
+from prebake.cli.declare import Option, Settings, Target, arguments_for, parse_settings, takes
+from prebake.cli.options import CACHE, DEVICE, DRY_RUN, FEATURES, JSON, PRECISION, SEED, SIZE, VAE, VAL
+from prebake.cli.output import reporting, wrong_call
+from prebake.cli.values import parse_fov
 from prebake.errors import InputError
 
+_OPTIONS = (
+    replace(CACHE, help=None, required=True),
+    Option(
+        "count",
+        int,
+        "The number of scenes. Raising it renders only the new ones.",
+        "N",
+        to=Target.SOURCE,
+        required=True,
+    ),
+    replace(SEED, help="Chooses the scenes and the split. Default: 0."),
+    Option("views", int, "Cameras for each scene. Default: 4.", "N", to=Target.SOURCE),
+    replace(SIZE, help="Of a view. Default: 256."),
+    Option("kind", str, "room (default) or object.", "K", to=Target.SOURCE),
+    Option("fov", str, "The vertical field of view in degrees, or a range. Default: 45.", "X[,Y]", parse=parse_fov),
+    Option("textures", str, "A folder of pictures. Default: procedural textures.", "PATH", to=Target.SOURCE),
+    Option("antialias", bool, "Four samples a pixel, for colour.", to=Target.SOURCE),
+    Option("processes", int, "How many render. Default: one for each core.", "N", to=Target.SOURCE),
+    replace(VAE, help="Also store this VAE's latents of each view."),
+    replace(FEATURES, help="Also store this vision model's patch tokens of each view."),
+    replace(PRECISION, help="The models' arithmetic: fp32, bf16, fp16 or auto (default)."),
+    replace(DEVICE, help="Where the models run, as for build."),
+    replace(VAL, help="Hold out this fraction, or number, of scenes."),
+    DRY_RUN,
+    JSON,
+)
 
-def scenes(
-    cache: CacheArgument,
-    count: Annotated[int, option("The number of scenes. Raising it renders only the new ones.", "N")],
-    seed: Annotated[int, option("Chooses the scenes and the split. Default: 0.", "N")] = 0,
-    views: Annotated[int, option("Cameras for each scene. Default: 4.", "N")] = 4,
-    size: Annotated[str, option("Of a view. Default: 256.", "N|WxH")] = "256",
-    kind: Annotated[str, option("room (default) or object.", "K")] = "room",
-    fov: Annotated[str, option("The vertical field of view in degrees, or a range. Default: 45.", "X[,Y]")] = "45",
-    textures: Annotated[Text, option("A folder of pictures. Default: procedural textures.", "PATH")] = None,
-    antialias: Annotated[bool, option("Four samples a pixel, for colour.", None, "--antialias")] = False,
-    processes: Annotated[Whole, option("How many render. Default: one for each core.", "N")] = None,
-    vae: Annotated[Text, option("Also store this VAE's latents of each view.", "M")] = None,
-    features: Annotated[Text, option("Also store this vision model's patch tokens of each view.", "M")] = None,
-    precision: Annotated[str, option("The models' arithmetic: fp32, bf16, fp16 or auto (default).", "P")] = "auto",
-    device: Annotated[str, option("Where the models run, as for build.", "D")] = "auto",
-    val: Annotated[str, option("Hold out this fraction, or number, of scenes.", "N")] = "0",
-    dry_run: Annotated[bool, option("Show the plan, and write nothing.", None, "--dry-run")] = False,
-    json: JsonFlag = False,
-) -> None:
+
+@takes(*_OPTIONS)
+def scenes(flags: Settings) -> None:
     """Render seeded multi-view scenes into CACHE."""
     with reporting():
         with wrong_call():
-            from prebake.builder.recipe import Options
+            from prebake.cli.arguments import encoders_of_flags, recipe_arguments
 
-            recipe = Options(parse_size(size), val=parse_val(val))
-            if recipe.size == "auto":
-                raise InputError("Scenes have no size of their own. Give one, such as --size 256.")
-            source = prebake.scenes.Scenes(
-                count,
-                seed=seed,
-                views=views,
-                width=recipe.size[0],
-                height=recipe.size[1],
-                kind=kind,
-                fovy=_radians(fov),
-                textures=textures,
-                antialias=antialias,
-                processes=processes,
-            )
-            models = ((prebake.encoders.Latents, vae), (prebake.encoders.Features, features))
-            encoders = [make(model, precision=precision) for make, model in models if model]
-        report = prebake.build(
-            source, cache, encoders=encoders, val=recipe.val, seed=seed, device=device, dry_run=dry_run
-        )
-    show_report(cache, report, json, dry_run)
+            settings = parse_settings(_OPTIONS, flags)
+            arguments = recipe_arguments(settings) | arguments_for(Target.BUILD, _OPTIONS, settings)
+            source = prebake.scenes.Scenes(**_scene_arguments(settings))
+            encoders = encoders_of_flags(settings)
+        report = prebake.build(source, settings["cache"], encoders=encoders, **arguments)
+    show_report(report, settings)
 
 
-def _radians(text: str) -> tuple[float, float]:
-    try:
-        low, high = map(float, text.split(",") if "," in text else (text, text))
-    except ValueError:
-        low = high = math.nan
-    if not 5 <= low <= high <= 150:
-        raise InputError(f"--fov takes degrees from 5 to 150, or a range such as 40,70, not {text!r}.")
-    return math.radians(low), math.radians(high)
+def _scene_arguments(settings: Settings) -> dict[str, Any]:
+    from prebake.media import sizing
+
+    arguments = arguments_for(Target.SOURCE, _OPTIONS, settings)
+    if "seed" in settings:
+        arguments["seed"] = settings["seed"]
+    if "fov" in settings:
+        arguments["fovy"] = settings["fov"]
+    if "size" in settings:
+        size = sizing.parse_size(settings["size"])
+        if not isinstance(size, tuple):
+            raise InputError("Scenes have no size of their own. Give one, such as --size 256.")
+        arguments["width"], arguments["height"] = size
+    return arguments

@@ -1,0 +1,175 @@
+"""Every option of a build. One entry here makes its flag, its help, its config key and its argument."""
+
+from prebake.cli.declare import Option, Target
+from prebake.cli.values import at_least, parse_frames, parse_names, parse_size, parse_val, path_or_none
+
+# Other commands take these too, with help of their own.
+CACHE = Option("cache", str, "A folder or URL that is new, empty or a cache.", path="always", positional=True)
+VAE = Option("vae", str, "Store this VAE's latents.", "M", path="if found")
+FEATURES = Option("features", str, "Store this vision model's patch tokens.", "M", path="if found")
+SIZE = Option(
+    "size",
+    str,
+    "Scale and crop to this. Default: the model's own size.",
+    "N|WxH",
+    parse=parse_size,
+    config_type=int | str | list,
+)
+VAL = Option(
+    "val",
+    str,
+    "Hold out this fraction, or number, of rows.",
+    "N",
+    to=Target.RECIPE,
+    parse=parse_val,
+    config_type=int | float,
+)
+SEED = Option("seed", int, "Decides the split and the crops. Default: 0.", "N", to=Target.RECIPE)
+PRECISION = Option("precision", str, "The arithmetic: fp32, bf16, fp16 or auto (default).", "P", to=Target.MODELS)
+DEVICE = Option("device", str, "cpu, cuda:1, cuda:0,cuda:1 or all. Default: the best one.", "D", to=Target.BUILD)
+DRY_RUN = Option("dry_run", bool, "Show the plan, and write nothing.", to=Target.BUILD)
+JSON = Option("json", bool, "Print the result as JSON.")
+CONFIG = Option("config", str, "Read settings from a TOML file. Flags win.", "FILE")
+
+_PLACES = (
+    Option(
+        "source",
+        str,
+        "A folder, tars, Parquet files or a dataset TOML; local or a URL.",
+        path="always",
+        positional=True,
+    ),
+    CACHE,
+)
+
+_ENCODERS = (
+    Option("model", str, "A diffusion pipeline: store its latents and text.", "M", path="if found"),
+    VAE,
+    Option("text", str, "Store this text encoder's embeddings.", "M", path="if found"),
+    Option("no_text", bool, "Leave out the text of --model."),
+    FEATURES,
+    Option("pixels", bool, "Store the cropped pixels."),
+)
+
+_PICTURES = (
+    SIZE,
+    Option("buckets", bool, "Keep aspect ratios, at the area of --size."),
+    Option("no_upscale", bool, "Let small pictures have small buckets."),
+    Option(
+        "frames",
+        str,
+        "Frames in a clip, or several counts. Default: the model's.",
+        "N,...",
+        to=Target.CLIPS,
+        parse=parse_frames,
+        config_type=int | str | list,
+    ),
+    Option(
+        "fps", float, "Sample videos at this rate. Default: their own.", "X", to=Target.CLIPS, config_type=int | float
+    ),
+    Option("take", str, "Which clips: head (default), middle or chunks.", "PART", to=Target.CLIPS),
+    Option("flip", bool, "Also encode mirror images.", to=Target.RECIPE),
+    Option("crops", int, "Encode this many random crops, not the centre.", "N", to=Target.RECIPE),
+    Option("background", str, "Behind transparent pixels. Default: white.", "COLOUR", to=Target.RECIPE),
+)
+
+_DATA_SET = (
+    Option("layout", str, "folder, coco, webdataset, parquet, cifar or toml. Default: detect.", "L", to=Target.SOURCE),
+    Option(
+        "captions",
+        str,
+        "A folder of caption files; a table, JSON or text file; none.",
+        "PATH",
+        to=Target.SOURCE,
+        parse=path_or_none,
+        path="always",
+    ),
+    Option("caption_column", str, "A table's column of captions.", "NAME", to=Target.SOURCE),
+    Option("image_column", str, "A Parquet file's column of pictures.", "NAME", to=Target.SOURCE),
+    Option("caption_extension", str, "Of caption files. Default: .txt and .caption.", "EXT", to=Target.SOURCE),
+    Option("line_order", str, "For one line a picture: natural (default) or string.", "ORDER", to=Target.SOURCE),
+    Option("lines", str, "A caption file's lines: alternatives (default), first or whole.", "RULE", to=Target.SOURCE),
+    Option("default_caption", str, "For pictures that have none.", "TEXT", to=Target.SOURCE),
+    Option(
+        "max_length",
+        int,
+        "Truncate captions to this many tokens.",
+        "N",
+        to=Target.TEXT,
+        parse=at_least(2, "max_length"),
+    ),
+    Option(
+        "masks",
+        str,
+        "A folder of masks to store; alpha; none.",
+        "PATH",
+        to=Target.SOURCE,
+        parse=path_or_none,
+        path="always",
+    ),
+    Option(
+        "control",
+        str,
+        "A folder of control pictures to encode likewise; none.",
+        "PATH",
+        to=Target.SOURCE,
+        parse=path_or_none,
+        path="always",
+    ),
+    Option("instances", str, "COCO instances, to store as masks.", "FILE", to=Target.SOURCE, path="always"),
+    Option(
+        "categories",
+        str,
+        "Keep only these instances.",
+        "A,B",
+        to=Target.SOURCE,
+        parse=parse_names,
+        config_type=str | list,
+    ),
+    Option("classes", bool, "Label pictures by their folder.", to=Target.SOURCE),
+    Option("no_classes", bool, "Never label them by folder.", to=Target.SOURCE, sets=("classes", False)),
+    Option("repeats", bool, "Read 10_name folders as repeats and captions.", to=Target.SOURCE),
+    Option("no_splits", bool, "Read train and test folders as any others.", to=Target.SOURCE, sets=("splits", False)),
+    Option("allow_outside", bool, "Let tables name files outside SOURCE.", to=Target.SOURCE),
+    VAL,
+    SEED,
+)
+
+_MODELS = (
+    PRECISION,
+    Option("dtype", str, "The storage: fp32, bf16 or fp16. Default: 16 bits.", "P", to=Target.MODELS),
+    Option("tiling", bool, "Run the VAE in tiles, to save memory.", to=Target.VAE),
+    Option("slicing", bool, "Run the VAE on one row at a time.", to=Target.VAE),
+)
+
+_RUNNING = (
+    DEVICE,
+    Option("executor", str, "local (default) or ray.", "E", to=Target.BUILD),
+    Option(
+        "workers",
+        int,
+        "Processes or Ray actors. Default: one a device.",
+        "N",
+        to=Target.BUILD,
+        parse=at_least(1, "workers"),
+    ),
+    Option("rank", int, "This builder's number. Default: torchrun's or Slurm's.", "N", to=Target.BUILD),
+    Option("world_size", int, "How many builders share the work.", "N", to=Target.BUILD),
+    Option("no_wait", bool, "Leave when this builder's share is done.", to=Target.BUILD, sets=("wait", False)),
+    Option("batch_size", int, "Default: chosen for each encoder.", "N", to=Target.RECIPE),
+    DRY_RUN,
+    Option("rehash", bool, "Read every file again, and retry rejected ones.", to=Target.RECIPE),
+    Option("strict", bool, "Fail if any item is rejected.", to=Target.RECIPE, sets=("max_rejected", 0)),
+    Option(
+        "max_rejected",
+        float,
+        "Fail above this share of rejects. Default: 0.25.",
+        "X",
+        to=Target.RECIPE,
+        config_type=int | float,
+    ),
+)
+
+BUILD_OPTIONS = (*_PLACES, CONFIG, *_ENCODERS, *_PICTURES, *_DATA_SET, *_MODELS, *_RUNNING, JSON)
+# The others are about one run of the command, and not about the cache.
+CONFIG_KEYS = tuple(option for option in BUILD_OPTIONS if option not in (CONFIG, DRY_RUN, JSON))
