@@ -69,12 +69,15 @@ class Decoder:
 
     def __init__(self, vae: Any, video: bool) -> None:
         self._device = resolve_device("auto")
-        self._vae, self._video, self._spent = vae.to(self._device).eval(), video, 0.0
+        self._vae = vae.to(self._device).eval()
+        self._video = video
+        self._spent = 0.0
 
     @classmethod
     def find(cls, record: EncoderRecord, origin: str, hints: Hints, given: str | None) -> "Decoder | None":
         config = hints.known_file(record.name, "config.json")
-        if (place := given or (config and config.parent) or in_hub_cache(origin)) is None:
+        place = given or (config.parent if config else in_hub_cache(origin))
+        if place is None:
             return None
         try:
             vae = Model(vae_of(place), load_vae).take()
@@ -92,11 +95,10 @@ class Decoder:
         if self._spent > _DECODING_SECONDS:
             return None
         start = time.monotonic()
+        batch = raw[None, :, None] if self._video else raw[None]
         try:
             with torch.no_grad():
-                pixels = self._vae.decode((raw[None, :, None] if self._video else raw[None]).float().to(self._device))[
-                    0
-                ]
+                pixels = self._vae.decode(batch.float().to(self._device))[0]
         except Exception as error:  # a report without decoded pictures is still worth having
             _log.warning("The VAE failed to decode (%s), so principal components are shown.", gist(error))
             self._spent = float("inf")

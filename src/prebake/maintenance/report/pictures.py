@@ -11,12 +11,15 @@ from PIL import Image
 
 SIDE = 320
 _STRIP = 4  # frames shown of a clip
+_MOST_VECTORS = 384  # sampled from one row
 
 
 def data_url(image: Image.Image, blocky: bool = False, side: int = SIDE) -> str:
-    image, file = image.copy(), io.BytesIO()
+    image = image.copy()
     image.thumbnail((side, side), Image.Resampling.LANCZOS)
-    image.save(file, "WEBP", quality=78, lossless=blocky and (max(image.size) <= 40 or image.mode == "RGBA"))
+    lossless = blocky and (max(image.size) <= 40 or image.mode == "RGBA")
+    file = io.BytesIO()
+    image.save(file, "WEBP", quality=78, lossless=lossless)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -30,8 +33,8 @@ def to_image(planes: torch.Tensor) -> Image.Image:
 
 def mask_overlay(mask: torch.Tensor) -> Image.Image:
     """A tint with a firm edge, so that the picture stays visible under it."""
-    cover = mask.float()[None, None].repeat_interleave(scale := max(1, SIDE // max(mask.shape)), 2)
-    cover = cover.repeat_interleave(scale, 3)
+    scale = max(1, SIDE // max(mask.shape))
+    cover = mask.float()[None, None].repeat_interleave(scale, 2).repeat_interleave(scale, 3)
     inside = (cover >= 0.5).float()
     edge = inside + torch.nn.functional.max_pool2d(-inside, 3, 1, 1)
     alpha = to_image(torch.maximum(cover * 0.2, edge * 0.95)[0]).getchannel(0)
@@ -45,16 +48,15 @@ def spaced(count: int, most: int = _STRIP) -> list[int]:
 
 
 def some_of(vectors: torch.Tensor) -> torch.Tensor:
-    return vectors[torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))[:384]].float()
+    order = torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))
+    return vectors[order[:_MOST_VECTORS]].float()
 
 
 def token_grid(tokens: torch.Tensor, aspect: float) -> torch.Tensor:
     """(N, D) as (D, rows, columns), in the grid nearest to `aspect`, which is width over height."""
     count = len(tokens)
-    rows = min(
-        (each for each in range(1, count + 1) if count % each == 0),
-        key=lambda each: abs(math.log(count / each**2 / aspect)),
-    )
+    divisors = [rows for rows in range(1, count + 1) if count % rows == 0]
+    rows = min(divisors, key=lambda rows: abs(math.log(count / rows**2 / aspect)))
     return tokens.T.reshape(-1, rows, count // rows)
 
 
@@ -71,4 +73,5 @@ class Palette:
 
     def paint(self, planes: torch.Tensor) -> Image.Image:
         colours = (planes.float().permute(1, 2, 0) - self._mean) @ self._axes
-        return to_image(((colours - self._low) / (self._high - self._low).clamp(min=1e-9)).permute(2, 0, 1))
+        span = (self._high - self._low).clamp(min=1e-9)
+        return to_image(((colours - self._low) / span).permute(2, 0, 1))

@@ -5,51 +5,56 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from PIL import Image
 
-from prebake.maintenance.report.markup import Html, tag
 from prebake.maintenance.report.pictures import data_url, to_image
+from prebake.maintenance.report.stage import Figure, Stage, Tile
 from prebake.store.format.schema import Column
 
-_MOST_VIEWS, _SIDE = 8, 144
+_MOST_VIEWS = 8
+_SIDE = 144
+_ENCODED = ("latents", "features")
 _DEPTH_RAMP = torch.tensor([[253, 231, 160], [240, 130, 60], [170, 45, 110], [70, 20, 110], [15, 10, 50]]) / 255
-
-Tile = tuple[str, Image.Image, bool]  # a label, the picture, and whether its cells should stay square
 
 
 def depth_pictures(depth: torch.Tensor) -> list[Image.Image]:
     """Light is near. One scale serves all views, and black is where nothing was hit."""
     depth = depth.float().nan_to_num(0, 0, 0)
-    seen = depth[depth > 0] if (depth > 0).any() else depth
-    steps = ((depth - seen.min()) / (seen.max() - seen.min()).clamp(min=1e-9)).clamp(0, 1) * (len(_DEPTH_RAMP) - 1)
+    hit = depth > 0
+    seen = depth[hit] if hit.any() else depth
+    span = (seen.max() - seen.min()).clamp(min=1e-9)
+    steps = ((depth - seen.min()) / span).clamp(0, 1) * (len(_DEPTH_RAMP) - 1)
     low = steps.long().clamp(max=len(_DEPTH_RAMP) - 2)
-    colours = torch.lerp(_DEPTH_RAMP[low], _DEPTH_RAMP[low + 1], (steps - low)[..., None]) * (depth > 0)[..., None]
+    colours = torch.lerp(_DEPTH_RAMP[low], _DEPTH_RAMP[low + 1], (steps - low)[..., None]) * hit[..., None]
     return [to_image(view) for view in colours.movedim(-1, 1)]
 
 
 def scene_stage(
     columns: Sequence[Column], tensors: Mapping[str, torch.Tensor], encoded: Callable[[Column, torch.Tensor], Tile]
-) -> Html | None:
+) -> Stage:
     """A line for each column, and in it a tile for each view."""
-    lines: list[list[Tile]] = []
-    for column in sorted(columns, key=lambda each: each.role in ("latents", "features")):
-        name, views = column.name, tensors[column.name][:_MOST_VIEWS]
-        if column.role in ("latents", "features"):
+    lines = []
+    for column in sorted(columns, key=lambda column: column.role in _ENCODED):
+        views = tensors[column.name][:_MOST_VIEWS]
+        if column.role in _ENCODED:
             lines.append([encoded(column, view) for view in views])
-        elif views.ndim == 3:
-            lines.append([(name, picture, False) for picture in depth_pictures(views)])
-        elif name == "normal" and views.is_floating_point():
-            lines.append([(name, to_image((view + 1) / 2 * view.any(0)), False) for view in views])
         else:
-            lines.append([(name, to_image(view), False) for view in views])
-    if not lines:
-        return None
-    figures = (
-        tag(
-            "figure",
-            tag("img.blocky" if blocky else "img", src=data_url(image, blocky, _SIDE), alt=f"{label}, view {at}"),
-            None if at else tag("figcaption", label),
-            style=f"--shape:{image.width / image.height:.4f}",
-        )
-        for line in lines
-        for at, (label, image, blocky) in enumerate(line)
+            lines.append([Tile(column.name, picture) for picture in _pictures(column.name, views)])
+    figures = [_figure(tile, view) for line in lines for view, tile in enumerate(line)]
+    return Stage(figures, views=len(lines[0]))
+
+
+def _pictures(name: str, views: torch.Tensor) -> list[Image.Image]:
+    if views.ndim == 3:
+        return depth_pictures(views)
+    if name == "normal" and views.is_floating_point():
+        return [to_image((view + 1) / 2 * view.any(0)) for view in views]  # black where nothing was hit
+    return [to_image(view) for view in views]
+
+
+def _figure(tile: Tile, view: int) -> Figure:
+    return Figure(
+        url=data_url(tile.image, tile.blocky, _SIDE),
+        alt=f"{tile.label}, view {view}",
+        caption=tile.label if view == 0 else None,
+        blocky=tile.blocky,
+        aspect=tile.image.width / tile.image.height,
     )
-    return tag("div.stage.views", figures, style=f"--views:{len(lines[0])}")

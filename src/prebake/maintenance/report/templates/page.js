@@ -1,7 +1,7 @@
 const control = (id) => document.getElementById(id);
 const cards = [...document.querySelectorAll(".card")].map((card) => ({
   card,
-  text: [...card.querySelectorAll(".id, .facts, .caption, .flag")].map((each) => each.textContent).join(" ").toLowerCase(),
+  text: [...card.querySelectorAll(".id, .facts, .caption, .flag")].map((part) => part.textContent).join(" ").toLowerCase(),
 }));
 
 function update() {
