@@ -13,6 +13,7 @@ from prebake.sources.fields import FAULT, FILE_COLUMNS, column_key, names_a_pict
 
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 30
+_OPENING = 1 << 16  # the characters that are searched for a header
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)  # so that 007 stays text
 _NO_NUMBER = re.compile(r"nan|n/?a|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)  # among numbers, a gap
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,3})?", re.ASCII)
@@ -28,6 +29,12 @@ class _CommaCell(Cell):
     decimal_comma = True
 
 
+class Header(NamedTuple):
+    delimiter: str
+    skip: int  # how many rows precede the data
+    names: list[str]
+
+
 class _Row(NamedTuple):
     line: int
     cells: list[str]
@@ -37,7 +44,8 @@ class _Row(NamedTuple):
 def _rows(text: str, delimiter: str, strict: bool, quoted: bool = True) -> Iterator[_Row]:
     """Each row that is not empty."""
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    lines, first = io.StringIO(text), re.compile(rf' *(?:"[^"]*")*[^{delimiter}]*.?' if quoted else r"[^\t]*.?")
+    first_cell = re.compile(rf' *(?:"[^"]*")*[^{delimiter}]*.?' if quoted else r"[^\t]*.?")
+    lines = io.StringIO(text)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
     line, start = 1, 0
     try:
@@ -45,7 +53,8 @@ def _rows(text: str, delimiter: str, strict: bool, quoted: bool = True) -> Itera
             if any(cell.strip() for cell in row):
                 if strict and reader.line_num > line and _swallows_rows(row, delimiter):
                     raise csv.Error
-                yield _Row(line, row, first.sub("", text[start : lines.tell()], count=1).rstrip("\n"))
+                as_typed = text[start : lines.tell()]
+                yield _Row(line, row, first_cell.sub("", as_typed, count=1).rstrip("\n"))
             line, start = reader.line_num + 1, lines.tell()
     except csv.Error as error:
         if "field limit" in str(error):
@@ -62,67 +71,87 @@ def _swallows_rows(row: list[str], delimiter: str) -> bool:
             if later and delimiter == "\t" and all(len(cells) == len(row) for cells in later):
                 return True
         elif later:
-            places = [(head, column - at)] * (column > at) + [(cells, column) for cells in later]
+            # Where the name of a swallowed row's picture would stand.
+            places = [(cells, column) for cells in later]
+            if column > at:
+                places.append((head, column - at))
             if any(len(cells) > max(place, 1) and names_a_picture(cells[place]) for cells, place in places):
                 return True
     return False
 
 
-def find_header(text: str) -> tuple[str, int, list[str]] | None:
-    """The delimiter, how many rows precede the data, and the columns' names."""
-    found = []
+def find_header(text: str) -> Header | None:
+    """By whichever delimiter gives the most convincing one."""
+    ranked: dict[tuple[int, int], Header] = {}
     for delimiter in _DELIMITERS:
-        rows = [row.cells for row in islice(_rows(text[: 1 << 16], delimiter, False), _TITLE_ROWS)]
-        for at, row in enumerate(rows):
-            if any(column_key(cell) in FILE_COLUMNS for cell in row):
-                found.append((2, len(row), delimiter, at + 1, row))
-                break
-            if len(row) > 1 and any(map(names_a_picture, row)):
-                if at and len(rows[at - 1]) == len(row) and all(rows[at - 1]):
-                    found.append((1, -len(row[0]), delimiter, at, rows[at - 1]))
-                elif names_a_picture(row[0]):
-                    found.append((1, -len(row[0]), delimiter, at, ["file_name", "caption"]))
-                break
-    return max(found, key=lambda each: each[:2])[2:] if found else None
+        if found := _header_by(delimiter, text[:_OPENING]):
+            rank, header = found
+            ranked.setdefault(rank, header)
+    return ranked[max(ranked)] if ranked else None
+
+
+def _header_by(delimiter: str, text: str) -> tuple[tuple[int, int], Header] | None:
+    """A header and its rank. One with a known name wins by its width, and any other by a short first cell."""
+    rows = [row.cells for row in islice(_rows(text, delimiter, strict=False), _TITLE_ROWS)]
+    for at, row in enumerate(rows):
+        if any(column_key(cell) in FILE_COLUMNS for cell in row):
+            return (2, len(row)), Header(delimiter, at + 1, row)
+        if len(row) > 1 and any(map(names_a_picture, row)):
+            rank = 1, -len(row[0])
+            above = rows[at - 1] if at else []
+            if len(above) == len(row) and all(above):
+                return rank, Header(delimiter, at, above)
+            if names_a_picture(row[0]):
+                return rank, Header(delimiter, at, ["file_name", "caption"])
+            return None
+    return None
 
 
 def parse_delimited(text: str) -> list[dict[str, Any]]:
     """Raises Unusable. A row that cannot be matched to the header has its reason under FAULT."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.CAPTION_BYTES))
-    layout = find_header(text)
-    if layout is None:
+    found = find_header(text)
+    if found is None:
         raise Unusable("no column names the pictures. Give the table a header, such as file_name,caption")
-    delimiter, skip, header = layout
-    try:
-        rows = list(_rows(text, delimiter, True))
-    except Unusable:
-        if delimiter != "\t":
-            raise
-        rows = list(_rows(text, delimiter, True, quoted=False))  # many tab-separated files know no quoting
+    delimiter, skip, header = found
+    rows = _all_rows(text, delimiter)
     if not skip or rows[skip - 1].cells != header:
         header = _unnamed_columns(rows[skip:], delimiter) or header
     while not header[-1].strip():
         header.pop()
     names = [name.strip() for name in header]
     keys = [column_key(name) for name in names if name]
-    if twice := next((key for key in keys if keys.count(key) > 1), None):
-        raise Unusable(f"two columns are called {twice}. Rename one")
-    cell, records = _CommaCell if delimiter == ";" else Cell, []
-    for line, row, rest in rows[skip:]:
-        if row[: len(header)] == header:
-            continue  # joined files repeat their header
-        while not row[-1].strip() and len(row) > len(names):
-            row.pop()
-        record: dict[str, Any] = {name: cell(value.strip()) for name, value in zip(names, row, strict=False) if name}
-        if len(row) > len(names) == 2 and names_a_picture(row[0]) and not _is_divided(rest, delimiter):
-            # With one column after the name, an unquoted delimiter can only be part of it.
-            record[names[1]] = cell(rest.rstrip(delimiter + " ").strip())
-        elif len(row) > len(names):
-            record[FAULT] = (
-                f"line {line} has {len(row)} values for {len(names)} columns. Quote the one with {delimiter!r}"
-            )
-        records.append(record)
-    return records
+    for key in keys:
+        if key and keys.count(key) > 1:
+            raise Unusable(f"two columns are called {key}. Rename one")
+    # Joined files repeat their header.
+    return [_record(row, names, delimiter) for row in rows[skip:] if row.cells[: len(header)] != header]
+
+
+def _all_rows(text: str, delimiter: str) -> list[_Row]:
+    try:
+        return list(_rows(text, delimiter, strict=True))
+    except Unusable:
+        if delimiter != "\t":
+            raise
+        return list(_rows(text, delimiter, strict=True, quoted=False))  # many tab-separated files know no quoting
+
+
+def _record(row: _Row, names: list[str], delimiter: str) -> dict[str, Any]:
+    cell = _CommaCell if delimiter == ";" else Cell
+    cells = row.cells
+    while len(cells) > len(names) and not cells[-1].strip():
+        cells.pop()
+    record: dict[str, Any] = {name: cell(value.strip()) for name, value in zip(names, cells, strict=False) if name}
+    if len(cells) <= len(names):
+        return record
+    if len(names) == 2 and names_a_picture(cells[0]) and not _is_divided(row.rest, delimiter):
+        # With one column after the name, an unquoted delimiter can only be part of it.
+        record[names[1]] = cell(row.rest.rstrip(delimiter + " ").strip())
+    else:
+        counts = f"{len(cells)} values for {len(names)} columns"
+        record[FAULT] = f"line {row.line} has {counts}. Quote the one with {delimiter!r}"
+    return record
 
 
 def _is_divided(rest: str, delimiter: str) -> bool:
@@ -137,7 +166,7 @@ def _unnamed_columns(rows: list[_Row], delimiter: str) -> list[str] | None:
         return None
     width = max(len(row.cells) for row in wide)
     columns = [[row.cells[at].strip() for row in rows if at < len(row.cells)] for at in range(1, width)]
-    texts = [at for at, cells in enumerate(columns) if str in map(type, typed(list(map(_CommaCell, cells))))]
+    texts = [at for at, cells in enumerate(columns) if _holds_text(cells)]
     # Numbers that follow a comma and a space, where the name's comma has none, are prose: "Paris, 1920".
     prose = all(row.rest[:1] not in ' "' and delimiter not in row.rest.replace(f"{delimiter} ", "") for row in wide)
     if prose:
@@ -157,7 +186,13 @@ def _unnamed_columns(rows: list[_Row], delimiter: str) -> list[str] | None:
             f"it has no header, and line {wide[0].line} has {len(wide[0].cells)} values, so its caption is unsure. "
             "Add a header that names every column, or file_name,caption if all after the name is the caption"
         )
-    return ["file_name", *("caption" if at in texts else f"column_{at + 2}" for at in range(width - 1))]
+    names = ["caption" if at in texts else f"column_{at + 2}" for at in range(width - 1)]
+    return ["file_name", *names]
+
+
+def _holds_text(cells: list[str]) -> bool:
+    """As opposed to numbers or booleans. Cells that are all empty hold neither."""
+    return any(type(value) is str for value in typed([_CommaCell(cell) for cell in cells]))
 
 
 def typed(values: list[Any]) -> list[Any]:
