@@ -99,6 +99,10 @@ class TestWebDataset:
         found = list(expand_braces(f"{{a,b}}-{{{first:0{width}}..{last:0{width}}}}.tar"))
         assert found == [f"{letter}-{number:0{digits}}.tar" for letter in "ab" for number in numbers]
 
+    def test_an_endless_range_is_refused_and_not_cut_short(self):
+        with pytest.raises(InputError, match="more than 5,000,000 files"):
+            list(expand_braces("{0..99999999999}.tar"))
+
     def test_backslashes_and_lone_braces_are_part_of_a_name(self):
         assert list(expand_braces(r"\\host\data\{1..2}.tar")) == [r"\\host\data\1.tar", r"\\host\data\2.tar"]
         for name in ("odd{/*.tar", "odd}/*.tar", "{draft}/*.tar"):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -14,14 +15,30 @@ from prebake.sources.walk import Tree, shared_folder
 from prebake.store.storage.base import PathLike
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
+_RANGE = re.compile(r"\{(-?\d{1,99})\.\.(-?\d{1,99})(?=\}|\.\.)")
+_LONGEST_RANGE = 5_000_000  # braceexpand holds a whole range in memory
+_TRIED_OF_A_LONGER = 1000
 
 
 def expand_braces(pattern: str) -> Iterator[str]:
     """`{08..10}` and `{a,b}`, as a shell has them."""
+    bounded = _RANGE.sub(_bounded_range, pattern)
     try:
-        return braceexpand(pattern, escape=False)  # a backslash is Windows' separator
+        names = braceexpand(bounded, escape=False)  # a backslash is Windows' separator
     except ValueError:
-        return iter([pattern])  # an unbalanced brace is part of a name
+        names = iter([pattern])  # an unbalanced brace is part of a name
+    yield from names
+    if bounded != pattern:
+        raise InputError(f"{pattern} has a range of more than {_LONGEST_RANGE:,} files. Check its ends.")
+
+
+def _bounded_range(found: re.Match[str]) -> str:
+    """Of a range that is too long, only the start, among which the caller can name the first missing file."""
+    first, last = int(found[1]), int(found[2])
+    if abs(last - first) <= _LONGEST_RANGE:
+        return found[0]
+    end = first + _TRIED_OF_A_LONGER if first < last else first - _TRIED_OF_A_LONGER
+    return f"{{{found[1]}..{end}"
 
 
 def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, Place]:
