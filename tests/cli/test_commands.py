@@ -50,6 +50,15 @@ def test_a_config_is_read_beside_itself_and_flags_win(src, tmp_path, saved):
     assert (row["pixels"].shape, row["dino"].shape) == ((3, 24, 48), (4, 16))
 
 
+def test_a_guess_at_a_configs_encoding_is_named(src, tmp_path):
+    put(src / "a.png", 0)
+    text = "source = 'src'\ncache = 'out'\npixels = true\ndefault_caption = 'un café'"
+    (tmp_path / "a.toml").write_text(text, encoding="cp1252")
+    result = cli("build", "--config", tmp_path / "a.toml")
+    assert "a.toml: the text is not UTF-8 and was read as Windows-1252" in result.stderr
+    assert prebake.open(tmp_path / "out")[0]["caption"] == "un café"
+
+
 def test_one_declaration_makes_the_flag_the_config_key_and_the_argument(tmp_path):
     options = [Option("more_files", list[str], "Read these too.", "F", to=Target.SOURCE, parse=sorted, path="always")]
     app, given = typer.Typer(), []

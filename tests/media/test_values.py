@@ -152,6 +152,7 @@ def test_other_text_is_not_taken_for_utf16(text, encoding):
 
 
 def test_control_characters():
+    assert decode_text(b'a.png,a cat\0\0,"1\0"') == ('a.png,a cat,"1"', None)
     assert decode_text(b"a cat\x1a") == ("a cat", None)
     assert "U+001B" in decode_text(b"a cat on a mat\x1b in the sun")[1]
     with pytest.raises(Unusable, match="not text"):

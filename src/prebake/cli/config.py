@@ -1,6 +1,7 @@
 """A build's settings from a TOML file, whose keys are the flags' names."""
 
 import difflib
+import logging
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from prebake.errors import InputError
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text
 
+_log = logging.getLogger("prebake")
 _TABLES = Option("encoders", list[dict[str, Any]], help=None)  # [[encoders]], which has no flag
 _MODELS_IN_TABLES = ("model", "vae", "text", "tokenizer", "pipeline")
 _KEYWORDS = ("", "none", "alpha")  # in place of a path
@@ -39,15 +41,18 @@ def read_config(path: Path, options: Sequence[Option]) -> Settings:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        text, _ = decode_text(path.read_bytes())
-        return tomllib.loads(text)
+        text, warning = decode_text(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
     except Unusable as error:
         raise InputError(f"{path}: {error}.") from error
+    if warning:
+        _log.warning("warning: %s: %s.", path, warning)
+    try:
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        advice = "A path with backslashes goes in 'single quotes'."
-        raise InputError(f"{path}: not valid TOML: {error}. {advice}") from error
+        advice = " A path with backslashes goes in 'single quotes'." if "\\" in text else ""
+        raise InputError(f"{path}: not valid TOML: {error}.{advice}") from error
 
 
 def _check_type(path: Path, option: Option, value: Any) -> None:

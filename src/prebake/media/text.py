@@ -15,7 +15,7 @@ _GUESSED = {
     "cp932": "Shift-JIS",
     "gb18030": "GBK",
 }
-_PADDING = re.compile(r"(?<!\0)\0++(?=[\r\n]|\Z)")  # as fixed-width exports leave
+_PADDING = re.compile(r'(?<!\0)\0++(?=[\r\n\t,;|"]|\Z)')  # as fixed-width exports leave after a line or a cell
 _DOS_END_OF_FILE = "\x1a"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f]")
