@@ -11,7 +11,7 @@ from support.files import ROOT, assert_same, fill, python, reasons, rows
 
 import prebake
 from prebake import encoders
-from prebake.encoders.models.borrow import borrowed
+from prebake.encoders.models.weights import borrowed
 
 CPU = torch.device("cpu")
 

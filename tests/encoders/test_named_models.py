@@ -17,7 +17,7 @@ from tokenizers.models import BPE
 import prebake
 from prebake import InputError, encoders
 from prebake.encoders.models import tokenizer as tokenizers
-from prebake.encoders.pipelines.parts import Parts
+from prebake.encoders.pipelines.components import Components
 
 CAPTION = "a cat in a garden"
 
@@ -103,7 +103,7 @@ def mislabelled(folder, **settings):
 def test_a_mislabelled_tokenizer_keeps_its_spaces_and_its_padding(tmp_path, kind, side):
     truth = mislabelled(tmp_path / "tokenizer", padding_side=side)
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": "P", "tokenizer": ["transformers", kind]}))
-    loaded = Parts(tmp_path).model("tokenizer").take()
+    loaded = Components(tmp_path).model("tokenizer").take()
     assert (loaded(CAPTION)["input_ids"], loaded.padding_side) == (truth.encode(CAPTION).ids, side)
 
 

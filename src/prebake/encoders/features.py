@@ -10,11 +10,11 @@ import torch
 from torch.nn import functional
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
-from prebake.encoders.models.borrow import borrowed, framewise
 from prebake.encoders.models.finding import Location, read_json
 from prebake.encoders.models.identity import config_digest, weights_digest
 from prebake.encoders.models.loading import Model, load_pretrained, model_bytes, quiet
 from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.models.weights import borrowed, framewise
 from prebake.errors import InputError, NotFoundError
 from prebake.media.sizing import Size, parse_size
 from prebake.store.format.shard import MAIN

@@ -18,10 +18,10 @@ from prebake.encoders.base import (
     Output,
     PreparedEncoder,
 )
-from prebake.encoders.models.borrow import borrowed, framewise
 from prebake.encoders.models.finding import Location
 from prebake.encoders.models.loading import Model, as_location
 from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.models.weights import borrowed, framewise
 from prebake.encoders.vaes import Rule, inspect_vae, load_vae
 from prebake.errors import EncoderError, one_of
 from prebake.store.format.documents import digest_of

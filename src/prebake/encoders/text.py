@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
-from prebake.encoders.models.borrow import borrowed
 from prebake.encoders.models.finding import read_json
 from prebake.encoders.models.identity import config_digest, weights_digest
 from prebake.encoders.models.loading import Model, load_pretrained, model_bytes, quiet
 from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
 from prebake.encoders.models.tokenizer import UNLIMITED, inspect_tokenizer, tokenizer_model
+from prebake.encoders.models.weights import borrowed
 from prebake.errors import InputError, whole_number
 from prebake.store.format.shard import MAIN
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
-from prebake.encoders.models.quantised import is_wrapper
+from prebake.encoders.models.weights import is_wrapper
 from prebake.errors import InputError
 from prebake.store.format.documents import digest_of
 

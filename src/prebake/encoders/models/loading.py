@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from prebake.encoders.models.finding import SETTINGS, Location, files_read
-from prebake.encoders.models.quantised import compute_dtype, is_quantised
+from prebake.encoders.models.weights import compute_dtype, is_quantised
 from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
 from prebake.store.format.documents import digest_of
 from prebake.store.memo import Memo, stamp_now

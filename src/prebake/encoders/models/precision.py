@@ -8,7 +8,7 @@ import torch
 
 from prebake.encoders.base import Environment
 from prebake.encoders.models.loading import Model
-from prebake.encoders.models.quantised import device_of
+from prebake.encoders.models.weights import device_of
 from prebake.errors import InputError, one_of
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

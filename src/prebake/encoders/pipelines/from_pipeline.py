@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import Encoder
+from prebake.encoders.pipelines.components import Components
 from prebake.encoders.pipelines.families import find_family
 from prebake.encoders.pipelines.latents import PipelineLatents
-from prebake.encoders.pipelines.parts import Parts
 from prebake.encoders.pipelines.prompts import PipelineText
 from prebake.encoders.text import Text
 from prebake.errors import InputError, listed, whole_number
@@ -31,8 +31,8 @@ def from_pipeline(
     `pipeline` is a hub name, a folder or a loaded pipeline, and `vae` replaces its VAE. Text is encoded as the
     pipeline's generation does by default; `prompting` overrides such arguments as `clip_skip` and `clean_caption`.
     """
-    parts = Parts(pipeline)
-    kind, family = find_family(parts.kinds)
+    parts = Components(pipeline)
+    kind, family = find_family(parts.class_names)
     latents = PipelineLatents(
         parts.given("vae") if vae is None else vae,
         posterior,

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
-from prebake.encoders.models.borrow import borrowed
 from prebake.encoders.models.loading import quiet
 from prebake.encoders.models.precision import settle_compute
 from prebake.encoders.models.tokenizer import inspect_tokenizer
-from prebake.encoders.pipelines.families.base import TextRule
-from prebake.encoders.pipelines.parts import Parts, inspect_model
+from prebake.encoders.models.weights import borrowed
+from prebake.encoders.pipelines.components import Components, inspect_model
+from prebake.encoders.pipelines.families import TextRule
 from prebake.encoders.text import text_storage
 from prebake.errors import EncoderError, InputError, import_extra, listed
 from prebake.store.format.documents import digest_of
@@ -71,7 +71,7 @@ class Prompter:
         self,
         kind: str,
         rule: TextRule,
-        parts: Parts,
+        parts: Components,
         loaded: Mapping[str, Any],
         options: Mapping[str, Any],
         attributes: Mapping[str, Any],
@@ -79,7 +79,7 @@ class Prompter:
     ) -> None:
         self._rule, self._pipeline = rule, bare_pipeline(kind, loaded)
         self._watched = {
-            name: _Watched(part, rule.unpadded and name == "tokenizer")
+            name: _Watched(part, rule.pad_to_longest and name == "tokenizer")
             for name, part in loaded.items()
             if name.startswith("tokenizer")
         }
@@ -143,7 +143,7 @@ def installed(package: str) -> bool:
 class PipelineText(Encoder):
     kind: str
     rule: TextRule
-    parts: Parts
+    parts: Components
     options: Mapping[str, Any]
     dtype: torch.dtype | str | None
     precision: str

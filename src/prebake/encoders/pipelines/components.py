@@ -12,17 +12,17 @@ from prebake.encoders.models.tokenizer import check_vocabulary, load_tokenizer, 
 from prebake.errors import InputError
 
 
-class Parts:
+class Components:
     def __init__(self, pipeline: Any) -> None:
         self.location = as_location(pipeline)
         self.object = None if self.location else pipeline
-        self.kinds = [kind.__name__ for kind in type(pipeline).__mro__]
+        self.class_names = [kind.__name__ for kind in type(pipeline).__mro__]
         self.index: Mapping[str, Any] = getattr(pipeline, "config", {})
         if self.location:
             self.index = read_json(self.location.settings() / "model_index.json")
             if not isinstance(self.index.get("_class_name"), str):
                 raise InputError(f"{self.location} is not a diffusers pipeline: no model_index.json names its class.")
-            self.kinds = [self.index["_class_name"]]
+            self.class_names = [self.index["_class_name"]]
 
     def has(self, name: str) -> bool:
         if self.location:

@@ -11,17 +11,17 @@ from PIL import Image
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.latents import Fields
-from prebake.encoders.models.borrow import borrowed
 from prebake.encoders.models.precision import settle_compute, storage_dtype
+from prebake.encoders.models.weights import borrowed
+from prebake.encoders.pipelines.components import Components, inspect_model
 from prebake.encoders.pipelines.latents import PipelineLatents
-from prebake.encoders.pipelines.parts import Parts, inspect_model
 from prebake.encoders.vaes import Rule
 from prebake.errors import InputError
 from prebake.store.format.documents import digest_of
 from prebake.store.format.shard import MAIN
 
 
-def conditions(kind: str, parts: Parts, latents: PipelineLatents) -> list[Encoder]:
+def conditions(kind: str, parts: Components, latents: PipelineLatents) -> list[Encoder]:
     if kind != "WanImageToVideoPipeline":
         return []
     if parts.denoiser.get("pos_embed_seq_len"):
@@ -59,7 +59,7 @@ class _Condition(PipelineLatents):
 class _ImageEmbeds(Encoder):
     """CLIP's second-last layer on the first frame, through the pipeline's own image processor."""
 
-    parts: Parts
+    parts: Components
     dtype: torch.dtype | str | None
     precision: str
     input: str
