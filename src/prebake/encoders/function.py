@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from prebake.errors import EncoderError, InputError
 from prebake.store.format.documents import digest_of
 from prebake.store.format.shard import MAIN, NAME
 
-_READS = {
+_KNOWN_INPUTS = {
     "image": InputSpec("image", "picture"),
     "control": InputSpec("control", "picture"),
     "mask": InputSpec("mask", "mask"),
@@ -48,16 +48,16 @@ class Function(Encoder):
         if not self.inputs:
             raise InputError(f"{self.name}: inputs must name at least one input, such as ('image',).")
 
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
         inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
-        text = set(inputs) == {"caption"}
+        column = ColumnSpec("text", unconditional="empty") if set(inputs) == {"caption"} else ColumnSpec("tensor")
         return PreparedEncoder(
-            self.name,
-            "function",
-            {"function": self.name, "version": str(self.version), "inputs": inputs},
-            tuple(_READS.get(name, InputSpec(name, "tensor")) for name in inputs),
-            lambda: nullcontext(self._encode),
-            {MAIN: ColumnSpec("text", unconditional="empty") if text else ColumnSpec("tensor")},
+            name=self.name,
+            kind="function",
+            settings={"function": self.name, "version": str(self.version), "inputs": inputs},
+            reads=tuple(_KNOWN_INPUTS.get(name, InputSpec(name, "tensor")) for name in inputs),
+            open=lambda: nullcontext(self._encode),
+            traits={MAIN: column},
             storage=storage_dtype(self.dtype),
             batch=32,
             batch_pixels=1 << 22,
@@ -66,18 +66,23 @@ class Function(Encoder):
 
     def _encode(self, *batches: Any) -> Output:
         # Contiguous, so that `view` works on a picture batch as it does on any other tensor.
-        result = self.fn(*(each.contiguous() if isinstance(each, torch.Tensor) else each for each in batches))
-        named = result if isinstance(result, Mapping) else {self.name: result}
-        fields = {}
-        for key, value in named.items():
-            if key == MAIN != self.name or not re.fullmatch(NAME, str(key)):
-                raise EncoderError(f"{self.name}: the key {key!r} cannot name a column. Choose another.")
-            fields[MAIN if key == self.name else str(key)] = self._batch(value, len(batches[0]))
-        if not fields:
+        arguments = [batch.contiguous() if isinstance(batch, torch.Tensor) else batch for batch in batches]
+        result = self.fn(*arguments)
+        if not isinstance(result, Mapping):
+            result = {self.name: result}
+        if not result:
             raise EncoderError(f"{self.name}: the function returned an empty dict.")
-        return Output(fields)
+        rows = len(batches[0])
+        return Output({self._field(key): self._as_batch(value, rows) for key, value in result.items()})
 
-    def _batch(self, value: Any, rows: int) -> torch.Tensor | list[torch.Tensor]:
+    def _field(self, key: Any) -> str:
+        if key == self.name:
+            return MAIN
+        if key == MAIN or not re.fullmatch(NAME, str(key)):
+            raise EncoderError(f"{self.name}: the key {key!r} cannot name a column. Choose another.")
+        return str(key)
+
+    def _as_batch(self, value: Any, rows: int) -> torch.Tensor | list[torch.Tensor]:
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value.copy())
         if isinstance(value, list) and len(value) == rows:
@@ -92,11 +97,14 @@ class Function(Encoder):
 
 
 def _source_digest(fn: Any) -> str | None:
+    """It is in no key, and only lets a build warn that `fn` changed while its version did not."""
     fn = inspect.unwrap(getattr(fn, "func", fn))
-    try:
-        return digest_of(inspect.getsource(fn if inspect.isroutine(fn) else type(fn)).split())
-    except (OSError, TypeError):
-        # Typed at a prompt, so it has no file.
-        code = getattr(fn, "__code__", None)
-        constants = code and [repr(each) for each in code.co_consts if not inspect.iscode(each)]
-        return code and digest_of([code.co_code.hex(), code.co_names, constants])
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(fn if inspect.isroutine(fn) else type(fn))
+        return digest_of(source.split())
+    # Typed at a prompt, so it has no file.
+    code = getattr(fn, "__code__", None)
+    if code is None:
+        return None
+    constants = [repr(constant) for constant in code.co_consts if not inspect.iscode(constant)]
+    return digest_of([code.co_code.hex(), code.co_names, constants])

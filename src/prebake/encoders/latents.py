@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -18,17 +19,20 @@ from prebake.encoders.base import (
     Output,
     PreparedEncoder,
 )
-from prebake.encoders.models.finding import Location
-from prebake.encoders.models.loading import Model, as_location
-from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
-from prebake.encoders.models.weights import borrowed, framewise
-from prebake.encoders.vaes import Rule, inspect_vae, load_vae
+from prebake.encoders.models.finding import Location, as_location
+from prebake.encoders.models.loading import Description, Model
+from prebake.encoders.models.precision import Placement, check_precision, choose_placement, storage_dtype
+from prebake.encoders.models.weights import borrowed
+from prebake.encoders.vaes import VaeRule, inspect_vae, load_vae
+from prebake.encoders.views import per_frame
 from prebake.errors import EncoderError, one_of
+from prebake.media.sizing import Size
 from prebake.store.format.documents import digest_of
 from prebake.store.format.schema import Normalisation
 from prebake.store.format.shard import MAIN
 
 Fields: TypeAlias = dict[str, torch.Tensor]
+RunVae: TypeAlias = Callable[[torch.Tensor], Fields]
 
 
 @dataclass(frozen=True)
@@ -54,97 +58,127 @@ class Latents(Encoder):
         one_of("posterior", self.posterior, ("moments", "mean"))
         check_precision(self.precision, self.dtype)
 
-    def _rule(self, facts: dict[str, Any]) -> Rule:
-        return Rule(**facts["rule"])
-
-    def _apply(self, encode: Callable[[torch.Tensor], Fields], pixels: torch.Tensor, rule: Rule) -> Fields:
-        """`pixels` run from -1 to 1."""
-        if rule.time or pixels.ndim == 4:
-            return encode(pixels)
-        return framewise(encode, pixels, axis=2)
-
-    def _adapt(self, prepared: PreparedEncoder, rule: Rule) -> PreparedEncoder:
-        return prepared
-
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
         model = Model(vae_of(self.vae), load_vae)
-        facts = model.facts(setup.memo, "latents 2", inspect_vae)
-        rule = self._rule(facts)
-        compute = settle_compute(self.precision, self.name, {model: facts}, setup, not facts["upcast"])
-        precision = compute.precision
-        storage, posterior = storage_dtype(self.dtype) or torch.float16, self.posterior if rule.gaussian else "none"
-        tiled = facts["tiled"] if self.tiling is None else bool(self.tiling)
-
-        @contextmanager
-        def open() -> Iterator[Encode]:
-            vae, dtype = model.take(), compute.dtype
-            encode = _normalising(vae, rule, posterior == "moments", compute.device)
-            was_tiled, vae.use_tiling = vae.use_tiling, tiled
-            try:
-                with borrowed(vae, compute.device, dtype, unused=("decoder.",)):
-                    yield lambda pictures: Output(self._apply(encode, (pictures.float() / 127.5 - 1).to(dtype), rule))
-            finally:
-                vae.use_tiling = was_tiled
-
-        # Video models may cut a clip up in time even when tiling is off.
-        cutting = {name: each for name, each in facts["cutting"].items() if tiled or "frame" in name}
-        normalisation = Normalisation(rule.shift, rule.scale, rule.fold)
-        settings = {"precision": precision, "posterior": posterior, "normalisation": digest_of(vars(normalisation))}
-        cell_bytes = rule.channels * storage.itemsize * (1 + (posterior == "moments"))
-        warnings = compute.warnings
-        if precision == "fp16" and facts["upcast"]:
+        description = model.describe(environment.memo, "latents 2", inspect_vae)
+        rule = self._rule(description)
+        placement = choose_placement(
+            self.precision, self.name, {model: description}, environment, auto_fp16=not description["upcast"]
+        )
+        warnings = placement.warnings
+        if placement.precision == "fp16" and description["upcast"]:
             warnings += ("this VAE asks not to be run in fp16, where it may overflow",)
-        traits = {MAIN: ColumnSpec("latents", normalisation)}
-        if posterior == "moments":
-            traits["std"] = ColumnSpec("latents_std")
+        storage = storage_dtype(self.dtype) or torch.float16
+        posterior = self.posterior if rule.gaussian else "none"
+        with_std = posterior == "moments"
+        tiled = description["tiled"] if self.tiling is None else bool(self.tiling)
+        # Video models may cut a clip up in time even when tiling is off.
+        cutting = {name: value for name, value in description["cutting"].items() if tiled or "frame" in name}
+        normalisation = Normalisation(rule.shift, rule.scale, rule.fold)
+        columns = {MAIN: ColumnSpec("latents", normalisation)}
+        if with_std:
+            columns["std"] = ColumnSpec("latents_std")
+
+        def entry_bytes(size: Size, frames: int, caption: str) -> int:
+            cells = size[0] * size[1] // rule.factor**2 * _latent_frames(frames, rule)
+            return len(columns) * cells * rule.channels * storage.itemsize
+
         prepared = PreparedEncoder(
-            self.name,
-            "latents",
-            facts["identity"] | settings | {"tiling": {"tiled": tiled, **cutting}},
-            (InputSpec(self.input, "picture"),),
-            open,
-            traits,
-            entry_bytes=lambda size, frames, _: (
-                size[0] * size[1] // rule.factor**2 * cell_bytes * ((frames - 1) // (rule.time or 1) + 1)
-            ),
+            name=self.name,
+            kind="latents",
+            settings={
+                **description["identity"],
+                "precision": placement.precision,
+                "posterior": posterior,
+                "normalisation": digest_of(vars(normalisation)),
+                "tiling": {"tiled": tiled, **cutting},
+            },
+            reads=(InputSpec(self.input, "picture"),),
+            open=partial(self._open, model, rule, placement, tiled=tiled, with_std=with_std),
+            traits=columns,
+            entry_bytes=entry_bytes,
             storage=storage,
             batch=1 if self.slicing else 64,
-            batch_pixels=1 << 16 if setup.device.type == "cpu" else 1 << 22,
+            batch_pixels=1 << 16 if environment.device.type == "cpu" else 1 << 22,
             multiple=rule.factor * rule.fold,
             frames=FrameRule(rule.time) if rule.time else None,
-            native_size=rule.size and (rule.size[0], rule.size[1]),
+            native_size=(rule.size[0], rule.size[1]) if rule.size else None,  # the memo gives a list
             models=(model,),
-            model_bytes=facts["bytes"],
-            device=compute.device,
+            model_bytes=description["bytes"],
+            device=placement.device,
             origin=model.label,
             folder=model.own_folder,
             warnings=warnings,
         )
         return self._adapt(prepared, rule)
 
+    @contextmanager
+    def _open(
+        self, model: Model, rule: VaeRule, placement: Placement, *, tiled: bool, with_std: bool
+    ) -> Iterator[Encode]:
+        vae = model.take()
+        run_vae = _normalising(vae, rule, with_std, placement.device)
+
+        def encode(pictures: torch.Tensor) -> Output:
+            pixels = (pictures.float() / 127.5 - 1).to(placement.dtype)
+            return Output(self._encode_pixels(run_vae, pixels, rule))
+
+        was_tiled = vae.use_tiling
+        vae.use_tiling = tiled
+        try:
+            with borrowed(vae, placement.device, placement.dtype, unused=("decoder.",)):
+                yield encode
+        finally:
+            vae.use_tiling = was_tiled
+
+    # A pipeline's latents and conditions override these three.
+
+    def _rule(self, description: Description) -> VaeRule:
+        return VaeRule(**description["rule"])
+
+    def _adapt(self, prepared: PreparedEncoder, rule: VaeRule) -> PreparedEncoder:
+        return prepared
+
+    def _encode_pixels(self, run_vae: RunVae, pixels: torch.Tensor, rule: VaeRule) -> Fields:
+        """`pixels` run from -1 to 1."""
+        if rule.time or pixels.ndim == 4:
+            return run_vae(pixels)
+        return per_frame(run_vae, pixels, axis=2)
+
 
 def vae_of(given: Any) -> Any:
+    """`given`, or its VAE if it names a whole pipeline."""
     location = as_location(given)
     if location and not location.subfolder and (location.settings() / "model_index.json").exists():
         return Location(location.name, "vae")
     return given
 
 
-def _normalising(vae: Any, rule: Rule, with_std: bool, device: torch.device) -> Callable[[torch.Tensor], Fields]:
-    shape = (-1, 1, 1, 1) if rule.time else (-1, 1, 1)
-    shift, scale = (torch.tensor(values).view(shape).to(device) for values in (rule.shift, rule.scale))
+def _latent_frames(frames: int, rule: VaeRule) -> int:
+    return (frames - 1) // (rule.time or 1) + 1
+
+
+def _normalising(vae: Any, rule: VaeRule, with_std: bool, device: torch.device) -> RunVae:
+    """The VAE's `encode`, with its results as the denoiser takes them."""
+    by_channel = (-1, 1, 1, 1) if rule.time else (-1, 1, 1)
+    shift = torch.tensor(rule.shift).view(by_channel).to(device)
+    scale = torch.tensor(rule.scale).view(by_channel).to(device)
 
     def shaped(raw: torch.Tensor) -> torch.Tensor:
-        raw = raw[:, :, 0].float() if rule.frame_axis else raw.float()
-        return functional.pixel_unshuffle(raw, rule.fold) if rule.fold > 1 else raw
+        if rule.frame_axis:
+            raw = raw[:, :, 0]
+        if rule.fold > 1:
+            return functional.pixel_unshuffle(raw.float(), rule.fold)
+        return raw.float()
 
-    def encode(pixels: torch.Tensor) -> Fields:
+    def run_vae(pixels: torch.Tensor) -> Fields:
         result = vae.encode(pixels[:, :, None] if rule.frame_axis else pixels)
-        fields = {MAIN: (shaped(result.latent_dist.mean if rule.gaussian else result.latent) - shift) * scale}
-        if rule.time and fields[MAIN].shape[2] != (pixels.shape[2] - 1) // rule.time + 1:
+        mean = result.latent_dist.mean if rule.gaussian else result.latent
+        fields = {MAIN: (shaped(mean) - shift) * scale}
+        if rule.time and fields[MAIN].shape[2] != _latent_frames(pixels.shape[2], rule):
             raise EncoderError(f"This VAE loses frames of a clip of {pixels.shape[2]}. Choose another count.")
         if with_std:
             fields["std"] = (shaped(result.latent_dist.logvar) / 2).exp() * scale.abs()
         return fields
 
-    return encode
+    return run_vae

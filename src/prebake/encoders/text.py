@@ -1,6 +1,6 @@
 """Text embeddings from one model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -10,12 +10,13 @@ import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.models.finding import read_json
-from prebake.encoders.models.identity import config_digest, weights_digest
-from prebake.encoders.models.loading import Model, load_pretrained, model_bytes, quiet
-from prebake.encoders.models.precision import check_precision, settle_compute, storage_dtype
+from prebake.encoders.models.identity import model_identity
+from prebake.encoders.models.loading import Description, Model, load_pretrained, quiet
+from prebake.encoders.models.precision import check_precision, choose_placement, storage_dtype
 from prebake.encoders.models.tokenizer import UNLIMITED, inspect_tokenizer, tokenizer_model
-from prebake.encoders.models.weights import borrowed
+from prebake.encoders.models.weights import borrowed, model_bytes
 from prebake.errors import InputError, whole_number
+from prebake.media.sizing import Size
 from prebake.store.format.shard import MAIN
 
 
@@ -45,92 +46,139 @@ class Text(Encoder):
         if self.clip_skip is not None:
             whole_number("clip_skip", self.clip_skip, 0)
 
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
         model = Model(self.model, _load)
-        facts = model.facts(setup.memo, "text 3", _inspect)
+        description = model.describe(environment.memo, "text 3", _inspect)
         tokenizer = tokenizer_model(self._tokenizer(model))
-        tokens = tokenizer.facts(setup.memo, "tokenizer 2", inspect_tokenizer)
-        length = self._length(tokens["limit"], facts["positions"])
-        compute = settle_compute(self.precision, self.name, {model: facts}, setup)
-        precision = compute.precision
-        storage = text_storage(self.dtype, precision)
-        (trimmed, masked), skip = self._padding(facts), int(self.clip_skip or 0)
-        if skip and not facts["clip"]:
-            raise InputError(f"{self.name}: clip_skip is only for CLIP.")
-        if skip and skip > facts["layers"]:
-            raise InputError(f"{self.name}: clip_skip is {skip}, but the model has {facts['layers']} layers.")
+        tokenizer_description = tokenizer.describe(environment.memo, "tokenizer 2", inspect_tokenizer)
+        length = self._length(tokenizer_description["limit"], description["positions"])
+        placement = choose_placement(self.precision, self.name, {model: description}, environment)
+        storage = text_storage(self.dtype, placement.precision)
+        trimmed, masked = self._padding(description)
+        clip_skip = self._clip_skip(description)
+        settings = {
+            **description["identity"],
+            "tokenizer": tokenizer_description["digest"],
+            "precision": placement.precision,
+            "max_length": length,
+        }
+        # Only away from their defaults, so that the keys from before these options hold.
+        if clip_skip:
+            settings["clip_skip"] = clip_skip
+        if masked != description["masked"]:
+            settings["masked"] = masked
 
         @contextmanager
         def open() -> Iterator[Encode]:
-            network, tokenize = model.take(), tokenizer.take()
-
-            def encode(captions: list[str]) -> Output:
-                rows = tokenize(captions, truncation=True, max_length=length)["input_ids"]
-                lengths = [len(row) for row in rows]
-                width = max(1, *lengths) if trimmed else length
-                ids = torch.tensor([row + [tokenize.pad_token_id or 0] * (width - len(row)) for row in rows])
-                mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).to(compute.device)
-                result = _encoder_of(network)(
-                    input_ids=ids.to(compute.device),
-                    attention_mask=mask.long() if masked else None,
-                    **({"output_hidden_states": True} if skip else {}),
-                )
-                fields = {MAIN: result.last_hidden_state}
-                if skip:
-                    clip = getattr(network, "text_model", network)
-                    fields[MAIN] = clip.final_layer_norm(result.hidden_states[-1 - skip])
-                if (pooled := result.get("text_embeds", result.get("pooler_output"))) is not None:
-                    fields["pooled"] = pooled
-                notes = [
-                    truncation_note(tokenize, caption, length) if count == length else ""
-                    for caption, count in zip(captions, lengths, strict=True)
-                ]
-                return Output(fields, lengths if trimmed else None, notes)
-
-            with borrowed(_encoder_of(network), compute.device, compute.dtype):
+            encode = _CaptionEncoder(
+                network=model.take(),
+                tokenizer=tokenizer.take(),
+                device=placement.device,
+                max_length=length,
+                trimmed=trimmed,
+                masked=masked,
+                clip_skip=clip_skip,
+            )
+            with borrowed(_text_tower(encode.network), placement.device, placement.dtype):
                 yield encode
 
-        token_bytes = facts["width"] * storage.itemsize
         return PreparedEncoder(
-            self.name,
-            "text",
-            {**facts["identity"], "tokenizer": tokens["digest"], "precision": precision, "max_length": length}
-            | ({"clip_skip": skip} if skip else {})
-            | ({"masked": masked} if masked != facts["masked"] else {}),
-            (InputSpec("caption", "caption"),),
-            open,
-            {
+            name=self.name,
+            kind="text",
+            settings=settings,
+            reads=(InputSpec("caption", "caption"),),
+            open=open,
+            traits={
                 MAIN: ColumnSpec("text", unconditional="empty", trimmed=trimmed),
                 "pooled": ColumnSpec("text_pooled", unconditional="empty"),
             },
-            entry_bytes=lambda _, __, text: (min(length, len(text) // 4 + 2) if trimmed else length) * token_bytes,
+            entry_bytes=text_entry_bytes(length, trimmed, description["width"] * storage.itemsize),
             storage=storage,
-            batch=32 if setup.device.type == "cpu" else 128,
+            batch=32 if environment.device.type == "cpu" else 128,
             models=(model, tokenizer),
-            model_bytes=facts["bytes"],
-            device=compute.device,
+            model_bytes=description["bytes"],
+            device=placement.device,
             origin=model.label,
             folder=model.own_folder,
-            warnings=compute.warnings,
+            warnings=placement.warnings,
         )
 
-    def _padding(self, facts: dict[str, Any]) -> tuple[bool, bool]:
+    def _padding(self, description: Description) -> tuple[bool, bool]:
         """Whether entries are stored without their padding, and whether the model is given a mask."""
-        return not facts["clip"], facts["masked"]
+        return not description["clip"], description["masked"]
 
     def _tokenizer(self, model: Model) -> Any:
         if self.tokenizer is not None:
             return self.tokenizer
-        if found := model.location or model.take().config.name_or_path:
-            return found
+        if origin := model.location or model.take().config.name_or_path:
+            return origin
         raise InputError(f"{self.name}: pass tokenizer= too, since this model does not say where it came from.")
 
     def _length(self, tokenizer_limit: int, positions: int | None) -> int:
-        if self.max_length is None:
-            return min(tokenizer_limit if tokenizer_limit < UNLIMITED else positions or 512, positions or UNLIMITED)
-        if positions and self.max_length > positions:
-            raise InputError(f"{self.name}: max_length is {self.max_length}, but the model takes {positions} tokens.")
-        return self.max_length
+        if self.max_length is not None:
+            if positions and self.max_length > positions:
+                raise InputError(
+                    f"{self.name}: max_length is {self.max_length}, but the model takes {positions} tokens."
+                )
+            return self.max_length
+        if tokenizer_limit >= UNLIMITED:
+            return positions or 512
+        return min(tokenizer_limit, positions) if positions else tokenizer_limit
+
+    def _clip_skip(self, description: Description) -> int:
+        if not self.clip_skip:
+            return 0
+        if not description["clip"]:
+            raise InputError(f"{self.name}: clip_skip is only for CLIP.")
+        layers = description["layers"]
+        if self.clip_skip > layers:
+            raise InputError(f"{self.name}: clip_skip is {self.clip_skip}, but the model has {layers} layers.")
+        return int(self.clip_skip)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CaptionEncoder:
+    """A loaded model and its tokenizer, as a function of captions."""
+
+    network: Any
+    tokenizer: Any
+    device: torch.device
+    max_length: int
+    trimmed: bool
+    masked: bool
+    clip_skip: int
+
+    def __call__(self, captions: list[str]) -> Output:
+        rows = self.tokenizer(captions, truncation=True, max_length=self.max_length)["input_ids"]
+        lengths = [len(row) for row in rows]
+        width = max(1, *lengths) if self.trimmed else self.max_length
+        pad = self.tokenizer.pad_token_id or 0
+        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows])
+        mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+        fields = self._run(ids.to(self.device), mask.to(self.device))
+        notes = [self._truncation_note(caption, length) for caption, length in zip(captions, lengths, strict=True)]
+        return Output(fields, lengths=lengths if self.trimmed else None, notes=notes)
+
+    def _run(self, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        tower = _text_tower(self.network)
+        inputs = {"input_ids": ids, "attention_mask": mask.long() if self.masked else None}
+        if self.clip_skip:
+            result = tower(**inputs, output_hidden_states=True)
+            clip = getattr(self.network, "text_model", self.network)
+            fields = {MAIN: clip.final_layer_norm(result.hidden_states[-1 - self.clip_skip])}
+        else:
+            result = tower(**inputs)
+            fields = {MAIN: result.last_hidden_state}
+        pooled = result.get("text_embeds", result.get("pooler_output"))
+        if pooled is not None:
+            fields["pooled"] = pooled
+        return fields
+
+    def _truncation_note(self, caption: str, kept: int) -> str:
+        if kept != self.max_length:
+            return ""
+        tokens = len(self.tokenizer(caption, verbose=False)["input_ids"])
+        return f"its caption was truncated from {tokens} tokens to {kept}" if tokens > kept else ""
 
 
 def text_storage(dtype: Any, precision: str) -> torch.dtype:
@@ -138,24 +186,30 @@ def text_storage(dtype: Any, precision: str) -> torch.dtype:
     return storage_dtype(dtype) or (torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
-def truncation_note(tokenizer: Any, caption: str, length: int) -> str:
-    count = len(tokenizer(caption, verbose=False)["input_ids"])
-    return f"its caption was truncated from {count} tokens to {length}" if count > length else ""
+def text_entry_bytes(max_length: int, trimmed: bool, token_bytes: int) -> Callable[[Size, int, str], int]:
+    """An estimate that needs no tokenizer: four letters a token, and a mark at each end."""
+
+    def entry_bytes(size: Size, frames: int, caption: str) -> int:
+        tokens = min(max_length, len(caption) // 4 + 2) if trimmed else max_length
+        return tokens * token_bytes
+
+    return entry_bytes
 
 
 def _load(folder: Path, variant: str | None) -> Any:
     config = read_json(folder / "config.json")
+    model_type = config.get("model_type")
     with quiet("transformers") as transformers:
-        if config.get("model_type") in ("clip", "clip_text_model"):
-            projected = "CLIPTextModelWithProjection" in (config.get("architectures") or ())
-            kind = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
-            return load_pretrained(kind, folder, variant)
-        encoders = transformers.models.auto.modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
-        kind = transformers.AutoModelForTextEncoding if config.get("model_type") in encoders else transformers.AutoModel
-        return load_pretrained(kind, folder, variant, trust_remote_code=False)
+        if model_type in ("clip", "clip_text_model"):
+            if "CLIPTextModelWithProjection" in (config.get("architectures") or ()):
+                return load_pretrained(transformers.CLIPTextModelWithProjection, folder, variant)
+            return load_pretrained(transformers.CLIPTextModel, folder, variant)
+        if model_type in transformers.models.auto.modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:
+            return load_pretrained(transformers.AutoModelForTextEncoding, folder, variant, trust_remote_code=False)
+        return load_pretrained(transformers.AutoModel, folder, variant, trust_remote_code=False)
 
 
-def _encoder_of(model: Any) -> Any:
+def _text_tower(model: Any) -> Any:
     """The part of a whole model that reads text."""
     if model.config.model_type == "clip":
         return model.text_model
@@ -164,21 +218,27 @@ def _encoder_of(model: Any) -> Any:
     return model if model.config.model_type == "clip_text_model" else model.base_model
 
 
-def _inspect(model: Any) -> dict[str, Any]:
-    model = _encoder_of(model)
-    config = model.config
-    if model.main_input_name != "input_ids":
-        raise InputError(f"{type(model).__name__} does not read text. Give a CLIP, T5 or BERT-like model.")
-    clip = config.model_type == "clip_text_model"
-    positions = getattr(config, "max_position_embeddings", None)
-    # RoBERTa's positions start after its padding index.
-    offset = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+def _inspect(model: Any) -> Description:
+    tower = _text_tower(model)
+    config = tower.config
+    if tower.main_input_name != "input_ids":
+        raise InputError(f"{type(tower).__name__} does not read text. Give a CLIP, T5 or BERT-like model.")
+    is_clip = config.model_type == "clip_text_model"
     return {
-        "identity": {"weights": weights_digest(model), "config": config_digest(model)},
-        "clip": clip,
-        "masked": not clip or bool(getattr(config, "use_attention_mask", False)),
-        "positions": positions if positions is None or offset is None else positions - offset - 1,
-        "layers": config.num_hidden_layers if clip else None,
+        "identity": model_identity(tower),
+        "clip": is_clip,
+        "masked": not is_clip or bool(getattr(config, "use_attention_mask", False)),
+        "positions": _positions(tower),
+        "layers": config.num_hidden_layers if is_clip else None,
         "width": config.hidden_size,
-        "bytes": model_bytes(model),
+        "bytes": model_bytes(tower),
     }
+
+
+def _positions(tower: Any) -> int | None:
+    """The most tokens that it takes, if it has a limit."""
+    positions = getattr(tower.config, "max_position_embeddings", None)
+    padding_index = getattr(getattr(tower, "embeddings", None), "padding_idx", None)
+    if positions is None or padding_index is None:
+        return positions
+    return int(positions - padding_index - 1)  # RoBERTa's positions start after its padding index

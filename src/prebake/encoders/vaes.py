@@ -7,71 +7,109 @@ from pathlib import Path
 from typing import Any
 
 from prebake.encoders.models.finding import read_json
-from prebake.encoders.models.identity import config_digest, weights_digest
-from prebake.encoders.models.loading import load_pretrained, model_bytes, quiet
+from prebake.encoders.models.identity import model_identity
+from prebake.encoders.models.loading import Description, load_pretrained, quiet
+from prebake.encoders.models.weights import model_bytes
 from prebake.errors import InputError, listed
 
 
-@dataclass(frozen=True)
-class Rule:
-    """The denoiser takes (fold(z) - shift) * scale."""
+@dataclass(frozen=True, kw_only=True)
+class VaeRule:
+    """The shape of a VAE's output z, and how it is normalised: the denoiser takes (fold(z) - shift) * scale."""
 
     channels: int
     factor: int  # pixels for each latent, before the fold
     scale: list[float]
     shift: list[float] = field(default_factory=lambda: [0.0])
-    fold: int = 1
+    fold: int = 1  # the side of the blocks of latents that are moved into the channels
     time: int | None = None  # frames for each latent frame after the first, in a video model
     frame_axis: bool = False  # a picture model that takes a clip of one frame
-    gaussian: bool = True
-    size: tuple[int, int] | None = None
+    gaussian: bool = True  # whether it gives a posterior, and not the latents themselves
+    size: tuple[int, int] | None = None  # that it was trained at
 
 
-def _halvings(blocks: Any) -> int:
-    return int(2 ** (len(blocks) - 1))
+def _factor_of_blocks(config: Any) -> int:
+    """Every block but the last halves the sides."""
+    return int(2 ** (len(config.block_out_channels) - 1))
 
 
-def _kl(vae: Any) -> Rule:
-    config, side = vae.config, vae.config.sample_size
-    shift, scale = [config.shift_factor or 0.0], [config.scaling_factor]
-    if config.latents_mean is not None and config.latents_std is not None:
-        shift, scale = list(config.latents_mean), [config.scaling_factor / std for std in config.latents_std]
-    size = (side, side) if isinstance(side, int) else (side[-1], side[0])
-    return Rule(config.latent_channels, _halvings(config.block_out_channels), scale, shift, size=size)
-
-
-def _flux2(vae: Any) -> Rule:
-    config, scale = vae.config, (vae.bn.running_var.double() + vae.config.batch_norm_eps).rsqrt().tolist()
-    return Rule(config.latent_channels, _halvings(config.block_out_channels), scale, vae.bn.running_mean.tolist(), 2)
-
-
-def _dc(vae: Any) -> Rule:
-    return Rule(vae.config.latent_channels, vae.spatial_compression_ratio, [vae.config.scaling_factor], gaussian=False)
-
-
-def _qwen(vae: Any) -> Rule:
-    config, scale = vae.config, [1 / std for std in vae.config.latents_std]
-    return Rule(config.z_dim, vae.spatial_compression_ratio, scale, list(config.latents_mean), frame_axis=True)
-
-
-def _wan(vae: Any) -> Rule:
-    config, scale = vae.config, [1 / std for std in vae.config.latents_std]
-    shift = list(config.latents_mean)
-    return Rule(config.z_dim, config.scale_factor_spatial, scale, shift, time=config.scale_factor_temporal)
-
-
-def _ltx(vae: Any) -> Rule:
-    scale, shift = (vae.config.scaling_factor / vae.latents_std.double()).tolist(), vae.latents_mean.tolist()
-    return Rule(len(shift), vae.spatial_compression_ratio, scale, shift, time=vae.temporal_compression_ratio)
-
-
-def _scaled_video(vae: Any) -> Rule:
+def _kl(vae: Any) -> VaeRule:
     config = vae.config
-    factor = config.get("spatial_compression_ratio") or _halvings(config.block_out_channels)
-    return Rule(config.latent_channels, factor, [config.scaling_factor], time=int(config.temporal_compression_ratio))
+    if config.latents_mean is not None and config.latents_std is not None:
+        scale = [config.scaling_factor / std for std in config.latents_std]
+        shift = list(config.latents_mean)
+    else:
+        scale = [config.scaling_factor]
+        shift = [config.shift_factor or 0.0]
+    sides = config.sample_size
+    return VaeRule(
+        channels=config.latent_channels,
+        factor=_factor_of_blocks(config),
+        scale=scale,
+        shift=shift,
+        size=(sides, sides) if isinstance(sides, int) else (sides[-1], sides[0]),
+    )
 
 
-RULES: dict[str, Callable[[Any], Rule]] = {
+def _flux2(vae: Any) -> VaeRule:
+    return VaeRule(
+        channels=vae.config.latent_channels,
+        factor=_factor_of_blocks(vae.config),
+        scale=(vae.bn.running_var.double() + vae.config.batch_norm_eps).rsqrt().tolist(),
+        shift=vae.bn.running_mean.tolist(),
+        fold=2,
+    )
+
+
+def _dc(vae: Any) -> VaeRule:
+    return VaeRule(
+        channels=vae.config.latent_channels,
+        factor=vae.spatial_compression_ratio,
+        scale=[vae.config.scaling_factor],
+        gaussian=False,
+    )
+
+
+def _qwen(vae: Any) -> VaeRule:
+    return VaeRule(
+        channels=vae.config.z_dim,
+        factor=vae.spatial_compression_ratio,
+        scale=[1 / std for std in vae.config.latents_std],
+        shift=list(vae.config.latents_mean),
+        frame_axis=True,
+    )
+
+
+def _wan(vae: Any) -> VaeRule:
+    return VaeRule(
+        channels=vae.config.z_dim,
+        factor=vae.config.scale_factor_spatial,
+        scale=[1 / std for std in vae.config.latents_std],
+        shift=list(vae.config.latents_mean),
+        time=vae.config.scale_factor_temporal,
+    )
+
+
+def _ltx(vae: Any) -> VaeRule:
+    return VaeRule(
+        channels=len(vae.latents_mean),
+        factor=vae.spatial_compression_ratio,
+        scale=(vae.config.scaling_factor / vae.latents_std.double()).tolist(),
+        shift=vae.latents_mean.tolist(),
+        time=vae.temporal_compression_ratio,
+    )
+
+
+def _scaled_video(vae: Any) -> VaeRule:
+    return VaeRule(
+        channels=vae.config.latent_channels,
+        factor=vae.config.get("spatial_compression_ratio") or _factor_of_blocks(vae.config),
+        scale=[vae.config.scaling_factor],
+        time=int(vae.config.temporal_compression_ratio),
+    )
+
+
+RULES: dict[str, Callable[[Any], VaeRule]] = {
     "AutoencoderKL": _kl,
     "AutoencoderKLFlux2": _flux2,
     "AutoencoderDC": _dc,
@@ -85,37 +123,39 @@ RULES: dict[str, Callable[[Any], Rule]] = {
 _CUTTING = re.compile(r"tile_\w+|use_framewise_\w+|num_sample_frames_batch_size")
 
 
-def _unsupported(kind: object) -> InputError:
-    return InputError(f"Latents takes {listed(list(RULES), 20)}, not {kind}. For another, use encoders.Function.")
+def rule_of(vae: Any) -> VaeRule:
+    return RULES[_known_class(vae)](vae)
 
 
 def load_vae(folder: Path, variant: str | None) -> Any:
-    kind = read_json(folder / "config.json").get("_class_name")
-    if kind not in RULES:
-        raise _unsupported(kind or f"what {folder} holds")
+    class_name = read_json(folder / "config.json").get("_class_name")
+    if class_name not in RULES:
+        raise _unsupported(class_name or f"what {folder} holds")
     with quiet("diffusers") as diffusers:
-        return load_pretrained(getattr(diffusers, kind), folder, variant)
+        return load_pretrained(getattr(diffusers, class_name), folder, variant)
 
 
-def _kind(vae: Any) -> str:
-    kind = next((each.__name__ for each in type(vae).__mro__ if each.__name__ in RULES), None)
-    if kind is None:
-        raise _unsupported(type(vae).__name__)
-    return kind
-
-
-def rule_of(vae: Any) -> Rule:
-    return RULES[_kind(vae)](vae)
-
-
-def inspect_vae(vae: Any) -> dict[str, Any]:
+def inspect_vae(vae: Any) -> Description:
     return {
-        "kind": _kind(vae),
-        "identity": {"weights": weights_digest(vae), "config": config_digest(vae)},
+        "kind": _known_class(vae),
+        "identity": model_identity(vae),
         "rule": vars(rule_of(vae)),
+        # For the pipelines that ignore an AutoencoderKL's latents_mean and latents_std.
         "plain": {"scale": [vae.config.get("scaling_factor")], "shift": [vae.config.get("shift_factor") or 0.0]},
         "tiled": bool(vae.use_tiling),
         "cutting": {name: value for name, value in sorted(vars(vae).items()) if _CUTTING.fullmatch(name)},
         "upcast": bool(vae.config.get("force_upcast")),
         "bytes": model_bytes(vae),
     }
+
+
+def _known_class(vae: Any) -> str:
+    """The name of its class, or of the nearest ancestor that has a rule."""
+    for ancestor in type(vae).__mro__:
+        if ancestor.__name__ in RULES:
+            return ancestor.__name__
+    raise _unsupported(type(vae).__name__)
+
+
+def _unsupported(found: object) -> InputError:
+    return InputError(f"Latents takes {listed(list(RULES), 20)}, not {found}. For another, use encoders.Function.")

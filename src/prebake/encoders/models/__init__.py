@@ -1,1 +1,5 @@
-"""Finding, loading and identifying models."""
+"""What the encoders that run models share.
+
+`finding` turns a name into files, `loading` makes a `Model` of them, and `identity` digests it for a fingerprint.
+`precision` chooses how it runs, and `weights` casts it for that run.
+"""

@@ -12,14 +12,27 @@ from typing import Any
 
 from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra
 
-SETTINGS = (
-    *("config.json", "preprocessor_config.json", "processor_config.json", "model_index.json", "tekken.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
+SETTINGS_FILES = (
+    "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "model_index.json",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
 )
 _STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
-# In order of preference. The libraries read .bin files with weights_only.
+# Each variant and its files' endings, in order of preference. The libraries read .bin files with weights_only.
 _WEIGHTS = (
     (None, (".safetensors", "-*.safetensors", ".safetensors.index.json")),
     (None, (".bin", "-*.bin", ".bin.index.json")),
@@ -38,12 +51,14 @@ class Location:
     subfolder: str = ""
 
     def __str__(self) -> str:
-        return "/".join(filter(None, (os.fspath(self.name), self.subfolder)))
+        return "/".join(piece for piece in (os.fspath(self.name), self.subfolder) if piece)
 
     @property
     def label(self) -> str:
         """How a cache remembers it: never by a path of this machine."""
-        return str(Location(self._local().absolute().name, self.subfolder) if self._local().is_dir() else self)
+        if self._local().is_dir():
+            return str(Location(self._local().absolute().name, self.subfolder))
+        return str(self)
 
     @property
     def folder(self) -> Path | None:
@@ -52,7 +67,7 @@ class Location:
 
     def settings(self) -> Path:
         """The folder, with its configuration and tokenizer files."""
-        return self._fetch(SETTINGS)
+        return self._fetch(SETTINGS_FILES)
 
     def weights(self) -> tuple[list[Path], str | None]:
         """The weight files, and the variant that they are of."""
@@ -90,52 +105,12 @@ class Location:
 
     def _worth_a_bar(self, hub: Any, patterns: Sequence[str]) -> bool:
         """Whether someone is watching weights that are not here yet."""
-        if patterns is SETTINGS or sys.stderr is None or not sys.stderr.isatty():
+        if patterns is SETTINGS_FILES or sys.stderr is None or not sys.stderr.isatty():
             return False
         with suppress(OSError):
             folder = Path(hub.snapshot_download(self.name, local_files_only=True)) / self.subfolder
             return not any(any(folder.glob(f"{stem}[.-]*")) for stem in _STEMS)
         return True
-
-
-def in_hub_cache(label: str) -> Path | None:
-    """The folder of a model that is downloaded already. A cache's word is no reason to download anything."""
-    parts = label.split("/")
-    with suppress(OSError, ValueError, PrebakeError):
-        if len(parts) in (2, 3) and ".." not in parts and not os.path.exists(label):
-            hub = import_extra("huggingface_hub", "models")
-            for name in ("model_index.json", "config.json"):
-                if isinstance(
-                    file := hub.try_to_load_from_cache("/".join(parts[:2]), "/".join([*parts[2:], name])), str
-                ):
-                    return Path(file).parent
-    return None
-
-
-def files_read(folder: Path, weights: Sequence[Path]) -> list[Path]:
-    """All that a library may read as it loads this folder. No list of names stays whole, so every small file counts."""
-    found = set(weights)
-    for file in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")):
-        with suppress(OSError):  # a file that has gone, or is not ours to read, is not loaded either
-            if file.is_file() and file.stat().st_size <= _LARGEST_SETTINGS and os.access(file, os.R_OK):
-                found.add(file)
-    if weights:
-        named = [*_ADAPTERS, read_json(folder / "config.json").get("transformers_weights", "")]
-        for index in [folder / str(name) for name in named] + list(weights):
-            if ".index." in index.name:
-                named += set(read_json(index).get("weight_map", {}).values())
-        found.update(file for name in named if (file := folder / str(name)).is_file())
-    return sorted(found)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A model's configuration file, or {} if it has none."""
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{path}: cannot be read ({gist(error)}). Download or save the model again.") from error
 
 
 @contextmanager
@@ -149,3 +124,57 @@ def _hub_bars(wanted: bool) -> Iterator[None]:
     finally:
         if hide:
             bars.enable_progress_bars()
+
+
+def as_location(given: Any) -> Location | None:
+    """None for a model that is given as an object."""
+    if isinstance(given, Location):
+        return given
+    return Location(given) if isinstance(given, str | os.PathLike) else None
+
+
+def in_hub_cache(label: str) -> Path | None:
+    """The folder of a model that is downloaded already. A cache's word is no reason to download anything."""
+    pieces = label.split("/")
+    if len(pieces) not in (2, 3) or ".." in pieces or os.path.exists(label):
+        return None
+    owner, name, *subfolder = pieces
+    with suppress(OSError, ValueError, PrebakeError):
+        hub = import_extra("huggingface_hub", "models")
+        for config in ("model_index.json", "config.json"):
+            file = hub.try_to_load_from_cache(f"{owner}/{name}", "/".join([*subfolder, config]))
+            if isinstance(file, str):
+                return Path(file).parent
+    return None
+
+
+def files_read(folder: Path, weights: Sequence[Path]) -> list[Path]:
+    """All that a library may read as it loads this folder. No list of names stays whole, so every small file counts."""
+    found = set(weights)
+    for file in (*folder.iterdir(), *folder.glob("additional_chat_templates/*")):
+        with suppress(OSError):  # a file that has gone, or is not ours to read, is not loaded either
+            if file.is_file() and file.stat().st_size <= _LARGEST_SETTINGS and os.access(file, os.R_OK):
+                found.add(file)
+    if weights:
+        found.update(_further_weights(folder, weights))
+    return sorted(found)
+
+
+def _further_weights(folder: Path, weights: Sequence[Path]) -> list[Path]:
+    """Adapters, and the files that the config or an index of weights points to."""
+    names = [*_ADAPTERS, read_json(folder / "config.json").get("transformers_weights", "")]
+    files = [folder / str(name) for name in names]
+    indexes = [file for file in (*files, *weights) if ".index." in file.name]
+    for index in indexes:
+        files += [folder / str(name) for name in set(read_json(index).get("weight_map", {}).values())]
+    return [file for file in files if file.is_file()]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A model's configuration file, or {} if it has none."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: cannot be read ({gist(error)}). Download or save the model again.") from error

@@ -14,13 +14,28 @@ from prebake.store.format.documents import digest_of
 
 # These say how a model was saved or is called, and never change what it computes.
 _INCIDENTAL = {
-    *("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "return_dict"),
-    *("output_hidden_states", "output_attentions", "id2label", "label2id", "task_specific_params"),
-    *("is_encoder_decoder", "force_upcast"),
+    "architectures",
+    "dtype",
+    "force_upcast",
+    "id2label",
+    "is_encoder_decoder",
+    "label2id",
+    "output_attentions",
+    "output_hidden_states",
+    "return_dict",
+    "task_specific_params",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
 }
 
 
-def weights_digest(model: torch.nn.Module, skip: tuple[str, ...] = ()) -> str:
+def model_identity(model: Any, skip: tuple[str, ...] = ()) -> dict[str, str]:
+    """A model's share of a fingerprint. Weights whose names start with one of `skip` are left out."""
+    return {"weights": _weights_digest(model, skip), "config": _config_digest(model)}
+
+
+def _weights_digest(model: torch.nn.Module, skip: tuple[str, ...]) -> str:
     """Parameters and buffers by position, since libraries rename them, and as fp32, however they are held."""
     hasher = xxhash.xxh3_128()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -47,31 +62,38 @@ def _hash_tensor(hasher: xxhash.xxh3_128, tensor: Any) -> None:
         return
     for chunk in torch.split(tensor.detach().reshape(-1), 1 << 22):
         chunk = chunk.cpu()
-        hasher.update((chunk.float() if chunk.is_floating_point() else chunk).contiguous().numpy().data)
+        if chunk.is_floating_point():
+            chunk = chunk.float()
+        hasher.update(chunk.contiguous().numpy().data)
 
 
-def config_digest(model: Any) -> str:
+def _config_digest(model: Any) -> str:
     """Of the settings that differ from the defaults, so that a library's new option changes nothing."""
     config = model.config
-    if isinstance(config, Mapping):
+    if isinstance(config, Mapping):  # diffusers'
         parameters = inspect.signature(type(model).__init__).parameters
-        values, defaults = dict(config), {name: each.default for name, each in parameters.items()}
+        values = dict(config)
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
     else:
-        values, defaults = config.to_dict(), type(config)().to_dict()
-    return digest_of(_changed(_plain(values), _plain(defaults)) | {"type": getattr(config, "model_type", None)})
+        values = config.to_dict()
+        defaults = type(config)().to_dict()
+    changed = _changed(_as_json(values), _as_json(defaults))
+    return digest_of(changed | {"type": getattr(config, "model_type", None)})
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
 def _changed(values: dict[str, Any], defaults: Any) -> dict[str, Any]:
-    known = defaults if isinstance(defaults, dict) else {}
-    return {
-        name: _changed(value, known.get(name)) if isinstance(value, dict) else value
-        for name, value in values.items()
-        if not name.startswith("_") and name not in _INCIDENTAL and value != known.get(name)
-    }
+    if not isinstance(defaults, dict):
+        defaults = {}
+    changed = {}
+    for name, value in values.items():
+        if name.startswith("_") or name in _INCIDENTAL or value == defaults.get(name):
+            continue
+        changed[name] = _changed(value, defaults.get(name)) if isinstance(value, dict) else value
+    return changed
 
 
 def tokenizer_digest(tokenizer: Any, chat_template: Any) -> str:

@@ -8,52 +8,49 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import xxhash
 
-from prebake.encoders.models.finding import SETTINGS, Location, files_read
-from prebake.encoders.models.weights import compute_dtype, is_quantised
+from prebake.encoders.models.finding import SETTINGS_FILES, as_location, files_read
+from prebake.encoders.models.weights import activation_dtype, is_quantised, model_bytes
 from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
 from prebake.store.format.documents import digest_of
 from prebake.store.memo import Memo, stamp_now
+
+Load: TypeAlias = Callable[[Path, str | None], Any]  # takes a folder and the weights' variant
+Description: TypeAlias = dict[str, Any]  # what an encoder must know of a model, as JSON values
 
 LARGE_MODEL = 1 << 30  # bytes
 _LIBRARIES = ("prebake", "torch", "transformers", "tokenizers", "sentencepiece", "diffusers", "peft", "bitsandbytes")
 _log = logging.getLogger("prebake")
 
 
-def as_location(given: Any) -> Location | None:
-    if isinstance(given, Location):
-        return given
-    return Location(given) if isinstance(given, str | os.PathLike) else None
-
-
 class Model:
-    """`load` takes a folder and the weights' variant. `weighted` is false for a tokenizer.
+    """A network, tokenizer or processor. `location` is None if it came as an object.
 
     `kind` is whatever else decides what `load` makes of the files, such as the class that a pipeline names.
     """
 
-    def __init__(
-        self, given: Any, load: Callable[[Path, str | None], Any], weighted: bool = True, kind: object = None
-    ) -> None:
+    def __init__(self, given: Any, load: Load, has_weights: bool = True, kind: object = None) -> None:
         self.location = as_location(given)
-        self._load, self._object = load, None if self.location else unwrapped(given)
-        self._weighted, self._kind = weighted, kind
+        self._load = load
+        self._has_weights = has_weights
+        self._kind = kind
+        self._object = None if self.location else unwrapped(given)
         self._weights: list[Path] = []
-        self._digests: dict[str, str] = {}
         self._variant = None
+        self._digests: dict[str, str] = {}
         if self.location:
             self.folder = self.location.settings()
             if not self.folder.is_dir():
                 raise NotFoundError(f"{self.location} does not exist. Check that the model is complete.")
-            if weighted:
+            if has_weights:
                 self._weights, self._variant = self.location.weights()
             self._files = files_read(self.folder, self._weights)
-            self._states = self._file_states()
-        elif weighted and not (isinstance(self._object, torch.nn.Module) and hasattr(self._object, "config")):
+            self._first_file_states = self._file_states()
+        elif has_weights and not (isinstance(self._object, torch.nn.Module) and hasattr(self._object, "config")):
             raise InputError(
                 f"A model must be a hub name, a folder, or a diffusers or transformers model, not "
                 f"{type(given).__name__}. For anything else, use encoders.Function."
@@ -73,38 +70,7 @@ class Model:
         """The dtype of a model that came as an object."""
         if self.location or self._object is None:
             return None
-        return next((each.dtype for each in self._object.parameters() if each.is_floating_point()), None)
-
-    def is_surely(self, other: "Model") -> bool:
-        """For two of one identity: whether nothing outside that can set them apart."""
-        return bool(self.location and other.location) or self._object is other._object is not None
-
-    def provenance(self, memo: Memo) -> str:
-        """For a named model, a digest of all that goes into loading and running it: its files and the libraries."""
-        return digest_of([self._contents(memo), _versions()])
-
-    def facts(self, memo: Memo, topic: str, inspect: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """What `inspect` says of the model, remembered under `topic` and the content of its files.
-
-        `quantised` is added: None, or the dtype that a quantised model computes in.
-        """
-        if not self.location:
-            return _described(self._object, inspect)
-        # Libraries make different tokenizers of the same files. Weights are too slow to read again for every upgrade.
-        key = digest_of([topic, self._contents(memo) if self._weighted else self.provenance(memo)])
-
-        def compute() -> bytes:
-            return json.dumps(_described(self.take(), inspect)).encode()
-
-        return dict(json.loads(memo.recall(bytes.fromhex(key), compute)))
-
-    def _contents(self, memo: Memo) -> list[object]:
-        if not self._digests:
-            for file in self._files:
-                with suppress(FileNotFoundError):
-                    digest = memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file))
-                    self._digests[os.path.relpath(file, self.folder)] = digest.hex()
-        return [self._kind, self._digests]
+        return next((weight.dtype for weight in self._object.parameters() if weight.is_floating_point()), None)
 
     def take(self) -> Any:
         """The model. A large one that came by name is not kept here, so it is freed when the caller is done."""
@@ -119,17 +85,52 @@ class Model:
                 raise
             except Exception as error:  # the libraries raise errors of every kind
                 raise InputError(f"{self.location}: the model cannot be loaded ({gist(error)}).") from error
-        if self._file_states() != self._states:
+        if self._file_states() != self._first_file_states:
             raise InputError(f"{self.location} changed during the build. Run the build again.")
         if model_bytes(model) < LARGE_MODEL:
             self._object = model
         return model
 
-    def _file_states(self) -> list[Any]:
+    def describe(self, memo: Memo, topic: str, inspect: Callable[[Any], Description]) -> Description:
+        """What `inspect` says of the model, remembered under `topic` and the content of its files.
+
+        Change the number in `topic` when `inspect` changes. The key `quantised` is added: None, or the dtype that a
+        quantised model computes in.
+        """
+        if not self.location:
+            return _description(self._object, inspect)
+        # Libraries make different tokenizers of the same files. Weights are too slow to read again for every upgrade.
+        depends_on = self._contents(memo) if self._has_weights else self.provenance(memo)
+        key = bytes.fromhex(digest_of([topic, depends_on]))
+
+        def load_and_inspect() -> bytes:
+            return json.dumps(_description(self.take(), inspect)).encode()
+
+        return dict(json.loads(memo.recall(key, load_and_inspect)))
+
+    def provenance(self, memo: Memo) -> str:
+        """For a named model, a digest of all that goes into loading and running it: its files and the libraries."""
+        return digest_of([self._contents(memo), _library_versions()])
+
+    def is_surely(self, other: "Model") -> bool:
+        """For two of one identity: whether nothing outside that, such as a hook, can set them apart."""
+        if self.location and other.location:
+            return True
+        return self._object is not None and self._object is other._object
+
+    def _contents(self, memo: Memo) -> list[object]:
+        if not self._digests:
+            for file in self._files:
+                with suppress(FileNotFoundError):
+                    digest = memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file))
+                    self._digests[os.path.relpath(file, self.folder)] = digest.hex()
+        return [self._kind, self._digests]
+
+    def _file_states(self) -> list[tuple[int, int, int]]:
         """Of the files that surely matter. A log beside them may grow."""
-        adapters = self.folder.glob("adapter_*")
-        files = [*self._weights, *sorted(adapters), *(self.folder / name for name in SETTINGS)]
-        stats = [file.stat() for file in files if file.exists()]
+        adapters = sorted(self.folder.glob("adapter_*"))
+        settings = [self.folder / name for name in SETTINGS_FILES]
+        stats = [file.stat() for file in self._weights + adapters + settings if file.exists()]
         return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
 
@@ -142,17 +143,19 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
-def _described(model: Any, inspect: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-    quantised = isinstance(model, torch.nn.Module) and is_quantised(model)
-    return inspect(model) | {"quantised": str(compute_dtype(model)).removeprefix("torch.") if quantised else None}
+def _description(model: Any, inspect: Callable[[Any], Description]) -> Description:
+    quantised = None
+    if isinstance(model, torch.nn.Module) and is_quantised(model):
+        quantised = str(activation_dtype(model)).removeprefix("torch.")
+    return inspect(model) | {"quantised": quantised}
 
 
-def _versions() -> dict[str, str]:
-    found = {}
+def _library_versions() -> dict[str, str]:
+    versions = {}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
-            found[library] = metadata.version(library)
-    return found
+            versions[library] = metadata.version(library)
+    return versions
 
 
 def _file_digest(path: Path) -> bytes:
@@ -163,29 +166,26 @@ def _file_digest(path: Path) -> bytes:
     return hasher.digest()
 
 
-def model_bytes(model: Any) -> int:
-    return sum(each.nbytes for each in model.parameters()) if isinstance(model, torch.nn.Module) else 0
-
-
 @contextmanager
 def quiet(library: str) -> Iterator[Any]:
     """diffusers or transformers, without its progress bars and its reports of unused weights."""
     module = import_extra(library, "models")
     logs = module.utils.logging
-    level, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    level = logs.get_verbosity()
+    had_bars = logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:
         yield module
     finally:
         logs.set_verbosity(level)
-        if bars:
+        if had_bars:
             logs.enable_progress_bar()
 
 
-def load_pretrained(kind: Any, folder: Path, variant: str | None, **options: Any) -> Any:
-    """Weights that the files lack would be random, and so is never accepted, except for a pooler's."""
-    model, report = kind.from_pretrained(str(folder), variant=variant, output_loading_info=True, **options)
+def load_pretrained(model_class: Any, folder: Path, variant: str | None, **options: Any) -> Any:
+    """Weights that the files lack would be random. A pooler without weights is dropped, and any other is an error."""
+    model, report = model_class.from_pretrained(str(folder), variant=variant, output_loading_info=True, **options)
     missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
     if missing:
         raise InputError(f"{folder}: the files lack weights that {type(model).__name__} needs: {listed(missing, 3)}.")

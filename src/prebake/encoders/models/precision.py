@@ -1,7 +1,6 @@
 """The arithmetic that a model runs in, and the type that its results are stored in."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +31,14 @@ def storage_dtype(dtype: Any) -> torch.dtype | None:
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu":
+        return False
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return device.type == "cpu" and any(getattr(torch.cpu, check, bool)() for check in checks)
+    return any(getattr(torch.cpu, check)() for check in checks if hasattr(torch.cpu, check))
 
 
-class Compute(NamedTuple):
-    """How and where an encoder's models run."""
+class Placement(NamedTuple):
+    """The precision and the device that an encoder's models run in."""
 
     precision: str
     device: torch.device
@@ -48,22 +49,38 @@ class Compute(NamedTuple):
         return PRECISIONS[self.precision]
 
 
-def settle_compute(
-    asked: str, name: str, models: Mapping[Model, Mapping[str, Any]], setup: Environment, fp16: bool = True
-) -> Compute:
-    """`models` has each one's facts. `fp16` says whether auto may choose it."""
-    for model, facts in models.items():
-        if facts["quantised"]:
-            own = _NAMES.get(getattr(torch, facts["quantised"]), "fp32")
-            device = setup.device if model.location else device_of(model.take())
+def choose_placement(
+    asked: str,
+    name: str,
+    models: Mapping[Model, Mapping[str, Any]],
+    environment: Environment,
+    *,
+    auto_fp16: bool = True,
+) -> Placement:
+    """For the encoder `name`, whose `precision` is `asked`.
+
+    `models` has each one's description. `auto_fp16` says whether "auto" may come to fp16.
+    """
+    for model, description in models.items():
+        if description["quantised"]:
+            own = _NAMES.get(getattr(torch, description["quantised"]), "fp32")
+            device = environment.device if model.location else device_of(model.take())
             if asked in ("auto", own):
-                return Compute(own, device)
-            return Compute(own, device, (f"its model is quantised, so it runs in its own {own} and not in {asked}",))
+                return Placement(own, device)
+            return Placement(own, device, (f"its model is quantised, so it runs in its own {own} and not in {asked}",))
     if asked != "auto":
-        return Compute(asked, setup.device)
-    if (loaded := next(iter(models)).loaded_dtype) is not None:
-        chosen = _NAMES.get(loaded, "fp32")
-    else:
-        native = setup.native_bf16 or partial(has_native_bf16, setup.device)
-        chosen = setup.precisions.get(name) or ("bf16" if native() else "fp32")
-    return Compute(chosen if chosen in PRECISIONS and (fp16 or chosen != "fp16") else "fp32", setup.device)
+        return Placement(asked, environment.device)
+    chosen = _automatic_precision(name, next(iter(models)), environment)
+    if chosen not in PRECISIONS or (chosen == "fp16" and not auto_fp16):
+        chosen = "fp32"
+    return Placement(chosen, environment.device)
+
+
+def _automatic_precision(name: str, model: Model, environment: Environment) -> str:
+    """A loaded model's own, or else what the cache was built with, or else the best for the device."""
+    if model.loaded_dtype is not None:
+        return _NAMES.get(model.loaded_dtype, "fp32")
+    if earlier := environment.precisions.get(name):
+        return earlier
+    native = environment.native_bf16() if environment.native_bf16 else has_native_bf16(environment.device)
+    return "bf16" if native else "fp32"

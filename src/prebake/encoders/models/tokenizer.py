@@ -1,17 +1,18 @@
 """Loading a tokenizer, mending one that transformers has built wrongly, and describing it."""
 
 import copy
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prebake.encoders.models.finding import Location
+from prebake.encoders.models.finding import Location, as_location
 from prebake.encoders.models.identity import tokenizer_digest
-from prebake.encoders.models.loading import Model, as_location, quiet
+from prebake.encoders.models.loading import Description, Load, Model, quiet
 from prebake.errors import InputError, NotFoundError
 
 UNLIMITED = 100_000  # tokenizers say "no limit" with a huge number
+_SENTENCEPIECE_SPACE = "\u2581"
+_BYTE_LEVEL_SPACE = "\u0120"
 
 
 def check_vocabulary(folder: Path) -> None:
@@ -20,28 +21,31 @@ def check_vocabulary(folder: Path) -> None:
         raise InputError(f"{folder} holds no tokenizer. Save one there, or pass tokenizer=.")
 
 
-def load_tokenizer(folder: Path, _: str | None) -> Any:
+def load_tokenizer(folder: Path, variant: str | None) -> Any:
     check_vocabulary(folder)
     with quiet("transformers") as transformers:
         return transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
 
 
-def tokenizer_model(given: Any, load: Callable[[Path, str | None], Any] = load_tokenizer, kind: object = None) -> Model:
+def tokenizer_model(given: Any, load: Load = load_tokenizer, kind: object = None) -> Model:
     if as_location(given):
-        return Model(given, lambda folder, variant: _mended(load(folder, variant)), weighted=False, kind=kind)
-    return Model(_mended(given), load, weighted=False)
+        return Model(given, lambda folder, variant: _mended(load(folder, variant)), has_weights=False, kind=kind)
+    return Model(_mended(given), load, has_weights=False)
 
 
-def inspect_tokenizer(given: Any) -> dict[str, Any]:
-    tokenizer = _tokenizer_of(given)
+def inspect_tokenizer(given: Any) -> Description:
+    tokenizer = tokenizer_of(given)
     if not hasattr(tokenizer, "model_max_length"):
         raise InputError(f"tokenizer must be a name, a folder or a transformers tokenizer, not {tokenizer!r:.60}.")
     digest = tokenizer_digest(tokenizer, getattr(given, "chat_template", None))
     return {"digest": digest, "limit": min(int(tokenizer.model_max_length), UNLIMITED)}
 
 
-def _tokenizer_of(given: Any) -> Any:
-    return given if hasattr(given, "model_max_length") else getattr(given, "tokenizer", given)  # a processor's
+def tokenizer_of(given: Any) -> Any:
+    """`given`, or its tokenizer if it is a processor."""
+    if hasattr(given, "model_max_length"):
+        return given
+    return getattr(given, "tokenizer", given)
 
 
 def _mended(given: Any) -> Any:
@@ -49,7 +53,7 @@ def _mended(given: Any) -> Any:
 
     HunyuanVideo and FLUX.2 label a byte-level tokenizer as Llama's, whose class in transformers 5 brings its own rules.
     """
-    faulty = _tokenizer_of(given)
+    faulty = tokenizer_of(given)
     if not _loses_spaces(faulty):
         return given
     sound = _from_its_file(faulty)
@@ -67,8 +71,9 @@ def _loses_spaces(tokenizer: Any) -> bool:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or backend.pre_tokenizer is None:
         return False
-    marked = any("\u2581" in piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str("a b"))
-    return marked and backend.token_to_id("\u2581") is None and backend.token_to_id("\u0120") is not None
+    if not any(_SENTENCEPIECE_SPACE in piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str("a b")):
+        return False
+    return backend.token_to_id(_SENTENCEPIECE_SPACE) is None and backend.token_to_id(_BYTE_LEVEL_SPACE) is not None
 
 
 def _words(tokenizer: Any) -> dict[str, int]:
@@ -76,15 +81,22 @@ def _words(tokenizer: Any) -> dict[str, int]:
     return {word: id for word, id in tokenizer.get_vocab().items() if word not in ("<unk>", "<s>", "</s>")}
 
 
+def _read_as_it_is(location: Location) -> Any:
+    """The tokenizer.json there, with no class's rules added, or None."""
+    with suppress(NotFoundError), quiet("transformers") as transformers:
+        folder = location.settings()
+        if (folder / "tokenizer.json").is_file():
+            return transformers.PreTrainedTokenizerFast.from_pretrained(str(folder))
+    return None
+
+
 def _from_its_file(faulty: Any) -> Any:
-    # A tokenizer remembers its repository, but not the pipeline's subfolder.
-    for subfolder in ("", "tokenizer") if faulty.name_or_path else ():
-        with suppress(NotFoundError), quiet("transformers") as transformers:
-            folder = Location(faulty.name_or_path, subfolder).settings()
-            if (folder / "tokenizer.json").is_file():
-                sound = transformers.PreTrainedTokenizerFast.from_pretrained(str(folder))
-                if not _loses_spaces(sound) and _words(sound) == _words(faulty):
-                    return sound
+    if faulty.name_or_path:
+        # A tokenizer remembers its repository, but not the pipeline's subfolder.
+        for subfolder in ("", "tokenizer"):
+            sound = _read_as_it_is(Location(faulty.name_or_path, subfolder))
+            if sound is not None and not _loses_spaces(sound) and _words(sound) == _words(faulty):
+                return sound
     raise InputError(
         f"{faulty.name_or_path or 'The tokenizer'}: as a {type(faulty).__name__}, this byte-level tokenizer drops "
         "every space, and no sound tokenizer.json of it was found. Load the published one with "

@@ -1,30 +1,116 @@
-"""A loaded model's weights: telling whether they are quantised, and casting them for a run."""
+"""A loaded model's weights: casting them for a run and putting them back, and telling when they must not be cast.
 
-from collections.abc import Callable, Iterator, Mapping
+A quantised model's weights mean nothing without their scales, so it runs in the types that it has.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
+_REPACKING_SWITCH = "support_avx512bf16_for_cpu"
+
+
+@contextmanager
+def borrowed(
+    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...] = ()
+) -> Iterator[None]:
+    """`model` in eval mode on `device`, in `dtype`, with channels-last weights, and afterwards as it was.
+
+    Parameters whose names start with one of `unused` stay as they are. A quantised model keeps its types and layout.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    if is_quantised(model):
+        # Only its own `to` takes the scales along. One that came as an object is run where it lies, and never moves.
+        if device_of(model) != device:
+            model.to(device)
+        ready = _without_repacking(model)
+    else:
+        ready = _cast_model(model, device, dtype, unused)
+    try:
+        with ready:
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def _cast_model(
+    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...]
+) -> Iterator[None]:
+    """The original tensors are set aside and put back, because casting there and back would round them."""
+    parameters = [(parameter, parameter.data) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
+    ]
+    kept_in_fp32: set[str] = set()
+    if dtype == torch.float16:
+        # As from_pretrained does: T5's output projections overflow in fp16.
+        kept_in_fp32.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    try:
+        for name, parameter in model.named_parameters():
+            if not name.startswith(unused):
+                target = torch.float32 if kept_in_fp32.intersection(name.split(".")) else dtype
+                parameter.data = _cast_tensor(parameter.data, device, target)
+        for module, name, buffer in buffers:
+            # Computed tables, such as rotary frequencies, keep their precision.
+            target = buffer.dtype if name in module._non_persistent_buffers_set else dtype
+            module._buffers[name] = _cast_tensor(buffer, device, target)
+        yield
+    finally:
+        for parameter, data in parameters:
+            parameter.data = data
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer
+
+
+def _cast_tensor(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor.to(device)
+    if device.type == "mps" or tensor.ndim not in _CHANNELS_LAST:
+        return tensor.to(device, dtype)
+    return tensor.to(device, dtype, memory_format=_CHANNELS_LAST[tensor.ndim])
+
+
+@contextmanager
+def _without_repacking(model: torch.nn.Module) -> Iterator[None]:
+    """On some CPUs, a 4-bit layer of bitsandbytes rearranges its weights for good as it first runs."""
+    layers = [layer for layer in model.modules() if getattr(layer, _REPACKING_SWITCH, False)]
+    try:
+        for layer in layers:
+            setattr(layer, _REPACKING_SWITCH, False)
+        yield
+    finally:
+        for layer in layers:
+            setattr(layer, _REPACKING_SWITCH, True)
 
 
 def is_quantised(model: torch.nn.Module) -> bool:
     weights = list(model.parameters())
     if weights and all(_is_fp8(weight) for weight in weights):
         return False  # merely cast, which widening undoes exactly
-    return any(map(_is_quantised_layer, model.modules()))
+    return any(_is_quantised_layer(layer) for layer in model.modules())
 
 
 def _is_quantised_layer(layer: torch.nn.Module) -> bool:
-    home = type(layer).__module__
-    if home.startswith("torch.ao.nn.quantized"):  # its weights are packed out of sight
+    defined_in = type(layer).__module__
+    if defined_in.startswith("torch.ao.nn.quantized"):  # its weights are packed out of sight
         return True
-    parameters, buffers = dict(layer.named_parameters(recurse=False)), dict(layer.named_buffers(recurse=False))
-    weights = [*parameters.values(), *(buffer for name, buffer in buffers.items() if name.endswith("weight"))]
+    parameters = dict(layer.named_parameters(recurse=False))
+    buffers = dict(layer.named_buffers(recurse=False))
+    weights = list(parameters.values()) + [buffer for name, buffer in buffers.items() if name.endswith("weight")]
     if any(is_wrapper(weight) or not weight.is_floating_point() for weight in weights):
         return True
     tensors = parameters | buffers
+    if not any(_is_fp8(tensor) for tensor in tensors.values()):
+        return False
     # One of torch's own layers cannot run in fp8 until it is widened, unless it has been given scales or a hook.
-    plain = home.startswith("torch.nn.") and tensors.keys() <= {"weight", "bias"} and "forward" not in vars(layer)
-    return not plain and any(map(_is_fp8, tensors.values()))
+    has_scales = not tensors.keys() <= {"weight", "bias"}
+    return not defined_in.startswith("torch.nn.") or has_scales or "forward" in vars(layer)
 
 
 def _is_fp8(tensor: torch.Tensor) -> bool:
@@ -36,97 +122,20 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and hasattr(tensor, "__tensor_flatten__")
 
 
-def compute_dtype(model: torch.nn.Module) -> torch.dtype:
-    """That of the parts which were left unquantised, and so of the activations."""
-    wide = (weight for weight in model.parameters() if weight.is_floating_point() and weight.itemsize > 1)
-    return next((weight.dtype for weight in wide), torch.float32)
+def activation_dtype(model: torch.nn.Module) -> torch.dtype:
+    """A quantised model computes in the dtype of the weights that were left unquantised."""
+    for weight in model.parameters():
+        if weight.is_floating_point() and weight.itemsize > 1:
+            return weight.dtype
+    return torch.float32
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
 
 
-@contextmanager
-def packing_kept(model: torch.nn.Module) -> Iterator[None]:
-    """On some CPUs, a 4-bit layer of bitsandbytes rearranges its weights for good as it first runs."""
-    switch = "support_avx512bf16_for_cpu"
-    layers = [layer for layer in model.modules() if getattr(layer, switch, False)]
-    try:
-        for layer in layers:
-            setattr(layer, switch, False)
-        yield
-    finally:
-        for layer in layers:
-            setattr(layer, switch, True)
-
-
-_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-@contextmanager
-def borrowed(
-    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...] = ()
-) -> Iterator[None]:
-    """`model` in eval mode on `device`, in `dtype`, with channels-last weights, apart from its `unused` parts.
-
-    A quantised model keeps its types and layout.
-    """
-    modes = [(module, module.training) for module in model.modules()]
-    if quantised := is_quantised(model):
-        _move_whole(model, device)
-    try:
-        with packing_kept(model) if quantised else _recast(model, device, dtype, unused):
-            model.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def _move_whole(model: torch.nn.Module, device: torch.device) -> None:
-    """Only its own `to` takes the scales along. One that came as an object is run where it lies, and never moves."""
-    if device_of(model) != device:
-        model.to(device)
-
-
-@contextmanager
-def _recast(
-    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...]
-) -> Iterator[None]:
-    """The original tensors are set aside and put back, because casting there and back would round them."""
-    parameters = [(parameter, parameter.data) for parameter in model.parameters()]
-    buffers = [
-        (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
-    ]
-    # As from_pretrained does: T5's output projections overflow in fp16.
-    wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
-    try:
-        for name, parameter in model.named_parameters():
-            target = torch.float32 if wide.intersection(name.split(".")) else dtype
-            if not name.startswith(unused):
-                parameter.data = _moved(parameter.data, device, target)
-        for module, name, buffer in buffers:
-            # Computed tables, such as rotary frequencies, keep their precision.
-            computed = name in module._non_persistent_buffers_set
-            module._buffers[name] = _moved(buffer, device, buffer.dtype if computed else dtype)
-        yield
-    finally:
-        for parameter, data in parameters:
-            parameter.data = data
-        for module, name, buffer in buffers:
-            module._buffers[name] = buffer
-
-
-def framewise(
-    encode: Callable[[torch.Tensor], Mapping[str, torch.Tensor]], clips: torch.Tensor, axis: int
-) -> dict[str, torch.Tensor]:
-    """A picture model on each frame of (B, C, F, H, W), with the frames along `axis` of its results."""
-    results = [encode(frame) for frame in clips.unbind(2)]
-    return {name: torch.stack([each[name] for each in results], axis) for name in results[0]}
-
-
-def _moved(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    if not tensor.is_floating_point():
-        return tensor.to(device)
-    layout = torch.preserve_format if device.type == "mps" else _LAYOUTS.get(tensor.ndim, torch.preserve_format)
-    return tensor.to(device, dtype, memory_format=layout)
+def model_bytes(model: Any) -> int:
+    """Zero for a tokenizer or a processor."""
+    if not isinstance(model, torch.nn.Module):
+        return 0
+    return sum(weight.nbytes for weight in model.parameters())

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from prebake.encoders.base import Encoder
 from prebake.encoders.pipelines import wan
 from prebake.encoders.pipelines.components import Components
+from prebake.encoders.pipelines.latents import PipelineLatents
 from prebake.errors import InputError
 from prebake.media.sizing import Size
 
@@ -50,7 +51,7 @@ class Family:
     # Which of an AutoencoderKL's settings the pipeline applies besides its scaling_factor.
     offset: Literal["none", "shift_factor", "latents_mean"] = "none"
     # Further encoders, given the pipeline's class, its components and its encoder of latents.
-    conditions: Callable[[str, Components, Any], list[Encoder]] | None = None
+    conditions: Callable[[str, Components, PipelineLatents], list[Encoder]] | None = None
 
 
 def _give_sd3_its_text_width(pipeline: Any, components: Components, options: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The encoders of a diffusion pipeline."""
+"""`from_pipeline`: choosing the encoders that a diffusion pipeline needs."""
 
 from typing import Any
 
@@ -31,30 +31,50 @@ def from_pipeline(
     `pipeline` is a hub name, a folder or a loaded pipeline, and `vae` replaces its VAE. Text is encoded as the
     pipeline's generation does by default; `prompting` overrides such arguments as `clip_skip` and `clean_caption`.
     """
-    parts = Components(pipeline)
-    kind, family = find_family(parts.class_names)
+    components = Components(pipeline)
+    class_name, family = find_family(components.class_names)
     latents = PipelineLatents(
-        parts.given("vae") if vae is None else vae,
-        posterior,
+        vae=components.find("vae") if vae is None else vae,
+        posterior=posterior,
         dtype=dtype,
         precision=precision,
         tiling=tiling,
         slicing=slicing,
-        denoiser=parts.denoiser,
-        own_vae=parts.config("vae"),
+        denoiser_config=components.denoiser,
+        own_vae_config=components.config_of("vae"),
         patch=family.patch,
         size=family.size,
         frames=family.frames,
         offset=family.offset,
     )
-    found: list[Encoder] = [latents]
-    if text and family.text:
+    encoders: list[Encoder] = [latents]
+    if not text:
+        if prompting:
+            raise InputError(f"from_pipeline takes no {listed(list(prompting))} for text=False.")
+    elif family.text is None:
+        if unknown := [name for name in prompting if name != "clip_skip"]:
+            raise InputError(f"from_pipeline takes no {listed(unknown)} for {class_name}.")
+        clip = Text(
+            model=components.find("text_encoder"),
+            tokenizer=components.find("tokenizer"),
+            max_length=max_length,
+            dtype=dtype,
+            precision=precision,
+            **prompting,
+        )
+        encoders.append(clip)
+    else:
         if max_length is not None:
             prompting["max_sequence_length"] = whole_number("max_length", max_length, 2)
-        found.append(PipelineText(family.text.pipeline or kind, family.text, parts, prompting, dtype, precision))
-    elif unknown := [name for name in prompting if name != "clip_skip" or not text]:
-        raise InputError(f"from_pipeline takes no {listed(unknown)} for {kind if text else 'text=False'}.")
-    elif text:
-        encoder, tokenizer = parts.given("text_encoder"), parts.given("tokenizer")
-        found.append(Text(encoder, tokenizer, max_length, dtype=dtype, precision=precision, **prompting))
-    return found + (family.conditions(kind, parts, latents) if family.conditions else [])
+        prompts = PipelineText(
+            class_name=family.text.pipeline or class_name,
+            rule=family.text,
+            components=components,
+            options=prompting,
+            dtype=dtype,
+            precision=precision,
+        )
+        encoders.append(prompts)
+    if family.conditions:
+        encoders += family.conditions(class_name, components, latents)
+    return encoders
