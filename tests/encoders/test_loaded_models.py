@@ -136,7 +136,8 @@ def test_bitsandbytes_and_torchao_models_survive_builds(src, tmp_path):
     config = transformers.T5Config(vocab_size=64, d_model=64, d_kv=32, d_ff=128, num_layers=2, num_heads=2)
     model = models.seeded(lambda: transformers.T5EncoderModel(config))
     folder = models.save(tmp_path / "t5", model, models.word_tokenizer())
-    environment = os.environ | {"PYTHONPATH": str(quantisers), "HF_HUB_OFFLINE": "1"}
+    paths = [str(quantisers), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"}
     expected = [f"{name} {count} True" for name in ("nf4", "int8", "ao") for count in (3, 3, 0)]
     assert python(_QUANTISED_BUILDS, src, tmp_path, folder, env=environment).splitlines() == [
         "folder 3 True",
