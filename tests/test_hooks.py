@@ -18,7 +18,7 @@ those whose tests are elsewhere:
     numpy         _core.multiarray._reconstruct and _core.numeric._frombuffer, as pickles name them
                       sources/test_cifar.py: test_pickles_that_python_3_wrote
     torch         Module._apply
-                      geometry/test_tensor_cache.py, where a model with a TensorCache moves to another device
+                      geometry/test_tensor_cache.py: test_inside_a_module
     torch         a compiled model's _orig_mod
                       encoders/test_loaded_models.py: test_a_wrapped_model_is_the_model_inside
     torchao       a weight's __tensor_flatten__
