@@ -1,4 +1,4 @@
-"""The members of a tar file, read where they lie."""
+"""The members of a tar file, plain or gzipped, read where they lie."""
 
 import gzip
 import json
@@ -7,16 +7,18 @@ import tarfile
 import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
 from typing import IO, Any, NamedTuple
 
+from prebake._threads import ahead
 from prebake.errors import InputError, gist
 from prebake.media import limits
 from prebake.media.limits import Unusable
-from prebake.media.text import storable
+from prebake.media.text import decode_text, storable
 from prebake.sources.base import Scan, derived_stamp
 from prebake.sources.inputs import Home, Input, failure, home_of_path
 from prebake.sources.paths import Place, open_file, read_range, stamp_of, state_of
@@ -54,6 +56,7 @@ class GzipRanges:
         return b"".join(pieces)
 
 
+_SECONDS_A_TAR = 1.0  # to list one of the usual size
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError, RecursionError)
 
 
@@ -61,8 +64,9 @@ class Member(NamedTuple):
     name: str
     offset: int
     size: int
-    content: str | None  # of a small text member, in Latin-1
-    fault: str | None
+    fault: str | None = None
+    text: str | None = None  # of a caption, a label or JSON
+    warning: str | None = None  # on that text
 
 
 @dataclass(frozen=True)
@@ -121,14 +125,51 @@ class _Guarded:
         return self._file.read(size)
 
 
-def read_tar(path: Place, scan: Scan, is_text: Callable[[str], bool]) -> Tar:
-    try:
-        stamp = stamp_of(path, settled=True)
-        listing = scan.memo.recall(derived_stamp(stamp, "members"), lambda: json.dumps(_list(path, is_text)).encode())
-    except OSError as error:
-        return Tar(os.fspath(path), None, False, [], failure(error))
-    packed, members, fault = json.loads(listing)
-    return Tar(os.fspath(path), stamp, packed, [Member(*each) for each in members], fault)
+def read_tars(paths: Sequence[Place], scan: Scan, is_text: Callable[[str], bool]) -> Generator[Tar, None, None]:
+    """Each one's listing, texts included, is remembered. Many new ones are listed in several processes."""
+    new = 0
+
+    def looked_up() -> Iterator[tuple[Place, bytes | None, bytes | None, int]]:
+        nonlocal new
+        for number, path in enumerate(paths):
+            stamp = None
+            with suppress(OSError):  # listing it will say why
+                stamp = stamp_of(path, settled=True)
+            listing, processes = scan.memo.get(_listing_key(stamp)), 0
+            if listing is None and home_of_path(os.fspath(path)) == Home.DISK:
+                new += 1
+                processes = scan.cores.processes_for(_expected_seconds(path) * len(paths) * new / (number + 1))
+            yield path, stamp, listing, processes
+
+    def listed(found: tuple[Place, bytes | None, bytes | None, int]) -> tuple[Tar, bytes | None]:
+        path, stamp, known, processes = found
+        try:
+            listing = known or (scan.cores.call(_listing, path, is_text) if processes else _listing(path, is_text))
+        except OSError as error:
+            return Tar(os.fspath(path), None, False, [], failure(error)), None
+        packed, members, fault = json.loads(listing)
+        tar = Tar(os.fspath(path), stamp, packed, [Member(*member) for member in members], fault)
+        return tar, None if known else listing
+
+    with closing(ahead(listed, looked_up(), 0, threads=scan.cores.count)) as tars:
+        for tar, listing in tars:
+            if listing:
+                scan.memo.put(_listing_key(tar.stamp), listing)
+            yield tar
+
+
+def _listing_key(stamp: bytes | None) -> bytes | None:
+    return derived_stamp(stamp, "members and texts")
+
+
+def _expected_seconds(path: Place) -> float:
+    with suppress(OSError):
+        return min(os.path.getsize(path) / 1e7, _SECONDS_A_TAR)
+    return 0.0
+
+
+def _listing(path: Place, is_text: Callable[[str], bool]) -> bytes:
+    return json.dumps(_list(path, is_text)).encode()
 
 
 def _list(path: Place, is_text: Callable[[str], bool]) -> tuple[bool, list[Member], str | None]:
@@ -153,7 +194,7 @@ def _read_members(file: Any, is_text: Callable[[str], bool], members: list[Membe
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for info in archive:
             name = storable(info.name).replace("\\", "/").removeprefix("./")
-            member = Member(name, info.offset_data, info.size, None, None)
+            member = Member(name, info.offset_data, info.size)
             if info.islnk() and info.linkname in by_name:
                 member = by_name[info.linkname]._replace(name=name)
             elif info.isdir():
@@ -164,7 +205,7 @@ def _read_members(file: Any, is_text: Callable[[str], bool], members: list[Membe
                 member = member._replace(fault=f"it is larger than the limit of {limit >> 20:,} MiB")
             elif is_text(name):
                 file.seek(info.offset_data)
-                member = member._replace(content=file.read(info.size).decode("latin-1"))
+                member = _with_text(member, file.read(info.size))
             by_name[info.name] = member
             members.append(member)
         # tarfile takes a cut or damaged header for the end.
@@ -176,3 +217,22 @@ def _read_members(file: Any, is_text: Callable[[str], bool], members: list[Membe
             ended = True
         if not ended:
             raise EOFError("it ends early")
+
+
+def _with_text(member: Member, content: bytes) -> Member:
+    try:
+        text, warning = decode_text(_inflated(content) if member.name.lower().endswith(".gz") else content)
+    except Unusable as error:
+        return member._replace(fault=str(error))
+    return member._replace(text=text, warning=warning)
+
+
+def _inflated(content: bytes) -> bytes:
+    inflater = zlib.decompressobj(_GZIP)
+    try:
+        content = inflater.decompress(content, limits.CAPTION_BYTES)
+    except zlib.error as error:
+        raise Unusable(f"it is damaged ({error})") from error
+    if not inflater.eof:
+        raise Unusable(f"it is cut off, or unpacks to more than {limits.CAPTION_BYTES:,} bytes")
+    return content

@@ -1,21 +1,19 @@
 """WebDataset tars."""
 
 import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prebake._problems import Kind
 from prebake.errors import counted, one_of
-from prebake.media import limits
 from prebake.media.limits import Unusable
-from prebake.media.text import decode_text, split_captions
+from prebake.media.text import split_captions
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, ItemBatch, Scan, Source, UniqueIds, batched
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.captions.sidecars import LINES
 from prebake.sources.patterns import Paths, find_files, label_of
-from prebake.sources.tars import Member, Packed, Tar, read_tar
+from prebake.sources.tars import Member, Packed, Tar, read_tars
 
 ENDINGS = (".tar", ".tgz", ".tar.gz")
 _CAPTIONS = ("txt", "caption", "text")
@@ -30,6 +28,10 @@ def _split_name(name: str) -> tuple[str, str]:
     folder, slash, base = name.rpartition("/")
     stem, _, suffix = base.partition(".")
     return folder + slash + stem, suffix.lower()
+
+
+def _is_text(name: str) -> bool:
+    return _split_name(name)[1].removesuffix(".gz") in _TEXTS
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,7 @@ class WebDataset(Source):
         files, ids = find_files(self.paths, ENDINGS, scan), UniqueIds()
         splits = arrangement.file_splits(files, scan) if self.splits else {}
         scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
-        for name, path in files.items():
-            tar = read_tar(path, scan, lambda member: _split_name(member)[1].removesuffix(".gz") in _TEXTS)
+        for name, tar in zip(files, read_tars(list(files.values()), scan, _is_text), strict=True):
             if tar.fault:
                 scan.reject(name, tar.fault)
             for key, members in _samples(tar):
@@ -90,7 +91,9 @@ class WebDataset(Source):
             elif role:
                 item.inputs[role] = Packed.of(tar, member)
             else:
-                texts[suffix.removesuffix(".gz")] = _text(member, suffix, item.id, scan)
+                texts[suffix.removesuffix(".gz")] = member.text or ""
+                if member.warning:
+                    scan.warn(item.id, f"its .{suffix}: {member.warning}", Kind.TEXT_ENCODING)
         described = parse_json(texts["json"]) if "json" in texts else {}
         item.metadata = described if isinstance(described, dict) else {"json": described}
         own = next((texts[suffix] for suffix in _CAPTIONS if suffix in texts), None)
@@ -126,19 +129,3 @@ def _samples(tar: Tar) -> Iterator[tuple[str, dict[str, Member]]]:
             found.append((key, latest[key]))
         latest[key][suffix] = member
     return iter(found)
-
-
-def _text(member: Member, suffix: str, id: str, scan: Scan) -> str:
-    content = (member.content or "").encode("latin-1")
-    if suffix.endswith(".gz"):
-        inflater = zlib.decompressobj(16 + zlib.MAX_WBITS)
-        try:
-            content = inflater.decompress(content, limits.CAPTION_BYTES)
-        except zlib.error as error:
-            raise Unusable(f"its .{suffix} is damaged ({error})") from error
-        if not inflater.eof:
-            raise Unusable(f"its .{suffix} is cut off, or unpacks to more than {limits.CAPTION_BYTES:,} bytes")
-    text, warning = decode_text(content)
-    if warning:
-        scan.warn(id, f"its .{suffix}: {warning}", Kind.TEXT_ENCODING)
-    return text
