@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from prebake.builder.report import Report
     from prebake.loading.cache import Cache, open
     from prebake.loading.loader import Loader
-    from prebake.loading.mixture import mix
+    from prebake.loading.mix import mix
     from prebake.media.clips import Clips
     from prebake.media.sizing import Buckets
 
@@ -45,7 +45,7 @@ _HOMES = {
     "Loader": "loading.loader",
     "Report": "builder.report",
     "build": "builder.build",
-    "mix": "loading.mixture",
+    "mix": "loading.mix",
     "open": "loading.cache",
     **dict.fromkeys(("encoders", "geometry", "scenes", "sources", "transforms"), ""),
 }

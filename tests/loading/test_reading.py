@@ -15,7 +15,7 @@ import prebake
 from prebake import InputError, Loader, sources, transforms
 from prebake.store.format import parts
 from prebake.store.read import entries as access
-from prebake.store.read import readers
+from prebake.store.read import positioned
 
 WAYS = [{"read": "mmap"}, {"read": "pread"}, {"preload": True}, {"prefetch": 0, "checksums": False}]
 ways = pytest.mark.parametrize("way", WAYS, ids=str)
@@ -50,14 +50,14 @@ def test_a_small_cache_is_mapped_unless_read_says_otherwise(rich, monkeypatch, r
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
 def test_cold_ranges_are_all_announced_before_any_is_read(cache, monkeypatch):
     prebake.build(sources.Tensors({"x": torch.arange(400).view(4, 100)}), cache)
-    loader, calls, read = Loader(prebake.open(cache), 4, read="pread", prefetch=0), [], readers._read
+    loader, calls, read = Loader(prebake.open(cache), 4, read="pread", prefetch=0), [], positioned._read
 
     def watched(file, target, offset):
         calls.append(("read", offset, len(target)))
         read(file, target, offset)
 
-    monkeypatch.setattr(readers, "_read_cached", lambda *_: False)
-    monkeypatch.setattr(readers, "_read", watched)
+    monkeypatch.setattr(positioned, "_read_cached", lambda *_: False)
+    monkeypatch.setattr(positioned, "_read", watched)
     monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, size, advice: calls.append((advice, offset, size)))
     list(loader)
     assert [call[0] for call in calls] == [os.POSIX_FADV_WILLNEED] * 4 + ["read"] * 4

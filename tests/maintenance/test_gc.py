@@ -16,7 +16,7 @@ import prebake
 from prebake import encoders
 from prebake.builder import decode
 from prebake.errors import EncoderError
-from prebake.maintenance import sweep
+from prebake.maintenance import gc
 from prebake.maintenance.gc import collect
 from prebake.maintenance.repair import verify
 
@@ -77,7 +77,7 @@ def test_unfinished_work_goes_only_when_asked(cache, built_before):
 
 
 def test_a_large_shard_is_rewritten_once_it_is_mostly_dead(cache, monkeypatch):
-    monkeypatch.setattr(sweep, "SMALL_SHARD", 0)
+    monkeypatch.setattr(gc, "SMALL_SHARD", 0)
     bake(cache, range(10), shard_bytes=1 << 20)
     (shard,) = shards(cache, "x")
     for count, stays in ((7, True), (4, False)):

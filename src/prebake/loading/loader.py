@@ -3,27 +3,27 @@
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from prebake._devices import resolve_device
-from prebake.errors import InputError, fraction, one_of, whole_number
-from prebake.loading import dropout, options
+from prebake.errors import InputError, fraction, one_of, rank_within, whole_number
+from prebake.loading import dropout
 from prebake.loading.accelerate import AcceleratedLoop, check_accelerator
-from prebake.loading.blocks import LARGEST_BLOCK, Blocks
-from prebake.loading.combine import Combiner
-from prebake.loading.dataset import Readable
-from prebake.loading.gather import Reading, chosen_names
+from prebake.loading.batches import Combiner, Steps
+from prebake.loading.cache import Readable
+from prebake.loading.columns import Reading, chosen_names
 from prebake.loading.lightning import EpochFollower
-from prebake.loading.order import Epoch, step_counts
-from prebake.loading.position import Cursor, Loop
-from prebake.loading.prefetch import Mover, prefetched
-from prebake.loading.readahead import ReadAhead
-from prebake.loading.state import position_in, state_of
-from prebake.loading.steps import Steps
+from prebake.loading.order import LARGEST_BLOCK, Blocks, Epoch, step_counts
+from prebake.loading.position import Cursor, Loop, position_in, state_of
+from prebake.loading.prefetch import Mover, ReadAhead, prefetched
+from prebake.store.format.schema import Column, Content
+from prebake.store.format.snapshot import Snapshot
+from prebake.store.storage.remote import RemoteStorage
 from prebake.store.tensor import Array
-from prebake.transforms.base import Batch, BatchFunction, Transform
+from prebake.transforms.base import NO_POSTERIOR, Batch, BatchFunction, Roles, Transform
 
 _log = logging.getLogger("prebake")
 _EMPTY_EPOCHS = 1000  # after which a mix is taken never to fill a batch
@@ -86,7 +86,7 @@ class Loader:
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
         self.cache, self.batch_size = cache, whole_number("batch_size", batch_size)
         self._shuffle = one_of("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else bool(shuffle)
-        self._block_bytes = options.block_bytes(block_bytes, cache._snapshots)
+        self._block_bytes = _block_bytes(block_bytes, cache._snapshots)
         self._seed, self._drop_last = whole_number("seed", seed, 0), bool(drop_last)
         self._dropout = fraction("caption_dropout", caption_dropout)
         self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
@@ -95,7 +95,7 @@ class Loader:
             check_accelerator(accelerator)
             device = accelerator.device if device is None else device
         self._device, self._ranks = None if device is None else resolve_device(device), (rank, world_size)
-        options.ranks(*self._ranks)
+        _ranks(*self._ranks)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
         names = chosen_names(cache._contents, columns)
@@ -111,10 +111,10 @@ class Loader:
         texts = any(column.textual for column in read_columns)
         self._reports_dropped = bool(self._dropout or captioned or texts or flagged)
         transforms = [transforms] if callable(transforms) else list(transforms)
-        self._transforms = options.bind_transforms(transforms, read_columns, cache._content)
+        self._transforms = _bind_transforms(transforms, read_columns, cache._content)
         # A user's function may keep state, so it sees the batches in order and on one thread.
         self._threads = 2 if all(isinstance(each, Transform) for each in transforms) else 1
-        self._casts = options.casts(dtype, cache._content)
+        self._casts = _casts(dtype, cache._content)
         if preload and len(cache):
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
             if self._device is not None and self._device.type == "cuda":
@@ -122,7 +122,7 @@ class Loader:
         if self._shuffle is True and "extents" in self._combiner.remote:
             _log.warning('The cache is larger than local_bytes, so each row costs requests. Try shuffle="blocks".')
         derived = self._shuffle == "blocks" and block_bytes is None and self._block_bytes < LARGEST_BLOCK
-        if derived and options.ranks(*self._ranks)[1] > 1:
+        if derived and _ranks(*self._ranks)[1] > 1:
             _log.warning("The order follows from local_bytes here. Give block_bytes, so that all ranks surely agree.")
         self._blocks = None
         if self._shuffle == "blocks" or self._combiner.remote:
@@ -164,13 +164,13 @@ class Loader:
 
     def _batches(self, number: int, first: int) -> Generator[Batch, None, None]:
         """Epoch `number`, from its batch `first`."""
-        rank, world_size = options.ranks(*self._ranks)
+        rank, world_size = _ranks(*self._ranks)
         epoch = self._epoch(number)
         mover = Mover(self._device, side_stream=self._prefetch > 0)
         with ExitStack() as stack:
             ahead = None
             if self._combiner.remote:
-                ahead = ReadAhead(self._combiner, epoch, bool(self._dropout), rank * 0.618 % 1)
+                ahead = ReadAhead(partial(self._combiner.expect, dropout=bool(self._dropout)), epoch, rank * 0.618 % 1)
                 stack.callback(ahead.close)
             steps = Steps(
                 combiner=self._combiner,
@@ -281,7 +281,7 @@ class Loader:
 
     def _global_size(self) -> int:
         # Asked for each time, since frameworks start the process group after the loader is made.
-        return self.batch_size * options.ranks(*self._ranks)[1]
+        return self.batch_size * _ranks(*self._ranks)[1]
 
     def _groups(self, epoch: int) -> list[Array]:
         key = epoch if self.cache._mixed else 0
@@ -301,3 +301,43 @@ class Loader:
                 size,
             )
         return sum(step_counts(groups, size, self._drop_last))
+
+
+def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if world_size is None:
+        world_size = torch.distributed.get_world_size() if grouped else 1
+    world_size = whole_number("world_size", world_size)
+    if rank is None:
+        if world_size > 1 and not grouped:
+            raise InputError("world_size needs a rank too, since torch.distributed is not running.")
+        rank = torch.distributed.get_rank() if world_size > 1 else 0
+    return rank_within(rank, world_size)
+
+
+def _block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:
+    """The local copies must hold the last block, this one and the next, and what they share."""
+    if given is not None:
+        return whole_number("block_bytes", given)
+    limits = [each.storage.mirror.limit for each in snapshots if isinstance(each.storage, RemoteStorage)]
+    return min([LARGEST_BLOCK, *(max(limit // 4, 1) for limit in limits)])
+
+
+def _bind_transforms(several: Sequence[Any], columns: Sequence[Column], content: Content) -> list[BatchFunction]:
+    for each in several:
+        if not callable(each) or isinstance(each, type):
+            raise InputError(f"A transform must be a function or an instance, such as SamplePosterior(), not {each!r}.")
+    roles = Roles({each.name: each.role for each in columns}, [each.name for each in columns if each.views])
+    certain = [each.name for each in content.encoders if each.identity.get("posterior") == "none"]
+    roles |= {f"{name}_std": NO_POSTERIOR for name in certain if name in roles}
+    return [each._bind(roles) if isinstance(each, Transform) else each for each in several]
+
+
+def _casts(dtype: Any, content: Content) -> dict[str, torch.dtype]:
+    """What a source supplied, such as poses or depth, keeps its precision. Its pixels are fair game."""
+    if dtype is None:
+        return {}
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise InputError(f"dtype must be a floating-point torch dtype, such as torch.bfloat16, not {dtype!r}.")
+    supplied = {record.name for record in content.encoders if record.kind == "supplied"}
+    return {each.name: dtype for each in content.columns if each.encoder not in supplied or each.role != "tensor"}

@@ -2,26 +2,28 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
-from prebake.errors import CorruptCacheError, listed, printable, whole_number
-from prebake.maintenance.compact import Compactor, if_room
-from prebake.maintenance.dropped import Dropped, drop_snapshot, gone_path, read_dropped, write_dropped
-from prebake.maintenance.inventory import Inventory, take_inventory
-from prebake.maintenance.sweep import Sweep, plan_sweep, snapshot_keys
-from prebake.store.format.documents import DIGEST, damaged, parsing
-from prebake.store.format.index import index_path, key_array, key_bytes, positions
-from prebake.store.format.parts import part_path
+import numpy as np
+import xxhash
+
+from prebake.errors import CorruptCacheError, StorageError, listed, printable, whole_number
+from prebake.maintenance.inventory import Inventory, rewrite_indexes, take_inventory
+from prebake.store.format.documents import DIGEST, MismatchError, damaged, parsing
+from prebake.store.format.index import Keys, checked_body, index_path, key_array, key_bytes, positions
+from prebake.store.format.parts import Rows, part_path
 from prebake.store.format.recognition import require_cache
-from prebake.store.format.shard import Shard
-from prebake.store.format.snapshot import Snapshot, snapshot_path
-from prebake.store.format.writer import read_entry
-from prebake.store.storage.base import MANIFEST, TEMPORARY, PathLike, Storage
+from prebake.store.format.shard import Shard, shard_paths
+from prebake.store.format.snapshot import Snapshot, read_description, snapshot_path
+from prebake.store.format.writer import Place, read_entry, rewrite, shard_entry_bytes
+from prebake.store.storage.base import MANIFEST, TEMPORARY, PathLike, Storage, is_full
 from prebake.store.storage.locate import storage_at
 from prebake.store.storage.locks import NOTE, alone, despite_writers
+from prebake.store.tensor import Array
 
 _SIDE_FILES = {"index": "safetensors", "snapshots/parts": "arrow", TEMPORARY: "partial"}
 _log = logging.getLogger("prebake")
@@ -45,7 +47,7 @@ class _Plan:
     inventory: Inventory
     kept: list[Snapshot]
     going: list[Snapshot]
-    sweep: Sweep
+    sweep: "Sweep"
     unused: list[str]  # side files that can go as soon as the snapshots have
     keyed: list[str]  # files that know the dropped keys, and stay until those are listed
     freed: int
@@ -115,7 +117,7 @@ def _columns(snapshots: Sequence[Snapshot]) -> set[str]:
     return names
 
 
-def _plan(storage: Storage, inventory: Inventory, dropped: Dropped, keep: int | None, unfinished: bool) -> _Plan:
+def _plan(storage: Storage, inventory: Inventory, dropped: "Dropped", keep: int | None, unfinished: bool) -> _Plan:
     kept = inventory.history[:keep]
     going = inventory.history[len(kept) :]
     live, dying = (
@@ -186,3 +188,215 @@ def _list_dropped(storage: Storage, plan: _Plan, shards: Sequence[Shard]) -> Non
     if if_room(partial(write_dropped, storage, key_bytes(dead))):
         for path in plan.keyed:
             storage.delete(path)
+
+
+SMALL_SHARD = 32 << 20
+
+
+@dataclass(frozen=True)
+class Group:
+    """Shards that are replaced together."""
+
+    shards: list[Shard]
+    places: list[Place]  # the entries to carry over, in the order of the rows
+    rejected: dict[bytes, str]
+
+    @cached_property
+    def carried_bytes(self) -> int:
+        sizes = {shard.path: shard_entry_bytes(shard).tolist() for shard in self.shards}
+        return int(sum(sizes[shard.path][number] for shard, number in self.places))
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(shard.size for shard in self.shards) - self.carried_bytes
+
+
+@dataclass(frozen=True)
+class Sweep:
+    groups: list[Group]
+    originals: list[Place]  # entries that stay where they are, and whose copies go
+    dead: bytes  # every key that is stored and may go, whether or not its shard is worth rewriting now
+    spent: set[str]  # the groups' shards that hold only dead entries, and so need only deleting
+
+    @property
+    def freed(self) -> int:
+        return sum(group.freed_bytes for group in self.groups)
+
+
+def snapshot_keys(snapshots: Sequence[Snapshot]) -> bytes:
+    records = {record.keys: (each, record) for each in snapshots for record in each.content.encoders}
+    return b"".join(key_bytes(snapshot.keys(record)) for snapshot, record in records.values())
+
+
+def plan_sweep(shards: Sequence[Shard], live: Keys, dropped: Keys | None) -> Sweep:
+    """Of the entries that are not `live`, the `dropped` may go; or all, if that is None."""
+    shards = sorted(shards, key=lambda shard: (-shard.size, shard.path))
+    keys = key_array(b"".join(shard.keys.tobytes() for shard in shards))
+    starts = np.cumsum([0, *(len(shard.keys) for shard in shards)])
+    order, firsts = positions(keys, live), positions(keys, keys)
+    dead = (order < 0) & (True if dropped is None else positions(keys, dropped) >= 0)
+    kept = ~dead & (firsts == np.arange(len(keys)))
+    spans = {shard.path: np.arange(start, stop) for shard, start, stop in zip(shards, starts, starts[1:], strict=False)}
+    in_use = {shard.fingerprint for shard in shards if kept[spans[shard.path]].any()}
+
+    def places(numbers: Array) -> list[Place]:
+        homes = np.searchsorted(starts, numbers, "right") - 1
+        return [
+            (shards[home], number)
+            for home, number in zip(homes.tolist(), (numbers - starts[homes]).tolist(), strict=True)
+        ]
+
+    groups, moved = [], np.zeros(len(keys), bool)
+    for chosen in _worth_rewriting(shards, {path: kept[span] for path, span in spans.items()}, in_use):
+        numbers = np.concatenate([spans[shard.path] for shard in chosen])
+        moved[numbers] = True
+        numbers = numbers[kept[numbers]]
+        numbers = numbers[np.argsort(order[numbers].astype(np.uint64), kind="stable")]  # -1 sorts last
+        rejected = {key: why for shard in chosen for key, why in shard.rejected.items() if shard.fingerprint in in_use}
+        groups.append(Group(chosen, places(numbers), rejected))
+    copies = moved & ~dead & ~kept
+    spent = {path for path, span in spans.items() if len(span) and dead[span].all()}
+    return Sweep(groups, places(np.unique(firsts[copies])), key_bytes(keys.filter(dead)), spent)
+
+
+def _worth_rewriting(shards: Sequence[Shard], kept: dict[str, Array], in_use: set[str]) -> list[list[Shard]]:
+    alike: dict[str, list[tuple[Shard, bool]]] = defaultdict(list)
+    for shard in shards:
+        sizes = shard_entry_bytes(shard)
+        mostly_dead = shard.fingerprint not in in_use or 2 * sizes[~kept[shard.path]].sum() >= max(sizes.sum(), 1)
+        if mostly_dead or shard.size < SMALL_SHARD:
+            layout = sorted((name, table.dtype, table.shapes.shape[1]) for name, table in shard.fields.items())
+            alike[repr((shard.fingerprint, shard.about, layout))].append(
+                (shard, mostly_dead or not kept[shard.path].all())
+            )
+    return [[shard for shard, _ in some] for some in alike.values() if len(some) > 1 or some[0][1]]
+
+
+def if_room(write: Callable[[], object]) -> bool:
+    """Whether `write` went through. Any failure but a full disk is raised."""
+    try:
+        write()
+    except StorageError as error:
+        if not is_full(error):
+            raise
+        return False
+    return True
+
+
+class Compactor:
+    """An entry is always written to its new shard before its old one is deleted."""
+
+    def __init__(self, storage: Storage, snapshots: Sequence[Snapshot], shards: Sequence[Shard]) -> None:
+        self._storage, self._snapshots = storage, snapshots
+        self.shards = {shard.path: shard for shard in shards}  # those on the disk
+
+    def compact(self, groups: Sequence[Group]) -> list[Group]:
+        """Returns what there was no room to rewrite, one group for each shard."""
+        left: list[Group] = []
+        going = {shard.path for group in groups for shard in group.shards}
+        new = self._write(groups)
+        if new is None:
+            left = self._one_by_one(groups)
+        else:
+            shards = {path: shard for path, shard in self.shards.items() if path not in going} | new
+            indexed = self._index(list(shards.values()), going)
+            self._replace(going, new)
+            if indexed:
+                return []
+        # A reader that finds an index out of date goes to the shards, so this may fail too.
+        self._index(list(self.shards.values()), going - self.shards.keys())
+        return left
+
+    def _one_by_one(self, groups: Sequence[Group]) -> list[Group]:
+        """The one that needs least room goes first, and each makes room for the next."""
+        singles = [single for group in groups for single in _singles(group) if single.shards[0].path in self.shards]
+        singles.sort(key=lambda single: single.carried_bytes)
+        left, full = [], False
+        for single in singles:
+            (shard,) = single.shards
+            frees_nothing = len(single.places) == len(shard.keys)
+            new = None if full or frees_nothing else self._write([single])
+            if new is None:
+                left.append(single)
+                full |= not frees_nothing
+            else:
+                self._replace({shard.path}, new)
+        return left
+
+    def _write(self, groups: Sequence[Group]) -> dict[str, Shard] | None:
+        """The new shards, or None, with nothing left behind, if they do not all fit."""
+        before = set(shard_paths(self._storage))
+        new: list[Shard] = []
+
+        def write() -> None:
+            for group in groups:
+                new.extend(rewrite(self._storage, group.shards[0], group.places, group.rejected))
+
+        if if_room(write):
+            return {shard.path: shard for shard in new}
+        for path in set(shard_paths(self._storage)) - before:
+            self._storage.delete(path)
+        return None
+
+    def _index(self, shards: list[Shard], going: set[str]) -> bool:
+        return if_room(lambda: rewrite_indexes(self._storage, self._snapshots, shards, going))
+
+    def _replace(self, going: set[str], new: dict[str, Shard]) -> None:
+        for path in sorted(going - new.keys()):
+            self._storage.delete(path)
+            self.shards.pop(path, None)
+        self.shards |= new
+
+
+def _singles(group: Group) -> list[Group]:
+    places: dict[str, list[Place]] = defaultdict(list)
+    for shard, number in group.places:
+        places[shard.path].append((shard, number))
+    return [
+        Group([shard], places[shard.path], {key: why for key, why in shard.rejected.items() if key in group.rejected})
+        for shard in group.shards
+    ]
+
+
+DROPPED = "snapshots/dropped.bin"
+
+
+@dataclass(frozen=True)
+class Dropped:
+    keys: bytes
+    files: set[str]  # of snapshots whose keys are not in the list yet
+
+
+def gone_path(id: str) -> str:
+    return f"snapshots/{id}.gone"
+
+
+def drop_snapshot(storage: Storage, id: str) -> None:
+    try:
+        storage.rename(snapshot_path(id), gone_path(id))
+    except StorageError as error:
+        if not is_full(error) and not storage.exists(gone_path(id)):
+            raise
+        storage.delete(snapshot_path(id))
+
+
+def read_dropped(storage: Storage) -> Dropped:
+    keys, files = b"", set()
+    with suppress(FileNotFoundError, MismatchError):
+        listed = bytes(checked_body(storage.read(DROPPED)))
+        keys = listed[: len(listed) // 16 * 16]
+    for id in (name[:32] for name in storage.names("snapshots") if re.fullmatch(rf"{DIGEST}\.gone", name)):
+        files.add(gone_path(id))
+        with suppress(CorruptCacheError):
+            content = read_description(storage, id, gone_path(id)).content
+            rows = Rows(storage, content, require=lambda: None)
+            keys += b"".join(key_bytes(rows.keys(record)) for record in content.encoders)
+            files |= {part_path(part.digest) for part in content.parts}
+    return Dropped(keys, files)
+
+
+def write_dropped(storage: Storage, keys: bytes) -> None:
+    if keys:
+        storage.ensure(DROPPED, keys + xxhash.xxh3_128_digest(keys))
+    else:
+        storage.delete(DROPPED)

@@ -12,7 +12,7 @@ import torch
 
 from prebake.errors import CorruptCacheError
 from prebake.loading.cache import Cache
-from prebake.loading.gather import Draws, Gatherer, Reading
+from prebake.loading.columns import Draws, Gatherer, Reading
 from prebake.maintenance.names import bucket_name
 from prebake.maintenance.report.originals import Decoder, Originals
 from prebake.maintenance.report.pictures import Palette, mask_overlay, some_of, spaced, to_image, token_grid

@@ -16,8 +16,10 @@ from prebake.store.format.index import FieldIndex, Index, index_path
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.shard import check_copy
 from prebake.store.format.snapshot import Snapshot
+from prebake.store.read.base import Reader
+from prebake.store.read.mapped import MappedReader
+from prebake.store.read.positioned import PositionedReader
 from prebake.store.read.ranges import ExtentReader, places_of
-from prebake.store.read.readers import MappedReader, PositionedReader, Reader
 from prebake.store.storage.base import Storage
 from prebake.store.storage.remote import RemoteStorage
 from prebake.store.tensor import DTYPES, Array, Shape

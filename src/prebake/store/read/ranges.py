@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from prebake.store.read.readers import CopyingReader
+from prebake.store.read.base import CopyingReader
 from prebake.store.storage.remote import RemoteStorage
 from prebake.store.tensor import Array
 

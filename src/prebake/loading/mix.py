@@ -11,11 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from prebake.errors import InputError, counted, listed, whole_number
-from prebake.loading.cache import Cache, selection
-from prebake.loading.combine import row_offsets
-from prebake.loading.dataset import Readable
+from prebake.loading.cache import Cache, Readable, selection
 from prebake.loading.metadata import joined_column, metadata_names
-from prebake.loading.order import permutation
+from prebake.loading.order import permutation, row_offsets
 from prebake.store.format.schema import Content
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
