@@ -1,14 +1,20 @@
-"""Assembling a batch whose rows may come from several snapshots."""
+"""From an epoch's steps to one rank's batches: draw the variants, gather from the snapshots, move and transform.
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+Only copying a batch's tensors lets go of the GIL for long, and each small numpy call may hand it to another thread.
+So all the rest is prepared for many steps at once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from prebake.errors import InputError
-from prebake.loading.columns import Draws, Reading, gatherers
+from prebake.loading.columns import Draws, Lengths, Reading, gatherers, in_spans
 from prebake.loading.dropout import Replacer
 from prebake.loading.metadata import MixedMetadata, metadata_names
 from prebake.loading.order import Epoch, row_offsets
@@ -19,96 +25,16 @@ from prebake.store.tensor import Array
 from prebake.transforms.base import Batch, BatchFunction
 from prebake.transforms.random import Random, words
 
-
-class Combiner:
-    def __init__(self, snapshots: Sequence[Snapshot], names: Sequence[str], reading: Reading, mixed: bool) -> None:
-        self._snapshots, self._offsets, self._mixed = snapshots, row_offsets(snapshots), mixed
-        shared = metadata_names([snapshot.content for snapshot in snapshots]) if mixed else []
-        self._metadata = {name: MixedMetadata(snapshots, name) for name in names if name in shared}
-        self._gatherers = gatherers(snapshots, [name for name in names if name not in self._metadata], reading)
-        self.columns = self._gatherers[0].columns
-        self.longest: dict[str, int] = {}
-        for column in (column for gatherer in self._gatherers for column in gatherer.columns):
-            if column.padding:
-                self.longest[column.name] = max(self.longest.get(column.name, 0), column.padding.length)
-        self._elastic = [column for column in self.columns if column.padding and not column.padding.exact]
-        self.has_variants = any(
-            len(each.content.flips) > 1 or each.content.captions > len(each.rows) for each in snapshots
-        )
-
-    def preload(self, rows: Array, device: torch.device) -> None:
-        for number, _, draws in self._parts(Draws(rows)):
-            self._gatherers[number].preload(draws.rows, device)
-
-    @property
-    def remote(self) -> list[str]:
-        """How each snapshot that is not at hand is read."""
-        return [gatherer.method for gatherer in self._gatherers if gatherer.remote]
-
-    def expect(self, rows: Array, dropout: bool) -> list[Fetch]:
-        parts = self._parts(Draws(rows))
-        return [fetch for at, _, draws in parts for fetch in self._gatherers[at].expect(draws.rows, dropout)]
-
-    def choose(self, rows: Array, uniform: Array) -> tuple[Array, Array]:
-        """Each row's caption and picture variant, from two uniform numbers a row."""
-        counts = np.empty((len(rows), 2), np.int64)
-        for number, which, draws in self._parts(Draws(rows)):
-            slots = self._snapshots[number].rows.slots
-            counts[which, 0], counts[which, 1] = slots.caption_counts(draws.rows), slots.variants
-        chosen = (uniform * counts).astype(np.int64)
-        return chosen[:, 0], chosen[:, 1]
-
-    def lengths(self, draws: Draws) -> Mapping[str, int]:
-        """What to pad each ragged column to, for these rows."""
-        if not self._elastic:
-            return self.longest
-        parts = [(self._gatherers[number], part) for number, _, part in self._parts(draws)]
-        return self.longest | {
-            column.name: max(int(gatherer.lengths(column, part).max()) for gatherer, part in parts)
-            for column in self._elastic
-        }
-
-    def batch(self, draws: Draws, lengths: Mapping[str, int]) -> Batch:
-        if not self._mixed:
-            return self._gatherers[0].batch(draws, lengths)
-        parts = list(self._parts(draws))
-        batches = [self._gatherers[number].batch(part, lengths) for number, _, part in parts]
-        sources = np.searchsorted(self._offsets, draws.rows, "right") - 1
-        merged = batches[0] if len(batches) == 1 else _merge(batches, [which for _, which, _ in parts], len(sources))
-        for name, metadata in self._metadata.items():
-            merged[name] = metadata.read(draws.rows)
-        return merged | {"source": torch.from_numpy(sources)}
-
-    def _parts(self, draws: Draws) -> Iterator[tuple[int, Array, Draws]]:
-        """Each snapshot that has some of the rows, their places, and their draws in its own numbering."""
-        if len(self._snapshots) == 1:
-            yield 0, np.arange(len(draws.rows)), draws
-            return
-        homes = np.searchsorted(self._offsets, draws.rows, "right") - 1
-        for number in np.unique(homes).tolist():
-            which = np.flatnonzero(homes == number)
-            part = draws.part(which)
-            yield number, which, part._replace(rows=part.rows - self._offsets[number])
-
-
-def _merge(batches: list[Batch], places: list[Array], count: int) -> Batch:
-    merged: Batch = {}
-    order = np.argsort(np.concatenate(places)).tolist()
-    for name, first in batches[0].items():
-        pieces = [batch[name] for batch in batches]
-        if isinstance(first, torch.Tensor):
-            merged[name] = first.new_empty((count, *first.shape[1:]))
-            for piece, which in zip(pieces, places, strict=True):
-                merged[name][torch.from_numpy(which)] = piece
-        else:
-            values = [value for piece in pieces for value in piece]
-            merged[name] = [values[place] for place in order]
-    return merged
+# The most that is prepared at once, which a loop's first batch waits for.
+_PREPARED_STEPS = 128
+_PREPARED_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
 class Steps:
-    combiner: Combiner
+    """One rank's batches in one epoch. Each is a function of its step alone."""
+
+    combiner: "Combiner"
     epoch: Epoch
     seed: int
     batch_size: int
@@ -122,53 +48,85 @@ class Steps:
     device: torch.device | None
     mover: Mover
     read_ahead: ReadAhead | None
+    threads: int  # that take the steps in turn. Each prepares its own, and so never waits for another
+    _prepared: dict[int, Callable[[], Batch]] = field(default_factory=dict, init=False)
 
     def make(self, step: int) -> tuple[Batch, Any]:
         """The batch, and what its consumer must wait for on CUDA."""
         if self.read_ahead:
             self.read_ahead.reach(step)
-        rows = self.epoch.rows(step)
-        draws = self._draw(rows, step) if self.dropout or self.combiner.has_variants else Draws(rows)
-        valid = len(rows)
-        # Padding follows the global batch, so that it is the same at any number of ranks.
-        lengths = self.combiner.lengths(draws)
-        if self.replacer:
-            lengths = self.replacer.lengths(lengths)
-        first = self.rank * self.batch_size
-        if self.world_size > 1:
-            # A short batch wraps round. A lone process keeps it short, having nobody to keep in step with.
-            draws = draws.part(np.arange(first, first + self.batch_size) % valid)
+        if step not in self._prepared:
+            count = min(_PREPARED_STEPS, max(_PREPARED_ROWS // (self.batch_size * self.world_size), 1))
+            self._prepared.update(self._prepare(range(step, len(self.epoch), self.threads)[:count]))
+        gather = self._prepared.pop(step)
         if self.device is None and not self.transforms and not self.casts:
-            return self._gather(draws, lengths, valid - first, valid), None
+            return gather(), None
         # With preload the gather is the device's work too, so it must be on the stream that reads its result.
         with self.mover.making():
-            batch = self._gather(draws, lengths, valid - first, valid)
+            batch = gather()
             self.mover.move(batch)
-            random = Random((self.seed, self.epoch.number, step), first, len(draws.rows), self.device)
-            return self._transform(batch, random), self.mover.mark()
+            return self._transform(batch, step), self.mover.mark()
 
-    def _draw(self, rows: Array, step: int) -> Draws:
-        bits = words((self.seed, self.epoch.number, step, "draws"), 0, 3 * len(rows)).reshape(-1, 3)
-        uniform = (bits >> np.uint64(11)) * 2.0**-53
-        captions, variants = self.combiner.choose(rows, uniform[:, :2]) if self.combiner.has_variants else (None, None)
-        return Draws(rows, captions, variants, uniform[:, 2] < self.dropout if self.dropout else None)
+    def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
+        """For each step, a function that gathers its batch."""
+        rows = [self.epoch.rows(step) for step in steps]
+        sizes = np.array([len(of_step) for of_step in rows])  # of the global batches
+        starts = np.cumsum(sizes) - sizes
+        draws = self._draw(np.concatenate(rows), steps, sizes)
+        # Padding follows the global batch, so that it is the same at any number of ranks.
+        lengths = self.combiner.lengths(draws, starts)
+        if self.replacer:
+            lengths = [self.replacer.lengths(of_step) for of_step in lengths]
 
-    def _gather(self, draws: Draws, lengths: Mapping[str, int], own_valid: int, all_valid: int) -> Batch:
-        batch = self.combiner.batch(draws, lengths)
-        if self.replacer and draws.dropped is not None:
-            self.replacer.apply(batch, draws.dropped)
-        count = len(draws.rows)
-        valid, weight = np.zeros(count, bool), np.zeros(count, np.float32)
-        if own_valid > 0:
-            valid[:own_valid], weight[:own_valid] = True, self.world_size / all_valid
-        batch["valid"], batch["weight"] = torch.from_numpy(valid), torch.from_numpy(weight)
+        if self.world_size == 1:
+            # With nobody to keep in step with, a short batch stays short.
+            own_sizes = sizes
+            valid = np.ones(len(draws.rows), bool)
+        else:
+            # A short batch wraps round.
+            own_sizes = np.full(len(steps), self.batch_size)
+            places = self.rank * self.batch_size + np.arange(self.batch_size)
+            draws = draws.part((starts[:, None] + places % sizes[:, None]).ravel())
+            valid = (places < sizes[:, None]).ravel()
+        weight = valid * np.repeat((self.world_size / sizes).astype(np.float32), own_sizes)
+        added = {"valid": in_spans(valid), "weight": in_spans(weight)}
         if self.reports_dropped:
-            batch["dropped"] = torch.from_numpy(
-                np.zeros(count, bool) if draws.dropped is None else draws.dropped.copy()
-            )
-        return batch
+            added["dropped"] = in_spans(np.zeros_like(valid) if draws.dropped is None else draws.dropped.copy())
+        gather_columns = self.combiner.prepare(draws)
 
-    def _transform(self, batch: Batch, random: Random) -> Batch:
+        def gather(span: slice, lengths: Lengths) -> Batch:
+            batch = gather_columns(span, lengths)
+            if self.replacer and draws.dropped is not None:
+                self.replacer.apply(batch, draws.dropped[span])
+            for name, values in added.items():
+                batch[name] = values(span)
+            return batch
+
+        spans = [slice(start, stop) for start, stop in pairwise(accumulate(own_sizes.tolist(), initial=0))]
+        return {step: partial(gather, spans[number], lengths[number]) for number, step in enumerate(steps)}
+
+    def _draw(self, rows: Array, steps: range, sizes: Array) -> Draws:
+        """Three numbers for each row choose its caption, its picture variant, and whether its text is dropped."""
+        if not self.dropout and not self.combiner.has_variants:
+            return Draws(rows)
+        bits = [
+            words((self.seed, self.epoch.number, step, "draws"), 0, 3 * size)
+            for step, size in zip(steps, sizes.tolist(), strict=True)
+        ]
+        uniform = (np.concatenate(bits).reshape(-1, 3) >> np.uint64(11)) * 2.0**-53
+        dropped = uniform[:, 2] < self.dropout if self.dropout else None
+        if not self.combiner.has_variants:
+            return Draws(rows, dropped=dropped)
+        captions, variants = self.combiner.choose(rows, uniform[:, :2])
+        return Draws(rows, captions, variants, dropped)
+
+    def _transform(self, batch: Batch, step: int) -> Batch:
+        random = Random(
+            key=(self.seed, self.epoch.number, step),
+            first=self.rank * self.batch_size,
+            rows=len(batch["valid"]),
+            device=self.device,
+        )
         for transform in self.transforms:
             batch = transform(batch, random)
             if not isinstance(batch, dict):
@@ -176,6 +134,121 @@ class Steps:
                     f"The transform {transform!r} returned {type(batch).__name__}. It must return the batch."
                 )
         for name, dtype in self.casts.items():
-            if isinstance(value := batch.get(name), torch.Tensor) and value.is_floating_point():
+            value = batch.get(name)
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
                 batch[name] = value.to(dtype)
         return batch
+
+
+class Combiner:
+    """Gathers batches from a cache's snapshot or from a mix's, whose rows are numbered through them in turn."""
+
+    def __init__(self, snapshots: Sequence[Snapshot], names: Sequence[str], reading: Reading, mixed: bool) -> None:
+        self._snapshots = snapshots
+        self._offsets = row_offsets(snapshots)
+        self._mixed = mixed
+        shared = metadata_names([snapshot.content for snapshot in snapshots]) if mixed else []
+        self._metadata = {name: MixedMetadata(snapshots, name) for name in names if name in shared}
+        self._gatherers = gatherers(snapshots, [name for name in names if name not in self._metadata], reading)
+        self.columns = self._gatherers[0].columns
+        self._longest: dict[str, int] = {}
+        for gatherer in self._gatherers:
+            for column in gatherer.columns:
+                if column.padding:
+                    self._longest[column.name] = max(self._longest.get(column.name, 0), column.padding.length)
+        self.has_variants = any(
+            len(snapshot.content.flips) > 1 or snapshot.content.captions > len(snapshot.rows) for snapshot in snapshots
+        )
+
+    def preload(self, rows: Array, device: torch.device) -> None:
+        for number, _, draws in self._parts(Draws(rows)):
+            self._gatherers[number].preload(draws.rows, device)
+
+    @property
+    def remote(self) -> list[str]:
+        """How each snapshot that is not at hand is read."""
+        return [gatherer.method for gatherer in self._gatherers if gatherer.remote]
+
+    def expect(self, rows: Array, dropout: bool) -> list[Fetch]:
+        fetches = []
+        for number, _, draws in self._parts(Draws(rows)):
+            fetches += self._gatherers[number].expect(draws.rows, dropout)
+        return fetches
+
+    def choose(self, rows: Array, uniform: Array) -> tuple[Array, Array]:
+        """Each row's caption and picture variant, from two uniform numbers a row."""
+        counts = np.empty((len(rows), 2), np.int64)
+        for number, places, draws in self._parts(Draws(rows)):
+            slots = self._snapshots[number].rows.slots
+            counts[places, 0] = slots.caption_counts(draws.rows)
+            counts[places, 1] = slots.variants
+        chosen = (uniform * counts).astype(np.int64)
+        return chosen[:, 0], chosen[:, 1]
+
+    def lengths(self, draws: Draws, starts: Array) -> list[Lengths]:
+        """What to pad each ragged column to, in each of the batches that begin at `starts`."""
+        batches = [dict(self._longest) for _ in starts]
+        for column in self.columns:
+            if column.padding and not column.padding.exact:
+                of_rows = np.empty(len(draws.rows), np.int64)
+                for number, places, part in self._parts(draws):
+                    of_rows[places] = self._gatherers[number].lengths(column, part)
+                for lengths, longest in zip(batches, np.maximum.reduceat(of_rows, starts).tolist(), strict=True):
+                    lengths[column.name] = longest
+        return list(batches)
+
+    def first_variants(self, rows: Array) -> Batch:
+        """One batch, with each ragged column padded to its longest in the snapshots."""
+        return self.prepare(Draws(rows))(slice(0, len(rows)), self._longest)
+
+    def prepare(self, draws: Draws) -> Callable[[slice, Lengths], Batch]:
+        """As `Gatherer.prepare`."""
+        if not self._mixed:
+            return self._gatherers[0].prepare(draws)
+        parts = [(places, self._gatherers[number].prepare(part)) for number, places, part in self._parts(draws)]
+        added = {name: in_spans(metadata.read(draws.rows)) for name, metadata in self._metadata.items()}
+        added["source"] = in_spans(self._sources(draws.rows))
+
+        def gather(span: slice, lengths: Lengths) -> Batch:
+            pieces, places_in_batch = [], []
+            for places, gather_part in parts:
+                start, stop = places.searchsorted([span.start, span.stop]).tolist()
+                if start < stop:
+                    pieces.append(gather_part(slice(start, stop), lengths))
+                    places_in_batch.append(places[start:stop] - span.start)
+            batch = pieces[0] if len(pieces) == 1 else _merge(pieces, places_in_batch)
+            for name, values in added.items():
+                batch[name] = values(span)
+            return batch
+
+        return gather
+
+    def _sources(self, rows: Array) -> Array:
+        return np.searchsorted(self._offsets, rows, "right") - 1
+
+    def _parts(self, draws: Draws) -> Iterator[tuple[int, Array, Draws]]:
+        """Each snapshot that has some of the rows, their places, and their draws in its own numbering."""
+        if len(self._snapshots) == 1:
+            yield 0, np.arange(len(draws.rows)), draws
+            return
+        sources = self._sources(draws.rows)
+        for number in np.unique(sources).tolist():
+            places = np.flatnonzero(sources == number)
+            part = draws.part(places)
+            yield number, places, part._replace(rows=part.rows - self._offsets[number])
+
+
+def _merge(batches: list[Batch], places: list[Array]) -> Batch:
+    """One batch, in which the rows of each of `batches` stand at its `places`."""
+    merged: Batch = {}
+    order = np.argsort(np.concatenate(places)).tolist()
+    for name, first in batches[0].items():
+        pieces = [batch[name] for batch in batches]
+        if isinstance(first, torch.Tensor):
+            merged[name] = first.new_empty((len(order), *first.shape[1:]))
+            for piece, which in zip(pieces, places, strict=True):
+                merged[name][torch.from_numpy(which)] = piece
+        else:
+            values = [value for piece in pieces for value in piece]
+            merged[name] = [values[place] for place in order]
+    return merged

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from prebake.errors import InputError, counted, listed, one_of
 from prebake.loading.batches import Combiner
-from prebake.loading.columns import Draws, Reading, default_names
+from prebake.loading.columns import Reading, default_names, mask_names
 from prebake.loading.order import group
 from prebake.store.format.schema import SPLITS, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
@@ -98,8 +98,10 @@ class Readable(Dataset[Batch]):
     @property
     def columns(self) -> list[str]:
         """The keys of a row."""
-        masks = [each.padding.mask for each in self._content.columns if each.padding and each.padding.mask]
-        return default_names(self._contents) + masks + ["source"] * self._mixed
+        names = [*default_names(self._contents), *mask_names(self._content)]
+        if self._mixed:
+            names.append("source")
+        return names
 
     def to_dict(self) -> Batch:
         """All rows' first variants as one batch. They must be of one bucket."""
@@ -124,7 +126,7 @@ class Readable(Dataset[Batch]):
         return raw if fold == 1 else torch.pixel_shuffle(raw.movedim(-rank, -3), fold).movedim(-3, -rank)
 
     def _read(self, rows: Array) -> Batch:
-        return self._combiner.batch(Draws(rows.astype(np.int64)), self._combiner.longest)
+        return self._combiner.first_variants(rows.astype(np.int64))
 
     @cached_property
     def _combiner(self) -> Combiner:

@@ -187,6 +187,7 @@ class Loader:
                 device=self._device,
                 mover=mover,
                 read_ahead=ahead,
+                threads=max(min(self._threads, self._prefetch), 1),
             )
             remaining = range(first, len(epoch))
             made = stack.enter_context(closing(prefetched(steps.make, remaining, self._prefetch, self._threads)))
@@ -319,7 +320,7 @@ def _block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:
     """The local copies must hold the last block, this one and the next, and what they share."""
     if given is not None:
         return whole_number("block_bytes", given)
-    limits = [each.storage.mirror.limit for each in snapshots if isinstance(each.storage, RemoteStorage)]
+    limits = [each.storage.disk_cache.limit for each in snapshots if isinstance(each.storage, RemoteStorage)]
     return min([LARGEST_BLOCK, *(max(limit // 4, 1) for limit in limits)])
 
 

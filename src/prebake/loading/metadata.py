@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from prebake.store.format.schema import Content
 from prebake.store.format.snapshot import Snapshot
@@ -21,9 +20,9 @@ def is_numeric(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
-def number_tensor(values: Array) -> torch.Tensor:
-    # float64 becomes float32, as it does in torch.tensor.
-    return torch.from_numpy(values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64)))
+def batch_numbers(values: Array) -> Array:
+    """A copy in the type that a batch has. float64 becomes float32, as it does in torch.tensor."""
+    return values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64))
 
 
 def joined_column(snapshots: Sequence[Snapshot], name: str) -> Any:
@@ -58,14 +57,14 @@ def _common_type(kinds: Sequence[Any]) -> Any:
 
 
 class MixedMetadata:
-    """A tensor if every row of the caches has a number, and otherwise a list."""
+    """Numbers if every row of the caches has one, and otherwise a list."""
 
     def __init__(self, snapshots: Sequence[Snapshot], name: str) -> None:
         self._column = joined_column(snapshots, name)
         numeric = is_numeric(self._column.type) and not self._column.null_count
         self._numbers = self._column.to_numpy(zero_copy_only=False) if numeric else None
 
-    def read(self, rows: Array) -> torch.Tensor | list[Any]:
+    def read(self, rows: Array) -> Array | list[Any]:
         if self._numbers is not None:
-            return number_tensor(self._numbers.take(rows))
+            return batch_numbers(self._numbers.take(rows))
         return list(self._column.take(rows).to_pylist())

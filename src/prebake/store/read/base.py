@@ -2,25 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from prebake.store.tensor import Array
 
+Copier: TypeAlias = Callable[[slice, int], Array]
 _Out = TypeVar("_Out")
-
-
-class Reader(Protocol):
-    """Callers `open` a shard, and check ranges against the size that it returns, before they copy."""
-
-    def open(self, shard: int) -> int: ...
-
-    def gather(self, shards: Array, offsets: Array, size: int) -> Array:
-        """A new (ranges, size) uint8 array."""
-
-    def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
-        """A new (ranges, length x unit) array: `counts` units from each offset, and then zeros."""
 
 
 class Lend(Protocol):
@@ -28,13 +17,26 @@ class Lend(Protocol):
         """Call `use` with the path of a local file that is this shard."""
 
 
-class CopyingReader(ABC):
-    def gather(self, shards: Array, offsets: Array, size: int) -> Array:
-        out = np.empty((len(shards), size), np.uint8)
-        return self._fill(out, shards, offsets, np.full(len(shards), size))
-
-    def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
-        return self._fill(np.zeros((len(shards), length * unit), np.uint8), shards, offsets, counts * unit)
+class Reader(ABC):
+    """Callers `open` a shard, and check ranges against the size that it returns, before they copy."""
 
     @abstractmethod
-    def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array: ...
+    def open(self, shard: int) -> int: ...
+
+    def copier(self, shards: Array, offsets: Array) -> Copier:
+        """A function that copies a span of these ranges, all of one size, into a new (ranges, size) uint8 array."""
+
+        def copy(span: slice, size: int) -> Array:
+            count = len(shards[span])
+            return self._fill(np.empty((count, size), np.uint8), shards[span], offsets[span], np.full(count, size))
+
+        return copy
+
+    def padded(self, shards: Array, offsets: Array, counts: Array, unit: int, length: int) -> Array:
+        """A new (ranges, length x unit) uint8 array: `counts` units from each offset, and then zeros."""
+        out = np.zeros((len(shards), length * unit), np.uint8)
+        return self._fill(out, shards, offsets, counts * unit)
+
+    @abstractmethod
+    def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array:
+        """Copy each range to the start of its row of `out`, and return that."""

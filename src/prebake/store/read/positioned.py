@@ -8,14 +8,14 @@ from io import FileIO
 
 import numpy as np
 
-from prebake.store.read.base import CopyingReader, Lend
+from prebake.store.read.base import Lend, Reader
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 _OPEN_FILES = 64
 
 
-class PositionedReader(CopyingReader):
+class PositionedReader(Reader):
     """Reads only what is asked for, which a map does not, and survives a file that shrinks."""
 
     def __init__(self, storage: Storage, lend: Lend) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from prebake.store.read.base import CopyingReader
+from prebake.store.read.base import Reader
 from prebake.store.storage.remote import RemoteStorage
 from prebake.store.tensor import Array
 
@@ -71,7 +71,7 @@ class Extents:
         return bool(sums == self.checksums[entries].tolist())
 
 
-class ExtentReader(CopyingReader):
+class ExtentReader(Reader):
     """Entries that were announced with `expect` come through the local copies, and others straight from the store."""
 
     def __init__(self, storage: RemoteStorage, shards: Sequence[tuple[str, int]]) -> None:
@@ -84,7 +84,7 @@ class ExtentReader(CopyingReader):
 
     def expect(self, places: Array, sizes: Array, checksums: Array) -> list[Callable[[], object]]:
         """Returns the fetches that would have these entries ready."""
-        longest = 1 << max(self._storage.mirror.limit // 32, 1).bit_length() - 1
+        longest = 1 << max(self._storage.disk_cache.limit // 32, 1).bit_length() - 1
         extents = Extents.of(places[sizes > 0], sizes[sizes > 0], checksums[sizes > 0], longest)
         with self._lock:
             self._expected.append(extents)
@@ -94,7 +94,7 @@ class ExtentReader(CopyingReader):
 
     def forget(self, shard: int, offset: int) -> None:
         for extents, _, found in self._homes(places_of(np.array([shard]), np.array([offset]))):
-            self._storage.mirror.forget(self._key(extents, int(found[0])))
+            self._storage.disk_cache.forget(self._key(extents, int(found[0])))
 
     def _key(self, extents: Extents, number: int) -> str:
         shard, start, size = extents.span(number)
@@ -112,7 +112,7 @@ class ExtentReader(CopyingReader):
             Path(path).write_bytes(content)
 
         with self._storage.reading(name):
-            return self._storage.mirror.use(self._key(extents, number), lambda: size, fetch, use)
+            return self._storage.disk_cache.use(self._key(extents, number), lambda: size, fetch, use)
 
     def _homes(self, places: Array) -> list[tuple[Extents, Array, Array]]:
         """For each announcement, newest first, the places that it is the first to have, and their extents."""

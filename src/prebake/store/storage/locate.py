@@ -20,7 +20,7 @@ def storage_at(
 ) -> Storage:
     if not isinstance(options, Mapping | None):
         raise InputError(f"storage_options must be a dict of fsspec's options, not {type(options).__name__}.")
-    mirror = DiskCache(local_cache, local_bytes)
+    disk_cache = DiskCache(local_cache, local_bytes)
     if not is_remote(cache):
         return LocalStorage(cache)
-    return RemoteStorage(Objects(os.fspath(cache), options), mirror)
+    return RemoteStorage(Objects(os.fspath(cache), options), disk_cache)

@@ -25,8 +25,8 @@ _Out = TypeVar("_Out")
 class RemoteStorage(Storage):
     """An upload appears whole or not at all, so nothing needs renaming."""
 
-    def __init__(self, objects: Objects, mirror: DiskCache) -> None:
-        self._objects, self.mirror = objects, mirror
+    def __init__(self, objects: Objects, disk_cache: DiskCache) -> None:
+        self._objects, self.disk_cache = objects, disk_cache
         self.label, self.lists = without_secrets(objects.url), not objects.web
         self._trusts_copies = True
         self._fence: dict[str, str] = {}
@@ -77,8 +77,8 @@ class RemoteStorage(Storage):
             # Every other file is named by its content.
             version = (self._objects.stat(name).version or uuid.uuid4().hex) if name.startswith("index/") else ""
             if not self._trusts_copies:
-                self.mirror.forget(self.describe(name) + version)
-            return self.mirror.use(self.describe(name) + version, partial(self.size, name), fetch, use)
+                self.disk_cache.forget(self.describe(name) + version)
+            return self.disk_cache.use(self.describe(name) + version, partial(self.size, name), fetch, use)
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
         self.require_listing("change it")
