@@ -1,4 +1,7 @@
-"""`prebake gc`: deleting what no snapshot needs, and compacting shards."""
+"""`prebake gc`: deleting what no snapshot needs, and compacting shards.
+
+`collect` plans from an inventory, with `plan_sweep` choosing the shards, and then carries the plan out.
+"""
 
 import logging
 import re
@@ -12,7 +15,7 @@ import numpy as np
 import xxhash
 
 from prebake.errors import CorruptCacheError, StorageError, listed, printable, whole_number
-from prebake.maintenance.inventory import Inventory, rewrite_indexes, take_inventory
+from prebake.maintenance.inventory import Inventory, encoders_of, rewrite_indexes, take_inventory
 from prebake.store.format.documents import DIGEST, MismatchError, damaged, parsing
 from prebake.store.format.index import Keys, checked_body, index_path, key_array, key_bytes, positions
 from prebake.store.format.parts import Rows, part_path
@@ -46,6 +49,7 @@ class Collection:
 class _Plan:
     inventory: Inventory
     kept: list[Snapshot]
+    indexed: list[Snapshot]  # those of `kept` that keep their indexes
     going: list[Snapshot]
     sweep: "Sweep"
     unused: list[str]  # side files that can go as soon as the snapshots have
@@ -120,18 +124,27 @@ def _columns(snapshots: Sequence[Snapshot]) -> set[str]:
 def _plan(storage: Storage, inventory: Inventory, dropped: "Dropped", keep: int | None, unfinished: bool) -> _Plan:
     kept = inventory.history[:keep]
     going = inventory.history[len(kept) :]
-    live, dying = (
-        snapshot_keys([snapshot for snapshot in some if snapshot.id not in inventory.incomplete])
-        for some in (kept, going)
-    )
+    live = snapshot_keys([snapshot for snapshot in kept if snapshot.id not in inventory.incomplete])
+    dying = snapshot_keys([snapshot for snapshot in going if snapshot.id not in inventory.incomplete])
     sweep = plan_sweep(inventory.shards, key_array(live), None if unfinished else key_array(dropped.keys + dying))
-    used = _side_files(kept)
+    # An index can be made again from the shards, so an old snapshot keeps its own only if --keep asks for it.
+    indexed = kept[:1] if keep is None else kept
+    used = _part_files(kept) | {index_path(record.keys) for _, record in encoders_of(indexed)}
     unused = set(_stored_side_files(storage)) - used
     keyed = dropped.files | {gone_path(snapshot.id) for snapshot in going}
     keyed |= {part_path(part.digest) for snapshot in going for part in snapshot.content.parts}
     keyed -= used
     freed = sweep.freed + _size(storage, unused | keyed | {snapshot_path(snapshot.id) for snapshot in going})
-    return _Plan(inventory, kept, going, sweep, sorted(unused - keyed), sorted(keyed), freed)
+    return _Plan(
+        inventory=inventory,
+        kept=kept,
+        indexed=indexed,
+        going=going,
+        sweep=sweep,
+        unused=sorted(unused - keyed),
+        keyed=sorted(keyed),
+        freed=freed,
+    )
 
 
 def _size(storage: Storage, paths: Iterable[str]) -> int:
@@ -142,20 +155,21 @@ def _size(storage: Storage, paths: Iterable[str]) -> int:
     return total
 
 
-def _side_files(snapshots: Sequence[Snapshot]) -> set[str]:
+def _part_files(snapshots: Sequence[Snapshot]) -> set[str]:
     paths = {part_path(snapshot.notes.problems) for snapshot in snapshots}
-    paths |= {part_path(part.digest) for snapshot in snapshots for part in snapshot.content.parts}
-    return paths | {index_path(record.keys) for snapshot in snapshots for record in snapshot.content.encoders}
+    return paths | {part_path(part.digest) for snapshot in snapshots for part in snapshot.content.parts}
 
 
 def _stored_side_files(storage: Storage) -> list[str]:
-    return [
-        path
-        for folder, extension in _SIDE_FILES.items()
-        for name in storage.names(folder)
-        if re.fullmatch(rf"{DIGEST}\.{extension}", name) or (name.startswith("committed") and NOTE.fullmatch(name))
-        if storage.is_file(path := f"{folder}/{name}")
-    ]
+    paths = []
+    for folder, extension in _SIDE_FILES.items():
+        for name in storage.names(folder):
+            ours = re.fullmatch(rf"{DIGEST}\.{extension}", name) or (
+                name.startswith("committed") and NOTE.fullmatch(name)
+            )
+            if ours and storage.is_file(f"{folder}/{name}"):
+                paths.append(f"{folder}/{name}")
+    return paths
 
 
 def _carry_out(storage: Storage, plan: _Plan, foreseen: Collection) -> Collection:
@@ -169,7 +183,7 @@ def _carry_out(storage: Storage, plan: _Plan, foreseen: Collection) -> Collectio
         storage.delete(path)
     shards = [shard for shard in plan.inventory.shards if shard.path not in sweep.spent]
     _list_dropped(storage, plan, shards)
-    compactor = Compactor(storage, plan.kept, shards)
+    compactor = Compactor(storage, plan.indexed, shards)
     left = compactor.compact(sweep.groups)
     _list_dropped(storage, plan, list(compactor.shards.values()))
     unfreed = sum(group.freed_bytes for group in left) + _size(storage, plan.keyed)
@@ -213,6 +227,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Sweep:
+    """What would be rewritten and deleted: a pure function of the shards' tables."""
+
     groups: list[Group]
     originals: list[Place]  # entries that stay where they are, and whose copies go
     dead: bytes  # every key that is stored and may go, whether or not its shard is worth rewriting now
@@ -224,8 +240,7 @@ class Sweep:
 
 
 def snapshot_keys(snapshots: Sequence[Snapshot]) -> bytes:
-    records = {record.keys: (each, record) for each in snapshots for record in each.content.encoders}
-    return b"".join(key_bytes(snapshot.keys(record)) for snapshot, record in records.values())
+    return b"".join(key_bytes(snapshot.keys(record)) for snapshot, record in encoders_of(snapshots))
 
 
 def plan_sweep(shards: Sequence[Shard], live: Keys, dropped: Keys | None) -> Sweep:
@@ -234,7 +249,9 @@ def plan_sweep(shards: Sequence[Shard], live: Keys, dropped: Keys | None) -> Swe
     keys = key_array(b"".join(shard.keys.tobytes() for shard in shards))
     starts = np.cumsum([0, *(len(shard.keys) for shard in shards)])
     order, firsts = positions(keys, live), positions(keys, keys)
-    dead = (order < 0) & (True if dropped is None else positions(keys, dropped) >= 0)
+    dead = order < 0
+    if dropped is not None:
+        dead &= positions(keys, dropped) >= 0
     kept = ~dead & (firsts == np.arange(len(keys)))
     spans = {shard.path: np.arange(start, stop) for shard, start, stop in zip(shards, starts, starts[1:], strict=False)}
     in_use = {shard.fingerprint for shard in shards if kept[spans[shard.path]].any()}
@@ -284,7 +301,10 @@ def if_room(write: Callable[[], object]) -> bool:
 
 
 class Compactor:
-    """An entry is always written to its new shard before its old one is deleted."""
+    """Replaces shards by fewer and smaller ones, as far as the disk has room, and points `snapshots` at them.
+
+    An entry is always written to its new shard before its old one is deleted.
+    """
 
     def __init__(self, storage: Storage, snapshots: Sequence[Snapshot], shards: Sequence[Shard]) -> None:
         self._storage, self._snapshots = storage, snapshots
@@ -339,7 +359,7 @@ class Compactor:
         return None
 
     def _index(self, shards: list[Shard], going: set[str]) -> bool:
-        return if_room(lambda: rewrite_indexes(self._storage, self._snapshots, shards, going))
+        return if_room(lambda: rewrite_indexes(self._storage, encoders_of(self._snapshots), shards, going))
 
     def _replace(self, going: set[str], new: dict[str, Shard]) -> None:
         for path in sorted(going - new.keys()):
@@ -363,6 +383,12 @@ DROPPED = "snapshots/dropped.bin"
 
 @dataclass(frozen=True)
 class Dropped:
+    """What dropped snapshots left in the shards, which would otherwise pass for an unfinished build's work.
+
+    A snapshot is dropped by a rename, which a full disk allows. Its file and rows then stay until there is room to
+    write its keys to the list.
+    """
+
     keys: bytes
     files: set[str]  # of snapshots whose keys are not in the list yet
 

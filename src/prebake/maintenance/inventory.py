@@ -1,6 +1,6 @@
 """Everything that a cache holds, as far as it can be read."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,22 +82,27 @@ def _confirmed(read: Callable[[], _Out]) -> _Out:
     return read()
 
 
+def encoders_of(snapshots: Iterable[Snapshot]) -> list[tuple[Snapshot, EncoderRecord]]:
+    """One for each index, which snapshots with the same keys share."""
+    by_keys = {record.keys: (snapshot, record) for snapshot in snapshots for record in snapshot.content.encoders}
+    return list(by_keys.values())
+
+
 def rewrite_indexes(
-    storage: Storage, snapshots: Iterable[Snapshot], shards: list[Shard], going: Collection[str]
+    storage: Storage, encoders: Sequence[tuple[Snapshot, EncoderRecord]], shards: list[Shard], going: Collection[str]
 ) -> None:
-    """Point the snapshots at these shards. `going` are the files that are about to be deleted.
+    """Point these encoders' indexes at these shards. `going` are the files that are about to be deleted.
 
     A snapshot that lacks entries keeps its index, since they may yet arrive, unless that names such a file.
     """
-    records = {record.keys: (snapshot, record) for snapshot in snapshots for record in snapshot.content.encoders}
-    catalogs = {
+    key_indexes = {
         fingerprint: KeyIndex(shard for shard in shards if shard.fingerprint == fingerprint)
-        for fingerprint in {record.fingerprint for _, record in records.values()}
+        for fingerprint in {record.fingerprint for _, record in encoders}
     }
-    for snapshot, record in records.values():
-        entries = catalogs[record.fingerprint].find(snapshot.keys(record))
+    for snapshot, record in encoders:
+        entries = key_indexes[record.fingerprint].find(snapshot.keys(record))
         if entries.min() >= 0:
-            write_index(storage, record.keys, make_index(record.name, catalogs[record.fingerprint], entries))
+            write_index(storage, record.keys, make_index(record.name, key_indexes[record.fingerprint], entries))
         elif index_path(record.keys) in going or any(path in going for path in _indexed_shards(storage, record)):
             storage.delete(index_path(record.keys))
 

@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from prebake.errors import CorruptCacheError, counted
-from prebake.maintenance.inventory import Inventory, rewrite_indexes
+from prebake.maintenance.inventory import Inventory, encoders_of, rewrite_indexes
 from prebake.maintenance.verify import Findings, Verdict, examine
 from prebake.store.destination import claim
 from prebake.store.format.documents import write_document
-from prebake.store.format.index import key_bytes, read_index
+from prebake.store.format.index import index_path, key_bytes, read_index
 from prebake.store.format.parts import part_path, write_problems
 from prebake.store.format.recognition import require_cache
+from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.shard import SHARD_PATH, FieldTable, Shard
 from prebake.store.format.snapshot import Snapshot, cache_format, write_snapshot
 from prebake.store.format.writer import good_entries, rewrite
@@ -53,7 +54,7 @@ def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
         done[path] = f"kept {counted(sum(len(shard.keys) for shard in saved), 'good entry', 'good entries')}"
         shards += saved
     rewritten = {shard.path for shard in shards} | {MANIFEST, BUILD_RECORD}
-    rewrite_indexes(storage, inventory.snapshots, shards, (proven - rewritten) | indexes)
+    rewrite_indexes(storage, _indexed_encoders(storage, inventory), shards, (proven - rewritten) | indexes)
     done |= dict.fromkeys(indexes, "made again from the shards")
     for snapshot in inventory.snapshots:
         if (path := part_path(snapshot.notes.problems)) in proven:
@@ -72,6 +73,16 @@ def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
         storage.delete(path)
         done.setdefault(path, "removed")
     return done
+
+
+def _indexed_encoders(storage: Storage, inventory: Inventory) -> list[tuple[Snapshot, EncoderRecord]]:
+    """The newest snapshot's, and those that have an index still: one that gc has dropped stays away."""
+    newest = {record.keys for _, record in encoders_of(inventory.history[:1])}
+    return [
+        (snapshot, record)
+        for snapshot, record in encoders_of(inventory.snapshots)
+        if record.keys in newest or storage.exists(index_path(record.keys))
+    ]
 
 
 def _repair_manifest(storage: Storage, inventory: Inventory) -> str:
@@ -112,8 +123,20 @@ def _indexed(storage: Storage, path: str, snapshot: Snapshot, seen: set[bytes]) 
             seen |= found.keys()
             fields = {
                 name: FieldTable(
-                    each.dtype, each.shapes[each.shape_ids[slots]], each.offsets[slots], each.checksums[slots]
+                    dtype=field.dtype,
+                    shapes=field.shapes[field.shape_ids[slots]],
+                    offsets=field.offsets[slots],
+                    checksums=field.checksums[slots],
                 )
-                for name, each in index.fields.items()
+                for name, field in index.fields.items()
             }
-            yield Shard(path, 0, record.fingerprint, {}, keys[slots], [""] * len(slots), fields, {})
+            yield Shard(
+                path=path,
+                size=0,
+                fingerprint=record.fingerprint,
+                about={},
+                keys=keys[slots],
+                notes=[""] * len(slots),
+                fields=fields,
+                rejected={},
+            )

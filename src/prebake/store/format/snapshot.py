@@ -21,11 +21,13 @@ from prebake.store.format.documents import (
     understanding,
     write_document,
 )
-from prebake.store.format.index import Index, Keys, make_index, read_index, read_key_indexes
+from prebake.store.format.index import Index, KeyIndex, Keys, make_index, read_index, read_key_indexes
 from prebake.store.format.parts import Rows
 from prebake.store.format.recognition import require_cache
 from prebake.store.format.schema import Content, EncoderRecord, Notes
+from prebake.store.format.shard import read_shard
 from prebake.store.storage.base import BUILD_RECORD, MANIFEST, Storage
+from prebake.store.tensor import Array
 
 
 @dataclass(frozen=True)
@@ -147,21 +149,44 @@ class Snapshot:
     def index(self, encoder: EncoderRecord) -> Index:
         try:
             return self._fitting(encoder, read_index(self.storage, encoder.keys, encoder.slots))
-        except CorruptCacheError:
-            if not self.storage.lists:
-                raise
-            return self.reindex(encoder)
+        except CorruptCacheError as error:
+            if self.storage.lists:
+                return self.reindex(encoder)
+            if error.kind == "missing" and (current := _read_current(self.storage)).id != self.id:
+                return self._reindex_through(current, encoder)
+            raise
+
+    def _reindex_through(self, current: "Snapshot", encoder: EncoderRecord) -> Index:
+        """For an old snapshot whose index gc has dropped, on a web server, which cannot list the shards."""
+        self.require()
+        paths: set[str] = set()
+        for record in current.content.encoders:
+            if record.fingerprint == encoder.fingerprint:
+                paths.update(path for path, _ in current.index(record).shards)
+        shards = self.storage.each(lambda path: read_shard(self.storage, path, [encoder.fingerprint]), paths)
+        key_index = KeyIndex(filter(None, shards))
+        entries = key_index.find(self.keys(encoder))
+        if entries.min() < 0:
+            raise NotFoundError(
+                f"{self.storage.label}: the old snapshot {self.id[:12]} has no index of {encoder.name}, and HTTP "
+                "cannot list the shards to make one. On the cache's folder, run `prebake gc --keep N` with N no less "
+                "than the number of its snapshots, which writes their indexes again."
+            )
+        return self._index_of(encoder, key_index, entries)
 
     def reindex(self, encoder: EncoderRecord) -> Index:
         """The index as the shards have it now."""
         self.require()
-        catalogs, unreadable = read_key_indexes(self.storage, [encoder.fingerprint])
-        entries = catalogs[encoder.fingerprint].find(self.keys(encoder))
+        key_indexes, unreadable = read_key_indexes(self.storage, [encoder.fingerprint])
+        entries = key_indexes[encoder.fingerprint].find(self.keys(encoder))
         if entries.max() < 0:
             lost = f"{self.storage.label}: the shards of {encoder.name} are missing. {REMEDY}"
             raise next(iter(unreadable.values()), CorruptCacheError(lost))
+        return self._index_of(encoder, key_indexes[encoder.fingerprint], entries)
+
+    def _index_of(self, encoder: EncoderRecord, key_index: KeyIndex, entries: Array) -> Index:
         try:
-            return self._fitting(encoder, make_index(encoder.name, catalogs[encoder.fingerprint], entries))
+            return self._fitting(encoder, make_index(encoder.name, key_index, entries))
         except EncoderError as error:
             raise self._misfit(encoder) from error
 
@@ -172,10 +197,11 @@ class Snapshot:
         described = {column.field: (column.dtype, len(column.shape)) for column in columns}
         if found != described or not slots == encoder.slots == len(index.shard_ids):
             raise self._misfit(encoder)
-        for column in columns if index.shard_ids.min() >= 0 else ():
-            padding = column.padding
-            if padding and not padding.exact and padding.length != index.fields[column.field].shapes[:, 0].max():
-                raise self._misfit(encoder)
+        if index.shard_ids.min() >= 0:  # or else the longest entry may be among the lost
+            for column in columns:
+                padding = column.padding
+                if padding and not padding.exact and padding.length != index.fields[column.field].shapes[:, 0].max():
+                    raise self._misfit(encoder)
         return index
 
     def _misfit(self, encoder: EncoderRecord) -> CorruptCacheError:
@@ -198,7 +224,9 @@ def _require(storage: Storage, id: str) -> None:
 def current_id(storage: Storage) -> str:
     require_cache(storage)
     if not storage.exists(MANIFEST):
-        lost = f", or its {MANIFEST} is lost (`prebake verify --repair` restores that)" * bool(snapshot_ids(storage))
+        lost = ""
+        if snapshot_ids(storage):
+            lost = f", or its {MANIFEST} is lost (`prebake verify --repair` restores that)"
         raise IncompleteCacheError(
             f"{storage.label}: its first build has not finished{lost}. "
             "Run the same build again, which goes on from where it stopped."
