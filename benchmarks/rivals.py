@@ -46,7 +46,7 @@ def tensordict(tensors: Tensors, batch: int, folder: Path) -> Openers:
     TensorDict(tensors, [rows]).memmap(str(folder))
     return {
         "index_select": lambda: in_ram(dict(TensorDict.load_memmap(folder).items()), batch),
-        "index_select, 2 threads": lambda: on_two_threads(in_ram(dict(TensorDict.load_memmap(folder).items()), batch)),
+        "2 threads": lambda: on_two_threads(in_ram(dict(TensorDict.load_memmap(folder).items()), batch)),
         "indexing": lambda: shuffled(rows, batch, TensorDict.load_memmap(folder).__getitem__),
     }
 
