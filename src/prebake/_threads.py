@@ -31,8 +31,8 @@ def ahead(
     pending: deque[Future[_Out]] = deque()
     pool = ThreadPoolExecutor(threads, "prebake-decode")
     try:
-        for each in inputs:
-            pending.append(pool.submit(work, each))
+        for given in inputs:
+            pending.append(pool.submit(work, given))
             if len(pending) > depth + threads:
                 yield pending.popleft().result()
         while pending:
@@ -69,7 +69,8 @@ class _Room:
     """Work is let in on the promise that it weighs what the heaviest so far did."""
 
     def __init__(self, budget: int) -> None:
-        self._budget, self._changed = budget, threading.Condition()
+        self._budget = budget
+        self._changed = threading.Condition()
         self._held = self._taken = 0
         self._heaviest: int | None = None
         self._closed = False

@@ -1,4 +1,4 @@
-"""`prebake.open` and `Cache`."""
+"""`prebake.open` and `Cache`, and what a cache has in common with a mix."""
 
 import operator
 from abc import abstractmethod
@@ -111,7 +111,7 @@ class Readable(Dataset[Batch]):
 
     def denormalize(self, latents: torch.Tensor, column: str | None = None) -> torch.Tensor:
         """Undo a latent column's normalisation, for the VAE's decoder. Takes one row or a batch."""
-        known = {each.name: each for each in self._content.columns if each.normalisation}
+        known = {column.name: column for column in self._content.columns if column.normalisation}
         chosen = known.get(column or ("latents" if len(known) != 1 else next(iter(known))))
         if chosen is None or chosen.normalisation is None:
             raise InputError(f"Name a normalised column. This cache has {listed(list(known)) or 'none'}.")
@@ -170,7 +170,10 @@ class Cache(Readable):
     def __init__(
         self, snapshot: Snapshot, split: str | None, chosen: Array | None = None, counts: Array | None = None
     ) -> None:
-        self._snapshot, self._split, self._chosen, self._counts = snapshot, split, chosen, counts
+        self._snapshot = snapshot
+        self._split = split
+        self._chosen = chosen
+        self._counts = counts
 
     def __repr__(self) -> str:
         where = f"{self._snapshot.storage.label!r}, split={self._split!r}, snapshot={self.snapshot[:12]!r}"
@@ -244,8 +247,8 @@ class Cache(Readable):
     @cached_property
     def _identity(self) -> dict[str, Any]:
         views = [
-            None if each is None else xxhash.xxh3_64_hexdigest(each.astype("<i8").data)
-            for each in (self._chosen, self._counts)
+            None if array is None else xxhash.xxh3_64_hexdigest(array.astype("<i8").data)
+            for array in (self._chosen, self._counts)
         ]
         return {"snapshot": self.snapshot, "split": self._split, "selection": views[0], "repeats": views[1]}
 

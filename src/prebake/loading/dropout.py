@@ -89,13 +89,17 @@ def warn_if_idle(
     captioned = any(content.captioned for content in contents)
     columns = [column for column in contents[0].columns if column.name in names]
     replaced = [name for name, value in values.items() if value is not None]
-    replaced += [each.name for each in columns if each.textual and (captioned or is_zeroed(each, unconditional))]
-    unexplained = [each for each in columns if _is_unexplained(each) and each.shape and each.name not in values]
-    metadata = [name for name in names if name not in values and any(name in each.metadata for each in contents)]
-    kept = [name for name in [*(each.name for each in unexplained), *metadata] if _may_be_text(name)]
+    replaced += [
+        column.name for column in columns if column.textual and (captioned or is_zeroed(column, unconditional))
+    ]
+    unexplained = [
+        column for column in columns if _is_unexplained(column) and column.shape and column.name not in values
+    ]
+    metadata = [name for name in names if name not in values and any(name in content.metadata for content in contents)]
+    kept = [name for name in [*(column.name for column in unexplained), *metadata] if _may_be_text(name)]
     if not kept and not replaced and not values:
         # With no sign of which is the text, any of them may be.
-        kept = [each.name for each in unexplained if not each.name.endswith("mask")]
+        kept = [column.name for column in unexplained if not column.name.endswith("mask")]
     if kept:
         _log.warning(
             "caption_dropout leaves %s unchanged. If that is text, say what a dropped row gets: "

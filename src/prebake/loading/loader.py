@@ -1,4 +1,4 @@
-"""`prebake.Loader`."""
+"""`prebake.Loader`: its options, its loops over epochs, and its saved state."""
 
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -84,18 +84,21 @@ class Loader:
     ) -> None:
         if not isinstance(cache, Readable):
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
-        self.cache, self.batch_size = cache, whole_number("batch_size", batch_size)
+        self.cache = cache
+        self.batch_size = whole_number("batch_size", batch_size)
         self._shuffle = one_of("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else bool(shuffle)
         self._block_bytes = _block_bytes(block_bytes, cache._snapshots)
-        self._seed, self._drop_last = whole_number("seed", seed, 0), bool(drop_last)
+        self._seed = whole_number("seed", seed, 0)
+        self._drop_last = bool(drop_last)
         self._dropout = fraction("caption_dropout", caption_dropout)
         self._unconditional = one_of("unconditional", unconditional, ("auto", "empty", "zeros"))
         self._accelerator = accelerator
         if accelerator is not None:
             check_accelerator(accelerator)
             device = accelerator.device if device is None else device
-        self._device, self._ranks = None if device is None else resolve_device(device), (rank, world_size)
-        _ranks(*self._ranks)
+        self._device = None if device is None else resolve_device(device)
+        self._given_ranks = (rank, world_size)
+        _ranks(*self._given_ranks)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
         names = chosen_names(cache._contents, columns)
@@ -107,13 +110,13 @@ class Loader:
         if self._dropout:
             dropout.check_replaceable(cache._contents, names, unconditional, values)
             dropout.warn_if_idle(cache._contents, names, unconditional, values, flagged)
-        captioned = "caption" in names and any(each.content.captioned for each in cache._snapshots)
+        captioned = "caption" in names and any(snapshot.content.captioned for snapshot in cache._snapshots)
         texts = any(column.textual for column in read_columns)
         self._reports_dropped = bool(self._dropout or captioned or texts or flagged)
         transforms = [transforms] if callable(transforms) else list(transforms)
         self._transforms = _bind_transforms(transforms, read_columns, cache._content)
         # A user's function may keep state, so it sees the batches in order and on one thread.
-        self._threads = 2 if all(isinstance(each, Transform) for each in transforms) else 1
+        self._threads = 2 if all(isinstance(transform, Transform) for transform in transforms) else 1
         self._casts = _casts(dtype, cache._content)
         if preload and len(cache):
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
@@ -122,7 +125,7 @@ class Loader:
         if self._shuffle is True and "extents" in self._combiner.remote:
             _log.warning('The cache is larger than local_bytes, so each row costs requests. Try shuffle="blocks".')
         derived = self._shuffle == "blocks" and block_bytes is None and self._block_bytes < LARGEST_BLOCK
-        if derived and _ranks(*self._ranks)[1] > 1:
+        if derived and _ranks(*self._given_ranks)[1] > 1:
             _log.warning("The order follows from local_bytes here. Give block_bytes, so that all ranks surely agree.")
         self._blocks = None
         if self._shuffle == "blocks" or self._combiner.remote:
@@ -164,7 +167,7 @@ class Loader:
 
     def _batches(self, number: int, first: int) -> Generator[Batch, None, None]:
         """Epoch `number`, from its batch `first`."""
-        rank, world_size = _ranks(*self._ranks)
+        rank, world_size = _ranks(*self._given_ranks)
         epoch = self._epoch(number)
         mover = Mover(self._device, side_stream=self._prefetch > 0)
         with ExitStack() as stack:
@@ -202,11 +205,23 @@ class Loader:
                 yield batch
 
     def _epoch(self, number: int) -> Epoch:
-        groups, seed = self._groups(number), self._seed
-        places = [] if self._shuffle or len(groups) < 2 else self.cache._places(seed, number)
-        dealt = self._blocks.deal(groups, seed, number) if self._blocks and self._shuffle == "blocks" else []
-        order = bool(self._shuffle), self._drop_last, seed, number
-        return Epoch(groups, places, self._global_size(), *order, dealt, self._blocks.count if self._blocks else 1)
+        groups = self._groups(number)
+        places, blocks = [], []
+        if not self._shuffle and len(groups) > 1:
+            places = self.cache._places(self._seed, number)
+        if self._blocks and self._shuffle == "blocks":
+            blocks = self._blocks.deal(groups, self._seed, number)
+        return Epoch(
+            groups=groups,
+            places=places,
+            size=self._global_size(),
+            shuffle=bool(self._shuffle),
+            drop_last=self._drop_last,
+            seed=self._seed,
+            number=number,
+            blocks=blocks,
+            windows=self._blocks.count if self._blocks else 1,
+        )
 
     def forever(self) -> Iterator[Batch]:
         """Epoch after epoch, without end. If it is left, the next loop goes on from there."""
@@ -282,7 +297,7 @@ class Loader:
 
     def _global_size(self) -> int:
         # Asked for each time, since frameworks start the process group after the loader is made.
-        return self.batch_size * _ranks(*self._ranks)[1]
+        return self.batch_size * _ranks(*self._given_ranks)[1]
 
     def _groups(self, epoch: int) -> list[Array]:
         key = epoch if self.cache._mixed else 0
@@ -320,18 +335,23 @@ def _block_bytes(given: int | None, snapshots: Sequence[Snapshot]) -> int:
     """The local copies must hold the last block, this one and the next, and what they share."""
     if given is not None:
         return whole_number("block_bytes", given)
-    limits = [each.storage.disk_cache.limit for each in snapshots if isinstance(each.storage, RemoteStorage)]
+    limits = [
+        snapshot.storage.disk_cache.limit for snapshot in snapshots if isinstance(snapshot.storage, RemoteStorage)
+    ]
     return min([LARGEST_BLOCK, *(max(limit // 4, 1) for limit in limits)])
 
 
-def _bind_transforms(several: Sequence[Any], columns: Sequence[Column], content: Content) -> list[BatchFunction]:
-    for each in several:
-        if not callable(each) or isinstance(each, type):
-            raise InputError(f"A transform must be a function or an instance, such as SamplePosterior(), not {each!r}.")
-    roles = Roles({each.name: each.role for each in columns}, [each.name for each in columns if each.views])
-    certain = [each.name for each in content.encoders if each.identity.get("posterior") == "none"]
-    roles |= {f"{name}_std": NO_POSTERIOR for name in certain if name in roles}
-    return [each._bind(roles) if isinstance(each, Transform) else each for each in several]
+def _bind_transforms(transforms: Sequence[Any], columns: Sequence[Column], content: Content) -> list[BatchFunction]:
+    for transform in transforms:
+        if not callable(transform) or isinstance(transform, type):
+            raise InputError(
+                f"A transform must be a function or an instance, such as SamplePosterior(), not {transform!r}."
+            )
+    roles = Roles({column.name: column.role for column in columns}, [column.name for column in columns if column.views])
+    for record in content.encoders:
+        if record.identity.get("posterior") == "none" and record.name in roles:
+            roles[f"{record.name}_std"] = NO_POSTERIOR
+    return [transform._bind(roles) if isinstance(transform, Transform) else transform for transform in transforms]
 
 
 def _casts(dtype: Any, content: Content) -> dict[str, torch.dtype]:
@@ -341,4 +361,6 @@ def _casts(dtype: Any, content: Content) -> dict[str, torch.dtype]:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise InputError(f"dtype must be a floating-point torch dtype, such as torch.bfloat16, not {dtype!r}.")
     supplied = {record.name for record in content.encoders if record.kind == "supplied"}
-    return {each.name: dtype for each in content.columns if each.encoder not in supplied or each.role != "tensor"}
+    return {
+        column.name: dtype for column in content.columns if column.encoder not in supplied or column.role != "tensor"
+    }

@@ -27,7 +27,7 @@ def mix(caches: Sequence[Cache], weights: Sequence[float] | None = None, length:
     `weights` are shares of the draws, by default the caches' sizes, and `length` is the draws in an epoch,
     by default their total size. Each cache goes through all its rows before it repeats any, across epochs.
     """
-    if not isinstance(caches, list | tuple) or not caches or not all(isinstance(each, Cache) for each in caches):
+    if not isinstance(caches, list | tuple) or not caches or not all(isinstance(cache, Cache) for cache in caches):
         raise InputError("mix takes a list of caches from prebake.open. List a mix's caches, not the mix.")
     for number, cache in enumerate(caches[1:], 1):
         _check_alike(caches[0]._content, cache._content, number)
@@ -50,16 +50,19 @@ def _check_alike(first: Content, other: Content, number: int) -> None:
     def traits(content: Content) -> dict[str, Any]:
         fixed = content.buckets[0].size is None and len(content.buckets) == 1
         columns = {
-            each.name: replace(
-                each,
-                shape=each.shape if fixed else [None] * len(each.shape),
-                padding=each.padding and (each.padding if each.padding.exact else replace(each.padding, length=0)),
+            column.name: replace(
+                column,
+                shape=column.shape if fixed else [None] * len(column.shape),
+                padding=column.padding
+                and (column.padding if column.padding.exact else replace(column.padding, length=0)),
             )
-            for each in content.columns
+            for column in content.columns
         }
         return {
             "columns": sorted(columns),
-            **{f"{each.name}'s {key}": value for each in content.encoders for key, value in each.identity.items()},
+            **{
+                f"{record.name}'s {key}": value for record in content.encoders for key, value in record.identity.items()
+            },
             **{f"{name}'s {key}": value for name, column in columns.items() for key, value in vars(column).items()},
             "classes": content.classes,
         }
@@ -103,7 +106,9 @@ class Mix(Readable):
     _mixed = True
 
     def __init__(self, caches: list[Cache], shares: list[float], length: int) -> None:
-        self._caches, self._shares, self._length = caches, shares, length
+        self._caches = caches
+        self._shares = shares
+        self._length = length
 
     def __repr__(self) -> str:
         return f"mix({self._caches}, weights={self._shares}, length={self._length})"
@@ -164,8 +169,8 @@ class Mix(Readable):
 
     @property
     def _identity(self) -> dict[str, Any]:
-        each = [cache._identity for cache in self._caches]
-        return {name: [one[name] for one in each] for name in each[0]} | {
+        identities = [cache._identity for cache in self._caches]
+        return {name: [identity[name] for identity in identities] for name in identities[0]} | {
             "weights": self._shares,
             "length": self._length,
         }

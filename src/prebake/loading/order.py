@@ -1,4 +1,4 @@
-"""An epoch's order: a pure function of the rows, the seed, the epoch and the global batch size."""
+"""An epoch's order and its blocks: pure functions of the rows, the seed, the epoch and the global batch size."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def permutation(count: int, *key: object) -> Array:
 def group(rows: Array, buckets: Array) -> list[Array]:
     """`rows` by their `buckets`, keeping their order. Empty buckets are left out."""
     if not len(rows) or buckets.min() == buckets.max():
-        return [rows] * bool(len(rows))
+        return [rows] if len(rows) else []
     narrow = buckets.astype(np.uint16) if buckets.max() < 1 << 16 else buckets  # which numpy radix-sorts
     pieces = np.split(rows[np.argsort(narrow, kind="stable")], np.cumsum(np.bincount(buckets))[:-1])
     return [piece for piece in pieces if len(piece)]
@@ -70,13 +70,16 @@ class Epoch:
         blocks: Sequence[Array] = (),
         windows: int = 1,
     ) -> None:
-        self.number, self._size, self._groups = number, size, groups
+        self.number = number
+        self._size = size
+        self._groups = groups
         counts = step_counts(groups, size, drop_last)
         homes = np.repeat(np.arange(len(groups)), counts)
         starts = np.concatenate([np.arange(count) * size for count in counts] or [homes])
         self.windows = np.unique(np.arange(windows + 1) * len(homes) // windows)
         if shuffle:
-            self._groups, stages = [], []
+            self._groups = []
+            stages = []
             for home, rows in enumerate(groups):
                 order = permutation(len(rows), seed, number, "rows", home)
                 if blocks:
@@ -89,11 +92,12 @@ class Epoch:
                 steps = steps[np.argsort(stage[steps], kind="stable")]
                 self.windows = np.flatnonzero(np.diff(stage[steps] // 2, prepend=-1, append=-1))
         elif len(groups) > 1:
-            firsts = [each[: count * size : size] for each, count in zip(places, counts, strict=True)]
+            firsts = [of_group[: count * size : size] for of_group, count in zip(places, counts, strict=True)]
             steps = np.argsort(np.concatenate(firsts), kind="stable")
         else:
             steps = np.arange(len(homes))
-        self._homes, self._starts = homes[steps], starts[steps]
+        self._homes = homes[steps]
+        self._starts = starts[steps]
 
     def __len__(self) -> int:
         return len(self._homes)
@@ -117,7 +121,7 @@ def row_bytes(content: Content) -> float:
     slots = {record.name: record.slots for record in content.encoders}
     for column in content.columns:
         free = column.padding.length if column.padding else 1
-        shapes = [(each.rows, each.shapes.get(column.name, column.shape)) for each in content.buckets]
+        shapes = [(bucket.rows, bucket.shapes.get(column.name, column.shape)) for bucket in content.buckets]
         values = sum(count * math.prod(free if side is None else side for side in shape) for count, shape in shapes)
         total += values * DTYPES[column.dtype].size * slots[column.encoder] / max(rows, 1) ** 2
     return total
@@ -125,6 +129,8 @@ def row_bytes(content: Content) -> float:
 
 @dataclass(frozen=True)
 class Blocks:
+    """Sets of rows that fit a local disk together. They follow from the rows, never from where shards lie."""
+
     count: int
     edges: list[Array]  # for each snapshot, the first row of each run
 
@@ -133,10 +139,12 @@ class Blocks:
         ordered = np.sort(rows)
         parts = np.split(ordered, np.searchsorted(ordered, row_offsets(snapshots)[1:-1].astype(ordered.dtype)))
         least = _SMALLEST_ROW * block_bytes / LARGEST_BLOCK
-        sizes = [len(part) * max(row_bytes(each.content), least) for part, each in zip(parts, snapshots, strict=True)]
+        sizes = [
+            len(part) * max(row_bytes(snapshot.content), least) for part, snapshot in zip(parts, snapshots, strict=True)
+        ]
         count = max(1, min(math.ceil(sum(sizes) / block_bytes), len(rows)))
-        each = min(max(block_bytes // _RUN_BYTES, _RUNS[0]), _RUNS[1])
-        runs = [min(count * each, len(part)) for part in parts]
+        runs_a_block = min(max(block_bytes // _RUN_BYTES, _RUNS[0]), _RUNS[1])
+        runs = [min(count * runs_a_block, len(part)) for part in parts]
         return cls(count, [part[np.arange(n) * len(part) // n] for part, n in zip(parts, runs, strict=True) if n])
 
     def deal(self, groups: Sequence[Array], seed: int, epoch: int) -> list[Array]:

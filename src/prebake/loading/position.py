@@ -1,4 +1,4 @@
-"""Where a loader stands, however many loops are open on it. docs/loading.md gives the rule."""
+"""Where a loader stands, however many loops are open on it, and its saved form. docs/loading.md gives the rule."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""Making batches ahead on threads, and moving them to the device."""
+"""Working ahead of the training loop: making batches, moving them to the device, and fetching remote shards.
+
+Neither kind of work ahead is `_threads.ahead`. Batches must go on after a fork and in exit handlers, where a pool
+hangs or refuses work, and a future for each small batch costs up to a tenth of the speed. Fetches have no results to
+take in order: they are started a window of steps at a time, and a batch waits only for the files that it reads.
+"""
 
 import atexit
 import os
@@ -28,7 +33,8 @@ _FORK_WAIT = 10  # seconds; a transform may itself be waiting for the thread tha
 
 class _Worker(Generic[_Item]):
     def __init__(self, make: Callable[[int], _Item], steps: range, depth: int) -> None:
-        self._make, self._steps = make, steps
+        self._make = make
+        self._steps = steps
         self.stopped = False
         self.busy = threading.Lock()
         self._ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
@@ -175,12 +181,18 @@ class Mover:
 
 
 class ReadAhead:
-    """Every rank asks for all ranks' rows, in the same pieces, so a machine fetches each piece once."""
+    """Fetches what an epoch's next window of steps will read, while the present one is used.
+
+    Every rank asks for all ranks' rows, in the same pieces, so a machine fetches each piece once.
+    """
 
     def __init__(self, expect: Callable[[Array], list[Fetch]], epoch: Epoch, turn: float) -> None:
         """`turn` is how far through each window's fetches this rank starts, to keep out of the others' way."""
-        self._expect, self._epoch, self._turn = expect, epoch, turn
-        self._pool, self._lock = ThreadPoolExecutor(REQUESTS, "prebake-fetch"), threading.Lock()
+        self._expect = expect
+        self._epoch = epoch
+        self._turn = turn
+        self._pool = ThreadPoolExecutor(REQUESTS, "prebake-fetch")
+        self._lock = threading.Lock()
         self._process = os.getpid()
         self._begun: set[int] = set()
 
@@ -197,7 +209,8 @@ class ReadAhead:
         fetches = self._expect(np.concatenate([self._epoch.rows(step) for step in steps]))
         first = int(self._turn * len(fetches))
         if self._process != os.getpid():  # a forked child has none of the pool's threads
-            self._pool, self._process = ThreadPoolExecutor(REQUESTS, "prebake-fetch"), os.getpid()
+            self._pool = ThreadPoolExecutor(REQUESTS, "prebake-fetch")
+            self._process = os.getpid()
         # A fetch that fails is tried again, and reported, by the step that needs it.
         with suppress(RuntimeError):  # likewise one that the pool refuses, as it does once the program is ending
             for fetch in fetches[first:] + fetches[:first]:

@@ -307,7 +307,8 @@ class Compactor:
     """
 
     def __init__(self, storage: Storage, snapshots: Sequence[Snapshot], shards: Sequence[Shard]) -> None:
-        self._storage, self._snapshots = storage, snapshots
+        self._storage = storage
+        self._snapshots = snapshots
         self.shards = {shard.path: shard for shard in shards}  # those on the disk
 
     def compact(self, groups: Sequence[Group]) -> list[Group]:

@@ -67,4 +67,4 @@ def _history(storage: Storage, current: str) -> list[dict[str, Any]]:
         except CorruptCacheError:
             if storage.exists(snapshot_path(id)):  # or else a gc has just dropped it
                 found.append({"id": id, "committed": None, "rows": None})
-    return sorted(found, key=lambda each: each["committed"] or "", reverse=True)
+    return sorted(found, key=lambda described: described["committed"] or "", reverse=True)

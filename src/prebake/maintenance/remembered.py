@@ -26,7 +26,8 @@ class Remembered:
     def __init__(self, snapshot: Snapshot, setup: Environment, given: Sequence[str]) -> None:
         """`given` are models that the user named, which are tried for every encoder."""
         # A name from the hub is kept, since only what has been asked for is in its folder.
-        self._setup, self._names = setup, {Location(name).settings(): name for name in given}
+        self._setup = setup
+        self._names = {Location(name).settings(): name for name in given}
         hints = Hints(snapshot.storage)
         self._homes = {
             name: home for name, origin in snapshot.notes.origins.items() if (home := _home(name, origin, hints))

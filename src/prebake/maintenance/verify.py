@@ -52,8 +52,10 @@ def examine(storage: Storage) -> Findings:
     bad = key_array(b"".join(shard.keys[~good[shard.path]].tobytes() for shard in inventory.shards))
     rows, older, current = [], {}, None
     for snapshot in inventory.snapshots:
-        wanted = [(record, snapshot.keys(record)) for record in snapshot.content.encoders]
-        lost = [(record, (positions(each, keys) < 0) | (positions(each, bad) >= 0)) for record, each in wanted]
+        lost = []
+        for record in snapshot.content.encoders:
+            wanted = snapshot.keys(record)
+            lost.append((record, (positions(wanted, keys) < 0) | (positions(wanted, bad) >= 0)))
         if snapshot.id == inventory.current:
             current = snapshot.id
             rows = [(id, record.name) for record, slots in lost for id in _owners(snapshot, record, slots)]
@@ -62,9 +64,17 @@ def examine(storage: Storage) -> Findings:
     for snapshot in inventory.history:
         if snapshot.id in inventory.incomplete and snapshot.id != inventory.current:
             older[snapshot.id] = sum(record.slots for record in snapshot.content.encoders)
-    shards, damage = inventory.shards, sorted((path, fault.cause) for path, fault in inventory.faults.items())
-    totals = len(shards), sum(len(shard.keys) for shard in shards), sum(shard.size for shard in shards)
-    verdict = Verdict(bool(current) and not damage and not rows, current, *totals, damage, sorted(rows), older)
+    damage = sorted((path, fault.cause) for path, fault in inventory.faults.items())
+    verdict = Verdict(
+        ok=bool(current) and not damage and not rows,
+        snapshot=current,
+        shards=len(inventory.shards),
+        entries=sum(len(shard.keys) for shard in inventory.shards),
+        bytes=sum(shard.size for shard in inventory.shards),
+        damaged=damage,
+        rows=sorted(rows),
+        older=older,
+    )
     return Findings(inventory, good, verdict)
 
 
@@ -74,7 +84,8 @@ def _check_shards(storage: Storage, inventory: Inventory) -> dict[str, Array]:
     try:
         with Progress("megabytes checked", sum(shard.size >> 20 for shard in inventory.shards)) as progress:
             results = pool.map(partial(_check_shard, storage), inventory.shards)
-            for shard, (good[shard.path], fault) in zip(inventory.shards, results, strict=True):
+            for shard, (passed, fault) in zip(inventory.shards, results, strict=True):
+                good[shard.path] = passed
                 if fault:
                     inventory.add_fault(damaged(storage, shard.path, fault))
                 progress.advance(shard.size >> 20)
@@ -85,8 +96,11 @@ def _check_shards(storage: Storage, inventory: Inventory) -> dict[str, Array]:
 
 def _check_shard(storage: Storage, shard: Shard) -> tuple[Array, str | None]:
     good, size = good_entries(storage, shard), storage.size(shard.path)
-    faults = [f"it has {size:,} bytes and should have {shard.size:,}"] * (size != shard.size)
-    faults += [f"{int((~good).sum()):,} of its {counted(len(good), 'entry', 'entries')} fail"] * (not good.all())
+    faults = []
+    if size != shard.size:
+        faults.append(f"it has {size:,} bytes and should have {shard.size:,}")
+    if not good.all():
+        faults.append(f"{int((~good).sum()):,} of its {counted(len(good), 'entry', 'entries')} fail")
     return good, "; ".join(faults) or None
 
 
@@ -110,21 +124,26 @@ def _check_index(snapshot: Snapshot, record: EncoderRecord, shards: list[Shard])
     """Against the shards' own tables. One that names a shard that is gone is only out of date."""
     stored = read_index(snapshot.storage, record.keys, record.slots)
     listed = dict(stored.shards)
-    catalog = KeyIndex(shard for shard in shards if shard.path in listed)
-    if len(catalog.shards) == len(listed):
-        entries = catalog.find(snapshot.keys(record))
+    key_index = KeyIndex(shard for shard in shards if shard.path in listed)
+    if len(key_index.shards) == len(listed):
+        entries = key_index.find(snapshot.keys(record))
         with suppress(EncoderError):
-            if entries.min() >= 0 and _contents(make_index(record.name, catalog, entries)) == _contents(stored):
+            if entries.min() >= 0 and _contents(make_index(record.name, key_index, entries)) == _contents(stored):
                 return
         raise damaged(snapshot.storage, index_path(record.keys), "it disagrees with the shards")
 
 
 def _contents(index: Index) -> object:
-    fields = {name: [np.asarray(each).tobytes() for each in vars(one).values()] for name, one in index.fields.items()}
+    fields = {
+        name: [np.asarray(value).tobytes() for value in vars(table).values()] for name, table in index.fields.items()
+    }
     return index.shards, index.shard_ids.tobytes(), fields
 
 
 def _owners(snapshot: Snapshot, record: EncoderRecord, lost: Array) -> list[str]:
     count = snapshot.rows.slots.count(record.varies)
     rows = np.unique(snapshot.rows.slots.locate(record.varies, np.flatnonzero(lost[:count]))[0])
-    return snapshot.rows.take("id", rows) + [EMPTY_CAPTION] * bool(lost[count:].any())
+    ids = snapshot.rows.take("id", rows)
+    if lost[count:].any():
+        ids.append(EMPTY_CAPTION)
+    return ids

@@ -36,7 +36,7 @@ class Transform(ABC):
     def __call__(self, batch: Batch, random: Random) -> Batch:
         # With no cache to ask, a batch's poses tell that it is of scenes, and how many views they have.
         poses = batch.get("world_from_view", batch.get("view_from_world"))
-        shapes = {name: getattr(each, "shape", ())[:2] for name, each in batch.items() if name not in RESERVED}
+        shapes = {name: getattr(value, "shape", ())[:2] for name, value in batch.items() if name not in RESERVED}
         views = [name for name, shape in shapes.items() if poses is not None and shape == poses.shape[:-2]]
         roles = {name: "pixels" if name == "color" else role_by_name(name) for name in batch}
         return self._bind(Roles(roles, views))(batch, random)

@@ -29,7 +29,10 @@ class Random:
     """A transform's source of noise. A row gets the same draws whichever rank holds it."""
 
     def __init__(self, key: tuple[object, ...], first: int, rows: int, device: torch.device | None = None) -> None:
-        self._key, self._first, self._rows, self._device = key, first, rows, device
+        self._key = key
+        self._first = first
+        self._rows = rows
+        self._device = device
         self._calls = 0
 
     def uniform(self, shape: int | Sequence[int] = ()) -> torch.Tensor:

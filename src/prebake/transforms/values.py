@@ -59,7 +59,7 @@ class ToRange(_PixelTransform):
     columns: Names = None
 
     def __post_init__(self) -> None:
-        if not all(isinstance(each, int | float) for each in (self.low, self.high)) or self.low >= self.high:
+        if not all(isinstance(bound, int | float) for bound in (self.low, self.high)) or self.low >= self.high:
             raise InputError(
                 f"ToRange takes two rising numbers, such as ToRange(-1, 1), not {self.low!r}, {self.high!r}."
             )
@@ -83,8 +83,8 @@ class Normalize(_PixelTransform):
 
     def _apply(self, pixels: torch.Tensor, random: Random) -> torch.Tensor:
         mean, std = (
-            torch.as_tensor(each, dtype=torch.float32, device=pixels.device).view(-1, *[1] * (pixels.ndim - 2))
-            for each in (self.mean, self.std)
+            torch.as_tensor(given, dtype=torch.float32, device=pixels.device).view(-1, *[1] * (pixels.ndim - 2))
+            for given in (self.mean, self.std)
         )
         if {len(mean), len(std)} - {1, pixels.shape[1]}:
             raise InputError(f"Normalize has {max(len(mean), len(std))} values for {pixels.shape[1]} channels.")

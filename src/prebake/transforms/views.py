@@ -62,11 +62,11 @@ def _rotations(random: Random) -> torch.Tensor:
     """Uniform, from a random unit quaternion."""
     w, x, y, z = torch.nn.functional.normalize(random.normal(4), dim=1).unbind(1)
     halves = [
-        *(0.5 - y * y - z * z, x * y - w * z, x * z + w * y),
-        *(x * y + w * z, 0.5 - x * x - z * z, y * z - w * x),
-        *(x * z - w * y, y * z + w * x, 0.5 - x * x - y * y),
+        [0.5 - y * y - z * z, x * y - w * z, x * z + w * y],
+        [x * y + w * z, 0.5 - x * x - z * z, y * z - w * x],
+        [x * z - w * y, y * z + w * x, 0.5 - x * x - y * y],
     ]
-    return 2 * torch.stack(halves, 1).view(-1, 3, 3)
+    return 2 * torch.stack([torch.stack(row, 1) for row in halves], 1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class SampleViews(Transform):
             )
 
         def sample(batch: Batch, random: Random) -> Batch:
-            shapes = {name: each.shape[:2] for name, each in batch.items() if isinstance(each, torch.Tensor)}
+            shapes = {name: value.shape[:2] for name, value in batch.items() if isinstance(value, torch.Tensor)}
             for name in as_list(self.also):
                 self._take(batch, name)
             rows, views = wanted = next((shapes[name] for name in known if name in shapes), (0, 0))

@@ -1,4 +1,4 @@
-"""Reading one encoder's entries by slot, each checked the first time that it is read."""
+"""Reading one encoder's entries by slot, each checked the first time that it is read, and choosing how."""
 
 import math
 import os

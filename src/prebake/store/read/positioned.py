@@ -3,10 +3,8 @@
 import os
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from io import FileIO
-
-import numpy as np
 
 from prebake.store.read.base import Lend, Reader
 from prebake.store.storage.base import Storage
@@ -19,7 +17,8 @@ class PositionedReader(Reader):
     """Reads only what is asked for, which a map does not, and survives a file that shrinks."""
 
     def __init__(self, storage: Storage, lend: Lend) -> None:
-        self._storage, self._lend = storage, lend
+        self._storage = storage
+        self._lend = lend
         self._sizes: dict[int, int] = {}
         weakref.finalize(self, _POOL.release, id(self))
 
@@ -29,32 +28,36 @@ class PositionedReader(Reader):
         return self._sizes[shard]
 
     def _fill(self, out: Array, shards: Array, offsets: Array, sizes: Array) -> Array:
-        target, width = out.reshape(-1).data, out.shape[1]
-        order = np.argsort(shards, kind="stable")
-        ranges = list(
-            zip(*(each.tolist() for each in (order, shards[order], offsets[order], sizes[order])), strict=True)
-        )
-        numbers = np.unique(shards)
-        start = 0
-        for first in range(0, len(numbers), _OPEN_FILES // 2):
-            group = numbers[first : first + _OPEN_FILES // 2].tolist()
-            stop = int(np.count_nonzero(shards <= group[-1]))
-            with self._storage.reading("shards"):
-                files = {shard: _POOL.get(id(self), shard, self._lend) for shard in group}
-                late = [each for each in ranges[start:stop] if not _read_cached(files[each[1]], target, width, *each)]
-                # Announcing them all first lets the disk work on them together.
-                for _, shard, offset, size in late if hasattr(os, "posix_fadvise") else ():
-                    os.posix_fadvise(files[shard].fileno(), offset, size, os.POSIX_FADV_WILLNEED)
-                for row, shard, offset, size in late:
-                    _read(files[shard], target[row * width : row * width + size], offset)
-            start = stop
+        flat, width = out.reshape(-1).data, out.shape[1]
+        wanted: dict[int, list[tuple[memoryview, int]]] = defaultdict(list)
+        for row, (shard, offset, size) in enumerate(
+            zip(shards.tolist(), offsets.tolist(), sizes.tolist(), strict=True)
+        ):
+            wanted[shard].append((flat[row * width : row * width + size], offset))
+        numbers = sorted(wanted)
+        with self._storage.reading("shards"):
+            for first in range(0, len(numbers), _OPEN_FILES // 2):
+                self._read_ranges({shard: wanted[shard] for shard in numbers[first : first + _OPEN_FILES // 2]})
         return out
 
+    def _read_ranges(self, wanted: dict[int, list[tuple[memoryview, int]]]) -> None:
+        """Fill each target from its offset, in as many shards as may be open together."""
+        late = []
+        for shard, ranges in wanted.items():
+            file = _POOL.get(id(self), shard, self._lend)
+            late += [(file, target, offset) for target, offset in ranges if not _read_cached(file, target, offset)]
+        if hasattr(os, "posix_fadvise"):
+            # Announcing them all first lets the disk work on them together.
+            for file, target, offset in late:
+                os.posix_fadvise(file.fileno(), offset, len(target), os.POSIX_FADV_WILLNEED)
+        for file, target, offset in late:
+            _read(file, target, offset)
 
-def _read_cached(file: FileIO, target: memoryview, width: int, row: int, _: int, offset: int, size: int) -> bool:
+
+def _read_cached(file: FileIO, target: memoryview, offset: int) -> bool:
     """Whether the page cache had the whole range."""
     try:
-        return os.preadv(file.fileno(), [target[row * width : row * width + size]], offset, os.RWF_NOWAIT) == size
+        return os.preadv(file.fileno(), [target], offset, os.RWF_NOWAIT) == len(target)
     except (AttributeError, OSError, NotImplementedError):
         return False
 

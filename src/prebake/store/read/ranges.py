@@ -1,4 +1,4 @@
-"""Reading a remote cache that is too large to copy: only the stretches of shards that the coming rows need."""
+"""Reading a remote cache that is too large to copy: only the ranges of shards that the coming rows need."""
 
 import threading
 from collections import deque
@@ -62,7 +62,7 @@ class Extents:
         """An extent's shard, offset and size."""
         first, last = self.firsts[number], self.firsts[number + 1] - 1
         start = int(self.places[first])
-        return start >> 40, start & (1 << 40) - 1, int(self.places[last] + self.sizes[last]) - start
+        return start >> 40, start & ((1 << 40) - 1), int(self.places[last] + self.sizes[last]) - start
 
     def is_whole(self, number: int, content: bytes) -> bool:
         entries, view = slice(*self.firsts[number : number + 2]), memoryview(content)
@@ -75,7 +75,8 @@ class ExtentReader(Reader):
     """Entries that were announced with `expect` come through the local copies, and others straight from the store."""
 
     def __init__(self, storage: RemoteStorage, shards: Sequence[tuple[str, int]]) -> None:
-        self._storage, self._shards = storage, shards
+        self._storage = storage
+        self._shards = shards
         self._expected: deque[Extents] = deque(maxlen=32)
         self._lock = threading.Lock()
 
@@ -84,11 +85,11 @@ class ExtentReader(Reader):
 
     def expect(self, places: Array, sizes: Array, checksums: Array) -> list[Callable[[], object]]:
         """Returns the fetches that would have these entries ready."""
-        longest = 1 << max(self._storage.disk_cache.limit // 32, 1).bit_length() - 1
+        longest = 1 << (max(self._storage.disk_cache.limit // 32, 1).bit_length() - 1)
         extents = Extents.of(places[sizes > 0], sizes[sizes > 0], checksums[sizes > 0], longest)
         with self._lock:
             self._expected.append(extents)
-            while len(self._expected) > 3 and sum(len(each.places) for each in self._expected) > 1 << 18:
+            while len(self._expected) > 3 and sum(len(announced.places) for announced in self._expected) > 1 << 18:
                 self._expected.popleft()
         return [partial(self._use, extents, number, str) for number in range(len(extents.firsts) - 1)]
 
@@ -120,7 +121,11 @@ class ExtentReader(Reader):
             announced = list(self._expected)[::-1]
         left, homes = np.arange(len(places)), []
         for extents in announced:
-            if len(left) and (known := (found := extents.find(places[left])) >= 0).any():
+            if not len(left):
+                break
+            found = extents.find(places[left])
+            known = found >= 0
+            if known.any():
                 homes.append((extents, left[known], found[known]))
                 left = left[~known]
         return homes

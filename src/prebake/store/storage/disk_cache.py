@@ -54,12 +54,13 @@ class DiskCache:
                     return use(path)  # nothing is evicted while its lock is held
             except ValueError as error:
                 self.forget(key)
-                if (faults := faults + 1) == _ATTEMPTS or isinstance(error, PrebakeError):
+                faults += 1
+                if faults == _ATTEMPTS or isinstance(error, PrebakeError):
                     raise
 
     def room(self) -> int:
         """The limit or, if that is less, what the disk could hold."""
-        disk = next(each for each in (Path(self.folder), *Path(self.folder).parents) if each.exists())
+        disk = next(folder for folder in (Path(self.folder), *Path(self.folder).parents) if folder.exists())
         return min(self.limit, shutil.disk_usage(disk).free - _SPARE + (self._used() or 0))
 
     def _used(self) -> int | None:
@@ -93,12 +94,12 @@ class DiskCache:
         free = shutil.disk_usage(self.folder).free - _SPARE
         if used + size > self.limit or size > free:
             copies = sorted(self._copies())
-            used = sum(each for _, each, _ in copies)
+            used = sum(held for _, held, _ in copies)
             # A little more than is needed, so that the next few files fit too.
             goal = min(self.limit, used + free) * 0.95 - size
-            for _, each, path in copies:
+            for _, held, path in copies:
                 if used > goal and self._evict(path):
-                    used -= each
+                    used -= held
         # In place: ext4 flushes a file that is emptied and written again.
         with open(os.open(ledger, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
             file.write(f"{used + size:20}")

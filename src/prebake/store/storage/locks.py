@@ -1,4 +1,4 @@
-"""Small files by which writers on any machine show that they are alive. No two clocks are ever compared."""
+"""Keeping writers apart, by small files that show who is alive on any machine. No two clocks are compared."""
 
 import json
 import os
@@ -45,7 +45,9 @@ class Beacon:
     def __init__(self, storage: Storage, kind: str, **facts: Any) -> None:
         self.token = uuid.uuid4().hex
         self.name = f"{TEMPORARY}/{kind}-{self.token}.json"
-        self._storage, self._stop, self._lock = storage, threading.Event(), threading.Lock()
+        self._storage = storage
+        self._stop = threading.Event()
+        self._lock = threading.Lock()
         self._facts = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "beat": 0, **facts}
         self._thread = threading.Thread(target=self._beat, name="prebake-beacon", daemon=True)
 
@@ -82,7 +84,9 @@ class Sighting:
 
 class Watcher:
     def __init__(self, storage: Storage, kind: str) -> None:
-        self._storage, self._kind, self._machine = storage, kind, _machine()
+        self._storage = storage
+        self._kind = kind
+        self._machine = _machine()
         self._seen: dict[str, Sighting] | None = None
 
     def look(self) -> dict[str, Sighting]:

@@ -93,7 +93,8 @@ class Objects:
     """What lies at and below one URL. `name` is relative to it."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
-        self.url, self._options = url.rstrip("/"), dict(options or {})
+        self.url = url.rstrip("/")
+        self._options = dict(options or {})
         self.protocol = url.partition("://")[0].lower()
         self.web = self.protocol in ("http", "https")
 
@@ -130,7 +131,7 @@ class Objects:
         return {path.rpartition("/")[2]: _stat(info) for path, info in found if path != own}
 
     def matches(self) -> list[str]:
-        return [] if self.web else [self.system.unstrip_protocol(each) for each in self._call("glob", "")]
+        return [] if self.web else [self.system.unstrip_protocol(path) for path in self._call("glob", "")]
 
     def read(self, name: str = "", start: int = 0, length: int = -1) -> bytes:
         """Short only where the file ends."""
@@ -169,7 +170,9 @@ class Objects:
 
 class _Ranges(io.RawIOBase):
     def __init__(self, file: Objects) -> None:
-        self._file, self._size, self._at = file, file.stat().size or 0, 0
+        self._file = file
+        self._size = file.stat().size or 0
+        self._at = 0
 
     def readable(self) -> bool:
         return True

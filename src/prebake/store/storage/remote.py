@@ -26,8 +26,10 @@ class RemoteStorage(Storage):
     """An upload appears whole or not at all, so nothing needs renaming."""
 
     def __init__(self, objects: Objects, disk_cache: DiskCache) -> None:
-        self._objects, self.disk_cache = objects, disk_cache
-        self.label, self.lists = without_secrets(objects.url), not objects.web
+        self._objects = objects
+        self.disk_cache = disk_cache
+        self.label = without_secrets(objects.url)
+        self.lists = not objects.web
         self._trusts_copies = True
         self._fence: dict[str, str] = {}
 
@@ -105,7 +107,8 @@ class RemoteStorage(Storage):
                     f"{self.label}: another build committed while this one ran, so this one did not. "
                     "Run it again: finished work is kept."
                 ) from error
-        self._fence = self._fence and self._condition()
+        if self._fence:
+            self._fence = self._condition()
 
     def _condition(self) -> dict[str, str]:
         """What makes a write of the manifest succeed only while that is as it is now."""
