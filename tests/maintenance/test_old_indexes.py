@@ -86,7 +86,7 @@ def test_release_1_reads_and_verifies_old_snapshots_without_indexes(cache, histo
     oldest = next(iter(history))
     code = """
 import json, sys, prebake
-from prebake.maintenance.repair import verify
+from prebake.inspection.repair import verify
 print(json.dumps([prebake.open(sys.argv[1], snapshot=sys.argv[2]).to_dict()["x"].tolist(), verify(sys.argv[1]).ok]))
 """
     assert json.loads(release_1(code, cache, oldest)) == [history[oldest]["x"].tolist(), True]
