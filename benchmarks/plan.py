@@ -120,24 +120,35 @@ def folders(work: Path, sizes: list[int], rounds: int) -> None:
         print(f"each further item: {first:.0f} bytes in the first build, {again:.0f} in a rebuild")
 
 
+def tiny_files(source: Path, count: int, extension: str, captioned: bool) -> Path:
+    """Bitmaps of 8x8, or 32x32 in the other formats."""
+    if source.exists():
+        return source
+    random = np.random.default_rng(0)
+    for path in sorted(lay_out(source, count).glob("*/*.bmp")):
+        if not captioned:
+            path.with_suffix(".txt").unlink()
+        if extension != "bmp":
+            Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).save(path.with_suffix(f".{extension}"))
+            path.unlink()
+    time.sleep(2.1)
+    return source
+
+
+def build_pictures(source: Path) -> None:
+    prebake.build(source, tempfile.mkdtemp(dir=source.parent), encoders=encoders.Pixels())
+
+
 def first_builds(work: Path, count: int, rounds: int) -> None:
-    noise = np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8)
-    for extension in ("bmp", "png", "jpg"):
-        source = work / f"tiny-{extension}-{count}"
-        if not source.exists():
-            lay_out(source, count)
-            for number, path in enumerate(sorted(source.glob("*/*.bmp")) if extension != "bmp" else ()):
-                Image.fromarray(noise[number]).save(path.with_suffix(f".{extension}"))
-                path.unlink()
-            time.sleep(2.1)
-        rivals = {"ours": partial(build, source, fresh=True), "plain": partial(read_hash_and_decode, source)}
-        seconds = interleave(rivals, rounds, warm=False)
-        print(
-            f"a first build of {count:,} captioned {extension} files: {1e6 / rate(count, seconds['ours']):.0f} us each,"
-        )
-        print(
-            f"  {ratio(seconds['plain'], seconds['ours'])} times as long as reading, hashing and decoding", flush=True
-        )
+    print(f"a first build of {count:,} tiny files, against reading, hashing and decoding them")
+    for extension, captioned in (("bmp", False), ("png", False), ("jpg", False), ("bmp", True), ("jpg", True)):
+        name = f"{extension}{' with captions' if captioned else ''}"
+        source = tiny_files(work / f"{count} {name}", count, extension, captioned)
+        ours = partial(build, source, fresh=True) if captioned else partial(build_pictures, source)
+        read_hash_and_decode(source)  # into the page cache
+        seconds = interleave({"ours": ours, "plain": partial(read_hash_and_decode, source)}, rounds, warm=False)
+        slower = ratio(seconds["plain"], seconds["ours"])
+        print(f"  {name}: {1e6 / rate(count, seconds['ours']):.0f} us each, {slower} times as long", flush=True)
 
 
 _TENSORS = """

@@ -127,7 +127,7 @@ def test_a_large_model_stays_loaded_from_its_check_to_its_pass(src, cache, saved
     put(src / "new.png", 9)
     caplog.set_level(logging.DEBUG, "prebake")
     assert prebake.build(src, cache, encoders=encoders.Features(saved / "dinov2")).encoded == {"features": 1}
-    assert caplog.text.count("loading") == 1
+    assert sum("loading" in message for message in caplog.messages) == 1
 
 
 def test_after_an_upgrade_a_named_model_is_checked_even_without_work(src, cache, saved, patch_t5, monkeypatch):

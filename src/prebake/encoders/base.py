@@ -140,7 +140,7 @@ class Encoder(ABC):
         check_name(self.name)
 
     @abstractmethod
-    def _prepare(self, setup: Environment) -> PreparedEncoder: ...
+    def _prepare(self, environment: Environment) -> PreparedEncoder: ...
 
 
 def check_name(name: str) -> None:

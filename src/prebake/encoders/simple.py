@@ -22,7 +22,7 @@ class Pixels(Encoder):
     name: str = "pixels"
     input: str = "image"
 
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
         return PreparedEncoder(
             self.name,
             "pixels",
@@ -48,7 +48,7 @@ class Mask(Encoder):
         super().__post_init__()
         whole_number("stride", self.stride)
 
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
         return PreparedEncoder(
             self.name,
             "mask",
@@ -82,7 +82,7 @@ class Pyramid(Encoder):
         whole_number("levels", self.levels)
         storage_dtype(self.dtype)
 
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
         storage = storage_dtype(self.dtype) or torch.float16
         values = 3 * storage.itemsize * sum(0.25**level for level in range(self.levels))
         return PreparedEncoder(
@@ -133,5 +133,5 @@ class IfPresent(Encoder):
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.encoder.name)
 
-    def _prepare(self, setup: Environment) -> PreparedEncoder:
-        return self.encoder._prepare(setup)
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
+        return self.encoder._prepare(environment)
