@@ -25,6 +25,7 @@ reference: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python benchmarks/encode.py
+	$(BIN)/python benchmarks/feed.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/cifar.py

@@ -13,14 +13,16 @@ from pathlib import Path
 import torch
 import transformers
 from harness import scratch
-from prebake.builder.planning import make_plan, scan_source
-from prebake.builder.samples import sample
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import prebake
 from prebake import encoders
 from prebake._devices import resolve_device
-from prebake.builder.recipe import Recipe
+from prebake.builder.cases import stored_cases
+from prebake.builder.hashing import Hasher
+from prebake.builder.plan import Plan
+from prebake.builder.recipe import Options
+from prebake.builder.rows import list_items, make_rows
 from prebake.builder.spot_check import Case, Comparison, Entry, spot_check
 from prebake.encoders.base import Encoder, Environment
 from prebake.encoders.models.precision import PRECISIONS
@@ -83,15 +85,17 @@ def lay_out(coco: Path, folder: Path, count: int) -> Path:
     return folder
 
 
-def stored_cases(source: Path, encoder: Encoder) -> list[Case]:
+def all_cases(source: Path, encoder: Encoder) -> list[Case]:
     """Every entry of a build on the CPU, in batches of 16, with its input."""
-    cache, recipe, scan = source.with_name("cache"), Recipe(224), Scan()
+    cache, scan = source.with_name("cache"), Scan()
     shutil.rmtree(cache, ignore_errors=True)
     prebake.build(source, cache, encoders=encoder, size=224, device="cpu", batch_size=16)
     prepared, storage = encoder._prepare(Environment(torch.device("cpu"))), storage_at(cache)
-    scan_source(as_source(source), scan, recipe)
-    plan = make_plan(scan, [prepared], recipe.framing([prepared]), recipe, storage)
-    return list(sample(plan, plan.tasks[0], storage, len(scan.items)))
+    items = list_items(as_source(source), scan, 0)
+    hasher = Hasher(scan.memo, scan.cores, items.count, keeps=False)
+    rows = make_rows(items, [prepared], Options(224).framing([prepared]), scan, hasher)
+    plan = Plan(rows, [prepared], storage, scan, retry=False)
+    return list(stored_cases(plan, plan.encoders[0], storage, items.count))
 
 
 def checks(encoder: Encoder, cases: list[Case], device: str = "cpu") -> list[Comparison]:
@@ -125,7 +129,7 @@ def main(coco: Path, count: int, device: str) -> None:
         source = lay_out(coco, work / "photos", count)
         for (name, (kind, model)), precision in itertools.product(models.items(), PRECISIONS):
             encoder = kind(model, precision=precision)
-            cases = stored_cases(source, encoder)
+            cases = all_cases(source, encoder)
             # A check works its tolerance out in full only when it fails.
             failed = checks(encoder, [case._replace(stored=blank(case.stored)) for case in cases])
             print(f"{name} in {precision}: tolerance {spread([each.tolerance for each in failed])}")

@@ -127,6 +127,16 @@ def test_a_killed_worker_costs_only_its_unsealed_shard(src, cache, tmp_path, exe
 
 
 @pytest.mark.servers
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_cluster_does_the_hashing(src, cache, tmp_path, running_ray, monkeypatch):
+    fill(src, 6)
+    alone = prebake.build(src, tmp_path / "one", encoders=colour())
+    monkeypatch.setattr("prebake.builder.executors.ray._WORTH_THE_CLUSTER", 0)
+    monkeypatch.setattr("prebake.builder.hashing.make_record", None)
+    assert prebake.build(src, cache, encoders=colour(), executor="ray", workers=1, device="cpu") == alone
+
+
+@pytest.mark.servers
 def test_the_command_starts_a_local_ray(src, tmp_path):
     fill(src, 5)
     command = [sys.executable, "-m", "prebake", "build", "src", "cache", "--pixels", "--executor", "ray", "--json"]

@@ -206,8 +206,8 @@ def test_a_cache_is_format_1_until_a_snapshot_needs_more_and_then_stays_so(cache
 
 _RELEASE_1_USES = """
 import sys, torch, prebake
-from prebake.maintenance.gc import collect
-from prebake.maintenance.repair import verify
+from prebake.inspection.collect import collect
+from prebake.inspection.repair import verify
 
 source = prebake.sources.Tensors({"x": torch.arange(3)})
 for cache in sys.argv[1:]:
