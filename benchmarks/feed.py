@@ -23,7 +23,8 @@ def bare():
 def built():
     free = prebake.encoders.Function("free", lambda pictures: torch.zeros(len(pictures), 4))
     with tempfile.TemporaryDirectory(dir=folder.parent) as cache:
-        build(prebake.sources.Folder(folder, captions=False), cache, encoders=free, size=256)
+        report = build(folder, cache, encoders=free, size=256)
+    assert report.encoded == {"free": report.found}
 
 def clocks():
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -38,11 +39,21 @@ print(json.dumps((clocks() - before).tolist()))
 _CLOCKS = ("CPU of all processes", "CPU of the calling process", "CPU of the calling thread", "elapsed")
 
 
+def lay_out(folder: Path, count: int) -> None:
+    """Each has a comment of its own, since equal files are decoded once."""
+    originals = [path.read_bytes() for path in photographs(folder, 100, (640, 480))]
+    for path in folder.iterdir():
+        path.unlink()
+    for number in range(count):
+        content, comment = originals[number % 100], b"\xff\xfe\x00\x0a%08d" % number
+        (folder / f"{number:05}.jpg").write_bytes(content[:20] + comment + content[20:])
+
+
 def main(count: int, rounds: int, keep: Path | None) -> None:
     with scratch() as work:
         folder = (keep or work) / f"photographs-{count}"
         if not folder.exists():
-            photographs(folder, count, (640, 480))
+            lay_out(folder, count)
         rivals = {"bare": ("bare", None), "prebake": ("built", None), "release 1": ("built", release_1(work))}
         results = {name: [] for name in rivals}
         for _ in range(rounds):

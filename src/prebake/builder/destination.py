@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
+import pyarrow as pa
+
 from prebake.builder.changes import last_snapshot
 from prebake.errors import InputError
 from prebake.store.destination import check_destination, claim, recorded_precisions
@@ -63,3 +65,4 @@ class Destination:
         claim(self.storage, dict(precisions), relative_hints(self.storage, places))
         self.memo.flush()
         self.memo.release()
+        pa.default_memory_pool().release_unused()  # what planning took, Arrow would otherwise keep

@@ -20,7 +20,7 @@ from prebake.store.memo import Memo
 from prebake.store.tensor import Array
 
 _RUN_BYTES = 4 << 20  # that one call reads, as far as the files so far tell
-_LONGEST_RUN = 256
+_FIRST_RUN, _LONGEST_RUN = 4, 256
 _KEPT_BYTES = 256 << 20  # of all contents that are kept for decoding
 _SMALL_FILE = 16 << 10  # above which a local file is as quickly read again as kept
 _TURNS = 8  # runs of items for each builder, so that new items in one place are shared out too
@@ -71,17 +71,20 @@ class Hasher:
         )
 
     def _hash(self, column: InputColumn, rows: Array) -> Generator[tuple[Array, _Hashed], None, None]:
+        if not self._files and len(rows) > _FIRST_RUN:  # the first few show how large the rest will be
+            yield from self._hash(column, rows[:_FIRST_RUN])
+            rows = rows[_FIRST_RUN:]
         processes = 0
         if column.home == Home.DISK or (column.home == Home.ADDRESS and not column.videos().any()):
             # What is new here is to be decoded next, so it is that work which makes processes worth starting.
             expected = len(rows) * (1 + self._left / len(column))
-            processes = self._cores.processes_for(expected * (1e-4 + self._mean_bytes() * 5e-9))
+            processes = self._cores.processes_for(expected * (1e-4 + self._mean_bytes() * 2e-8))
         threads = processes or self._cores.count
 
         def runs() -> Iterator[Array]:
             start = 0
             while start < len(rows):
-                length = _RUN_BYTES // max(self._mean_bytes(), 1) if self._files else 4
+                length = _RUN_BYTES // max(self._mean_bytes(), 1) if self._files else 1
                 length = max(1, min(length, _LONGEST_RUN, math.ceil(len(rows) / (4 * threads))))
                 yield rows[start : start + length]
                 start += length

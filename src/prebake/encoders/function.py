@@ -65,9 +65,7 @@ class Function(Encoder):
         )
 
     def _encode(self, *batches: Any) -> Output:
-        # Contiguous, so that `view` works on a picture batch as it does on any other tensor.
-        arguments = [batch.contiguous() if isinstance(batch, torch.Tensor) else batch for batch in batches]
-        result = self.fn(*arguments)
+        result = self.fn(*map(_contiguous, batches))
         if not isinstance(result, Mapping):
             result = {self.name: result}
         if not result:
@@ -94,6 +92,15 @@ class Function(Encoder):
             f"{self.name}: for a batch of {rows} the function returned {found}. "
             "It must return a tensor with the batch axis first, or a dict of them."
         )
+
+
+def _contiguous(batch: Any) -> Any:
+    """So that `view` works on a picture batch as it does on any other tensor."""
+    if not isinstance(batch, torch.Tensor) or batch.is_contiguous():
+        return batch
+    if batch.dtype == torch.uint8:  # numpy moves a picture's channels three times as fast
+        return torch.from_numpy(np.ascontiguousarray(batch.numpy()))
+    return batch.contiguous()
 
 
 def _source_digest(fn: Any) -> str | None:

@@ -259,7 +259,7 @@ class Files(InputColumn):
 
     def inputs(self) -> list[File | VideoFile]:
         separator = os.sep if self.home == Home.DISK else "/"
-        names: list[str] = self.names.to_numpy(zero_copy_only=False).tolist()
+        names: list[str] = self.names.to_pylist()  # `to_numpy` would import pandas in each decoding process
         paths = [self.odd_paths.get(name) or self.root + name.replace("/", separator) for name in names]
         stamps = [stamp if any(stamp) else None for stamp in self.file_stamps.tolist()]
         facts = zip(paths, stamps, self.kept or [None] * len(self), self.is_video.tolist(), strict=True)

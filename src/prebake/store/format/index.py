@@ -74,7 +74,7 @@ class KeyIndex:
         found: dict[int, str] = {}
         first = 0
         for shard in self.shards:
-            if any(shard.notes):
+            if shard.notes.any():
                 found |= {first + number: note for number, note in enumerate(shard.notes) if note}
             first += len(shard.keys)
         return found

@@ -50,7 +50,7 @@ class Shard:
     fingerprint: str
     about: dict[str, Any]
     keys: Array  # (entries, 16) uint8
-    notes: list[str]  # a remark on each entry, usually ""
+    notes: Array  # a remark on each entry, usually ""
     fields: dict[str, FieldTable]
     rejected: dict[bytes, str]  # keys that have no entry, and why
 
@@ -153,7 +153,13 @@ def parse_shard(path: str, front: bytes) -> Shard:
         fingerprint=checked_digest(header.metadata["fingerprint"]),
         about=dict(json.loads(header.metadata["about"])),
         keys=keys,
-        notes=[texts[note] for note in spans["notes"].view(front).reshape(len(keys)).tolist()],
+        notes=_notes(texts, spans["notes"].view(front).reshape(len(keys))),
         fields=fields,
         rejected={key.tobytes(): texts[note] for key, note in rejected},
     )
+
+
+def _notes(texts: list[str], numbers: Array) -> Array:
+    """Where all are the first text, as is usual, they take no memory."""
+    choices = np.array(texts, object)
+    return choices[numbers] if numbers.any() else np.broadcast_to(choices[:1], numbers.shape)
