@@ -185,9 +185,8 @@ def from_parquet(work: Path, count: int) -> None:
         table = pa.table({"image": pictures, "text": list(map(caption, numbers))})
         parquet.write_table(table, source / f"{first:08}.parquet", row_group_size=5000)
     shutil.rmtree(f"{source}-cache", ignore_errors=True)
-    for name in ("first build", "rebuild"):
-        own, helpers, seconds = apart(peak_of_build, source)
-        print(f"{count:,} pictures from Parquet, {name}: {seconds:.0f} s, peak memory {(own + helpers) / 1e9:.2f} GB")
+    own, helpers, seconds = apart(peak_of_build, source)
+    print(f"{count:,} captioned pictures from Parquet: {seconds:.0f} s, peak memory {(own + helpers) / 1e9:.2f} GB")
     cache = prebake.open(f"{source}-cache")
     assert (len(cache), cache[count - 1]["caption"]) == (count, caption(count - 1))
 

@@ -8,6 +8,7 @@ from prebake._threads import core_count
 from prebake.errors import EncoderError
 
 _WORTH_A_PROCESS = 1.0  # seconds of work; starting one takes about a third of that
+_MOST_THREADS = 32
 # The processes are the parallel work already.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
 _Result = TypeVar("_Result")
@@ -31,6 +32,10 @@ class Cores:
         if self._pool is None:
             self._pool = ProcessPool(self.count, env=_ONE_THREAD)
         return self._earned
+
+    def threads_for(self, processes: int, waits: bool) -> int:
+        """One for each process, unless they also wait for downloads."""
+        return max(processes, min(self.count, _MOST_THREADS)) if waits or not processes else processes
 
     def call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """In one of the processes. For use from many threads, once `processes_for` has promised some."""

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 
 class Kind(StrEnum):
-    """Logs and the report's page group problems by this, and never by their words."""
+    """Logs and the report's page group problems by this, and never by parsing their words."""
 
     REJECTED = "rejected"
+    MISSHAPEN = "misshapen"
+    UNPLACEABLE = "unplaceable"
+    BADLY_DESCRIBED = "badly described"
     LOSS = "loss"
     EMPTY_MASK = "empty mask"
     FAINT_MASK = "faint mask"
@@ -24,11 +27,11 @@ class Kind(StrEnum):
     OTHER = "other"
 
 
+# Those that cost their row: for a mask's shape, a picture's size or a video's length, a caption or a table, or else.
+REJECTIONS = (Kind.MISSHAPEN, Kind.UNPLACEABLE, Kind.BADLY_DESCRIBED, Kind.REJECTED)
+
+
 class Problem(NamedTuple):
     id: str  # or whatever else it is about
     reason: str
     kind: Kind = Kind.OTHER
-
-
-def rejection(id: str, reason: str) -> Problem:
-    return Problem(id, reason, Kind.REJECTED)

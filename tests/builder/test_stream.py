@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from support.archives import write_parquet
@@ -79,6 +80,7 @@ def test_changes_are_told_across_parts(src, cache, monkeypatch):
         ([1, 2, 3, 0.5], [1.0, 2.0, 3.0, 0.5]),
         ([1, 2, "three", "four"], ["1", "2", '"three"', '"four"']),
         ([2**60 + 1, 2, 0.5, 0.5], [str(2**60 + 1), "2", "0.5", "0.5"]),
+        ([1.5, 1.5, True, True], [1.5, 1.5, 1.0, 1.0]),
         ([[], [], ["a"], None], [[], [], ["a"], None]),
         ([{"a": 1}, None, {"b": "c"}, None], [{"a": 1, "b": None}, None, {"a": None, "b": "c"}, None]),
     ],
@@ -188,3 +190,27 @@ def test_a_problems_kind_does_not_depend_on_its_words(src, cache, caplog):
         Kind.SHARED_CAPTION: ["it has no caption.png", "it is upscaled.png"],
     }
     assert sum("shares the caption file" in message for message in caplog.messages) == 1
+
+
+def test_many_problems_of_one_kind_neither_hide_nor_misname_another(src, cache, caplog):
+    for number, path in enumerate(fill(src, 60, (40, 40))):
+        put(src / "masks" / path.name, (255, 255, 255), (40, 80 + number) if number < 30 else (40, 40))
+    (src / "zzz.png").write_bytes(b"")
+    (src / "030.txt").write_bytes(b"a bell that rings\x07 in a caption")
+    (src / "031.txt").write_bytes("un café très près de la fenêtre".encode("cp1252"))
+    prebake.build(src, cache, encoders=[encoders.Pixels(), encoders.Mask()], max_rejected=1)
+    lines = {message.partition(":")[0]: message for message in caplog.messages if message.startswith("rejected")}
+    assert list(lines) == ["rejected 000.png", "rejected zzz.png"]
+    assert "and 25 more" in lines["rejected 000.png"]
+    assert any("031.png" in message and "Windows-1252" in message for message in caplog.messages)
+
+
+def test_a_remote_file_that_another_process_decodes_is_fetched_once(src, cache, tmp_path, monkeypatch):
+    paths = fill(src, 12, (16, 16))
+    for path in paths:
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{path.name}", path.read_bytes())
+    reads, read = [], File.read
+    monkeypatch.setattr(File, "read", lambda file, most: reads.append(file.path) or read(file, most))
+    monkeypatch.setattr(_cores, "core_count", lambda: 2)
+    monkeypatch.setattr(_cores, "_WORTH_A_PROCESS", 1e-9)
+    assert prebake.build(f"memory://{tmp_path.name}", cache, encoders=colour()).rows == len(reads) == 12

@@ -11,7 +11,7 @@ import prebake
 from prebake.maintenance.gc import collect
 from prebake.maintenance.info import describe
 from prebake.maintenance.repair import verify
-from prebake.store.destination import claim
+from prebake.store.claim import claim
 from prebake.store.format import codecs
 from prebake.store.storage.locate import storage_at
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -16,13 +17,13 @@ from prebake.builder.executors import make_executor
 from prebake.builder.executors.base import Executor
 from prebake.builder.hashing import Hasher, hash_together
 from prebake.builder.plan import Plan
-from prebake.builder.recipe import Options, check_names, flat_encoders, settle_recipe
+from prebake.builder.recipe import Options, Recipe, check_names, flat_encoders, settle_recipe
 from prebake.builder.report import Report, check_rejections
 from prebake.builder.rows import Rows, list_items, make_rows, wanted_inputs
 from prebake.builder.splits import assign_splits
 from prebake.builder.summary import Summary
 from prebake.builder.team import Seat, Team, find_seat
-from prebake.encoders.base import Encoder
+from prebake.encoders.base import Encoder, PreparedEncoder
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
@@ -103,87 +104,82 @@ def build(
     destination = Destination(storage, lone=seat.world_size == 1, dry_run=dry_run, rehash=rehash)
     # In this order, since the workers must end before the lock is let go.
     with terminate_gently(), destination, closing(runner), ExitStack() as resources:
-        steps = _Steps(options, destination, runner, seat, resources, dry_run)
-        rows = steps.rows(origin, wanted)
-        plan = steps.plan(rows)
+        scan = Scan(destination.memo, storage.root, runner.cores, resources)
+        context = _Context(options, destination, runner, seat, scan, dry_run)
+        rows, recipe, prepared = _find_rows(context, origin, wanted)
+        plan, summary = _make_plan(context, rows, prepared)
         if dry_run:
-            return steps.summary.conclusion.report
+            return summary.conclude().report
+        begin, finish = partial(_begin, context, recipe, plan), partial(_commit, context, recipe, plan, summary)
         if seat.world_size > 1:
-            team = Team(plan, storage, options, runner, seat)
-            return steps.report(plan, team.work(steps.begin, lambda: steps.commit(plan), wait))
-        steps.encode(plan)
-        return steps.report(plan, steps.commit(plan))
-
-
-class _Steps:
-    """The steps of one build, in order, with what they all need."""
-
-    def __init__(
-        self,
-        options: Options,
-        destination: Destination,
-        executor: Executor,
-        seat: Seat,
-        resources: ExitStack,
-        dry_run: bool,
-    ) -> None:
-        self._options, self._destination, self._executor = options, destination, executor
-        self._storage, self._seat, self._dry_run = destination.storage, seat, dry_run
-        self._scan = Scan(destination.memo, self._storage.root, executor.cores, resources)
-
-    def rows(self, source: Source, wanted: Sequence[Encoder]) -> Rows:
-        """List the items, settle the encoders, hash the inputs and place the crops."""
-        options, scan, executor, seat = self._options, self._scan, self._executor, self._seat
-        items = list_items(source, scan, options.max_rejected)
-        self._recipe, encoders = settle_recipe(
-            options, wanted, items, scan, self._destination.precisions(), executor.device, executor.native_bf16
-        )
-        executor.bind(self._recipe, self._storage)
-        self._encoders = [as_last_time(encoder, self._destination.last) for encoder in encoders]
-        self._framing = options.framing(encoders)
-        names, cores = list(wanted_inputs(items, encoders)), executor.hashing_cores()
-        if seat.world_size > 1 and not self._dry_run:
-            hash_together(items, names, scan.memo, cores, seat.rank, seat.world_size)
-        # Contents are kept only for decoding in this process.
-        keeps = not self._dry_run and seat.world_size == 1 and executor.decodes_here
-        hasher = Hasher(scan.memo, cores, items.count * len(names), keeps)
-        rows = make_rows(items, encoders, self._framing, scan, hasher)
-        check_rejections(scan.rejected, options.max_rejected, len(rows))
-        return rows
-
-    def plan(self, rows: Rows) -> Plan:
-        """Find what is missing, make sure of what is not, and tell the user."""
-        options, destination = self._options, self._destination
-        plan = Plan(rows, self._encoders, self._storage, self._scan, retry=options.rehash)
-        behaviours = Behaviours(plan, self._storage, options, self._executor, self._dry_run)
-        findings = behaviours.settle()
-        # These fail now, and not after hours.
-        check_rejections(plan.rejected, options.max_rejected, plan.living)
-        assign_splits(plan, options.val, options.seed)
-        if destination.lock():
-            plan.refresh()
-            findings = behaviours.settle()
-        self.summary = Summary(plan, Changes(plan, destination.last), options, self._storage, findings)
-        return plan
-
-    def begin(self) -> None:
-        places = {"": self._scan.root} | {encoder.name: encoder.folder for encoder in self._encoders}
-        self._destination.begin(self._recipe.precisions, places)
-
-    def encode(self, plan: Plan) -> None:
-        self.begin()
-        self._executor.encode(plan)
-
-    def commit(self, plan: Plan) -> str:
-        """Under the lock. Returns the snapshot."""
-        check_rejections(plan.rejected, self._options.max_rejected, plan.living)
-        _, splits, problems = self.summary.conclusion
-        last = self._destination.last if self._seat.world_size == 1 else last_snapshot(self._storage)
-        self._scan.memo.save()
-        recipe = self._options.describe(self._framing)
-        return commit(plan, splits, recipe, problems, self._storage, last.snapshot if last else None)
-
-    def report(self, plan: Plan, snapshot: str | None) -> Report:
+            snapshot = Team(plan, storage, options, runner, seat).work(begin, finish, wait)
+        else:
+            begin()
+            runner.encode(plan)
+            snapshot = finish()
         encoded = {own.encoder.name: own.encoded for own in plan.encoders}
-        report = self.summary.conclusion.report
-        return replace(report, encoded=encoded, snapshot=snapshot, committed=snapshot is not None)
+        return replace(summary.conclude().report, encoded=encoded, snapshot=snapshot, committed=snapshot is not None)
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What every step needs."""
+
+    options: Options
+    destination: Destination
+    executor: Executor
+    seat: Seat
+    scan: Scan
+    dry_run: bool
+
+
+def _find_rows(
+    context: _Context, source: Source, wanted: Sequence[Encoder]
+) -> tuple[Rows, Recipe, list[PreparedEncoder]]:
+    """List the items, settle the encoders, hash the inputs and place the crops."""
+    options, scan, executor, seat = context.options, context.scan, context.executor, context.seat
+    items = list_items(source, scan, options.max_rejected)
+    precisions = context.destination.precisions()
+    recipe, encoders = settle_recipe(options, wanted, items, scan, precisions, executor.device, executor.native_bf16)
+    executor.bind(recipe, context.destination.storage)
+    names, cores = list(wanted_inputs(items, encoders)), executor.hashing_cores()
+    if seat.world_size > 1 and not context.dry_run:
+        hash_together(items, names, scan.memo, cores, seat.rank, seat.world_size)
+    # Contents are kept only for decoding in this process.
+    keeps = not context.dry_run and seat.world_size == 1 and executor.decodes_here
+    rows = make_rows(items, encoders, recipe.framing, scan, Hasher(scan.memo, cores, items.count * len(names), keeps))
+    check_rejections(scan.rejected, options.max_rejected, len(rows))
+    return rows, recipe, encoders
+
+
+def _make_plan(context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder]) -> tuple[Plan, Summary]:
+    """Find what is missing, make sure of what is not, and tell the user."""
+    options, destination, storage = context.options, context.destination, context.destination.storage
+    encoders = [as_last_time(encoder, destination.last) for encoder in encoders]
+    plan = Plan(rows, encoders, storage, context.scan, retry=options.rehash)
+    behaviours = Behaviours(plan, storage, options, context.executor, context.dry_run)
+    findings = behaviours.settle()
+    # These fail now, and not after hours.
+    check_rejections(plan.rejected, options.max_rejected, plan.living)
+    assign_splits(plan, options.val, options.seed)
+    if destination.lock():
+        plan.refresh()
+        findings = behaviours.settle()
+    summary = Summary(plan, Changes(plan, destination.last), options, findings)
+    summary.announce(storage)
+    return plan, summary
+
+
+def _begin(context: _Context, recipe: Recipe, plan: Plan) -> None:
+    places = {"": context.scan.root} | {own.encoder.name: own.encoder.folder for own in plan.encoders}
+    context.destination.begin(recipe.precisions, places)
+
+
+def _commit(context: _Context, recipe: Recipe, plan: Plan, summary: Summary) -> str:
+    """Under the lock. Returns the snapshot."""
+    destination, storage = context.destination, context.destination.storage
+    check_rejections(plan.rejected, context.options.max_rejected, plan.living)
+    _, splits, problems = summary.conclude()
+    last = destination.last if context.seat.world_size == 1 else last_snapshot(storage)
+    destination.memo.save()
+    return commit(plan, splits, recipe.describe(), problems, storage, last.snapshot if last else None)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from prebake._problems import Kind, Problem
+from prebake._problems import REJECTIONS, Problem
 from prebake.builder.columns import Shapes, Sizes, assign_buckets, describe_column
 from prebake.builder.plan import EncoderPlan, Plan
 from prebake.builder.recipe import check_names
@@ -65,7 +65,7 @@ def commit(
         parts=parts,
     )
     origins = {own.encoder.name: own.encoder.origin for own in plan.encoders if own.encoder.origin}
-    rejected = sum(problem.kind == Kind.REJECTED for problem in problems)
+    rejected = sum(problem.kind in REJECTIONS for problem in problems)
     listing = write_problems(storage, [Problem(storable(id), storable(why), kind) for id, why, kind in problems])
     return snapshot.commit(storage, content, Notes(origins, rejected, len(problems) - rejected, listing), previous)
 
@@ -190,15 +190,15 @@ def _metadata_types(rows: Rows) -> Mapping[str, Any]:
     types: dict[str, Any] = dict.fromkeys(rows.metadata_names, pa.null())
     widened = set()  # whose type is not that of every part, so that some values may not fit it
     for _, part in rows if types else ():
-        for name, values in _metadata_values(part, [name for name in types if types[name] is not None]):
+        for name, values in _metadata_values(part, types):
             try:
                 own = pa.array(values).type
                 if pa.null() not in (own, types[name]) and own != types[name]:
                     widened.add(name)
                 schemas = [pa.schema({"": types[name]}), pa.schema({"": own})]
                 types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-            except _NOT_ONE_TYPE:
-                types[name] = None
+            except _NOT_ONE_TYPE:  # it may yet fit the type of the others, as a bool does among floats
+                widened.add(name)
     for _, part in rows if widened else ():
         for name, values in _metadata_values(part, [name for name in widened if types[name] is not None]):
             try:

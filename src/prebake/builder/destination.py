@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from prebake.builder.changes import last_snapshot
 from prebake.errors import InputError
-from prebake.store.destination import check_destination, claim, recorded_precisions
+from prebake.store.claim import check_destination, claim, recorded_precisions
 from prebake.store.format.recognition import is_cache
 from prebake.store.memo import Memo, relative_hints
 from prebake.store.storage.base import BUILD_RECORD, Storage

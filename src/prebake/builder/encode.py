@@ -86,7 +86,7 @@ class Pass:
                 return decode(run)
             return self.cores.call(decode, run.loading_here(beyond_reach(self.cores)))
 
-        threads = processes or self.cores.count
+        threads = self.cores.threads_for(processes, waits=cost.home == Home.ADDRESS)
         runs = (run for work in works for run in _runs(work, threads))
         models = [encoder for encoder in self.encodes if encoder.kind != SUPPLIED]
         batch = max((self.options.batch_size or default_batch(encoder, cost.pixels) for encoder in models), default=1)

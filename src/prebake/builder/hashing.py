@@ -14,13 +14,14 @@ from prebake._threads import ahead
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, Records, content_digest, make_record
 from prebake.sources.base import BATCH_ITEMS, Items
-from prebake.sources.inputs import File, Home, InputColumn, beyond_reach, failure, preloaded
+from prebake.sources.inputs import File, Held, Home, Input, InputColumn, beyond_reach, failure, preloaded
 from prebake.store.keys import is_set
 from prebake.store.memo import Memo
 from prebake.store.tensor import Array
 
 _RUN_BYTES = 4 << 20  # that one call reads, as far as the files so far tell
 _FIRST_RUN, _LONGEST_RUN = 4, 256
+_SECONDS_A_FILE, _SECONDS_A_BYTE = 1e-4, 2e-8  # to hash and decode a picture, roughly
 _KEPT_BYTES = 256 << 20  # of all contents that are kept for decoding
 _SMALL_FILE = 16 << 10  # above which a local file is as quickly read again as kept
 _TURNS = 8  # runs of items for each builder, so that new items in one place are shared out too
@@ -78,8 +79,8 @@ class Hasher:
         if column.home == Home.DISK or (column.home == Home.ADDRESS and not column.videos().any()):
             # What is new here is to be decoded next, so it is that work which makes processes worth starting.
             expected = len(rows) * (1 + self._left / len(column))
-            processes = self._cores.processes_for(expected * (1e-4 + self._mean_bytes() * 2e-8))
-        threads = processes or self._cores.count
+            processes = self._cores.processes_for(expected * (_SECONDS_A_FILE + self._mean_bytes() * _SECONDS_A_BYTE))
+        threads = self._cores.threads_for(processes, waits=column.home != Home.DISK)
 
         def runs() -> Iterator[Array]:
             start = 0
@@ -90,11 +91,17 @@ class Hasher:
                 start += length
 
         def hash_run(run: Array) -> tuple[Array, _Hashed]:
-            inputs = column.take(run)
+            inputs, keeps = column.take(run), self._room > 0
             if not processes:
-                return run, _hash_inputs(inputs, self._room > 0)
-            inputs = preloaded({"": inputs}, beyond_reach(self._cores))[""]
-            return run, self._cores.call(_hash_inputs, inputs, self._room > 0)
+                return run, _hash_inputs(inputs, keeps)
+            sent = preloaded({"": inputs}, beyond_reach(self._cores))[""]
+            hashed = self._cores.call(_hash_inputs, sent, keeps)
+            if keeps and sent is not inputs:  # it was this process that read them
+                pairs = zip(inputs.inputs(), sent.inputs(), strict=True)
+                hashed.kept[:] = [
+                    _to_keep(source, held.content) if type(held) is Held else None for source, held in pairs
+                ]
+            return run, hashed
 
         if column.home == Home.MEMORY:  # threads would only slow these
             results = (hash_run(run) for run in runs())
@@ -127,10 +134,16 @@ def _hash_inputs(column: InputColumn, keeps: bool) -> _Hashed:
             total += source.known_bytes() or _RUN_BYTES
             continue
         total += len(content)
-        # Only a stamp can show later that the file still holds this.
-        if keeps and type(source) is File and source.stamp and (len(content) <= _SMALL_FILE or source.home > Home.DISK):
-            kept[-1] = content
+        if keeps:
+            kept[-1] = _to_keep(source, content)
     return _Hashed(records, kept, total)
+
+
+def _to_keep(source: Input | None, content: object) -> bytes | None:
+    # Only a stamp can show later that the file still holds this.
+    if not (type(source) is File and source.stamp and isinstance(content, bytes)):
+        return None
+    return content if len(content) <= _SMALL_FILE or source.home != Home.DISK else None
 
 
 def share_length(count: int, builders: int) -> int:

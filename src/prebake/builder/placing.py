@@ -8,7 +8,7 @@ import numpy as np
 from prebake.media.clips import Clip, Timing, choose_clips
 from prebake.media.colour import WHITE, Colour
 from prebake.media.limits import Unusable
-from prebake.media.records import Records
+from prebake.media.records import DIGEST, Records
 from prebake.media.sizing import Framing, Placement, Size
 from prebake.store.tensor import Array
 
@@ -34,6 +34,11 @@ class Placements:
     @property
     def target(self) -> Array:
         return self.numbers[:, 0, 2:4]
+
+    @property
+    def flips(self) -> list[bool]:
+        """Of each variant. They are the same for all rows."""
+        return [bool(flip) for *_, flip in self.numbers[0].tolist()]
 
     @property
     def frames(self) -> Array:
@@ -97,7 +102,9 @@ class Placer:
     def place(self, records: Records, faults: dict[int, str]) -> tuple[Array, Placements]:
         """Each row's item, and the rows' placements. An item gives a row for each clip, and none if it has a fault."""
         framing, values = self._framing, records.values
-        deciding = values.view(np.uint8).reshape(len(values), -1)[:, 0 if framing.crops > 1 else 16 :]
+        deciding = values.view(np.uint8).reshape(len(values), -1)
+        if framing.crops == 1:  # only random crops depend on the digest
+            deciding = deciding[:, DIGEST.stop :]
         likenesses = np.ascontiguousarray(deciding).view(f"V{deciding.shape[1]}").ravel().tolist()
         if len(self._known) > _MOST_REMEMBERED or framing.crops > 1:
             self._known = {}

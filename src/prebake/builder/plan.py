@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from prebake._problems import Kind, Problem, rejection
+from prebake._problems import Kind, Problem
 from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Wanted, Work
 from prebake.builder.rows import RowPart, Rows
 from prebake.encoders.base import PreparedEncoder
@@ -167,7 +167,8 @@ class Plan:
                 found += [(row, own.failed[id]) for row, id in pairs if id in own.failed]
             reasons = {row: why for row, why in reversed(found) if row < len(self.alive) and self.alive[row]}
             self.alive[list(reasons)] = False
-            self._dropped += map(rejection, self.rows.ids(list(reasons)), reasons.values())
+            for id, reason in zip(self.rows.ids(list(reasons)), reasons.values(), strict=True):
+                self._dropped.append(Problem(id, reason, Kind.REJECTED))
 
     def missing(self, own: EncoderPlan) -> Array:
         """The first slot of each key that a living row needs and no shard holds."""

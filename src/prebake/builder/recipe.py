@@ -119,6 +119,10 @@ class Recipe:
     views: Shape | None
     precisions: Mapping[str, str]  # by encoder
     memo: Memo
+    framing: Framing | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return self.options.describe(self.framing)
 
     def prepare(self, device: torch.device, native_bf16: Callable[[], bool] | None = None) -> list[PreparedEncoder]:
         environment = Environment(device, self.memo, self.precisions, native_bf16)
@@ -147,7 +151,7 @@ def settle_recipe(
     columns = [encoder.column(field) for encoder in prepared for field in encoder.traits]
     check_names([*columns, "label"] if scan.classes else columns)
     chosen = {encoder.name: encoder.settings["precision"] for encoder in prepared if "precision" in encoder.settings}
-    return replace(recipe, precisions=chosen, memo=Memo(facts)), prepared
+    return replace(recipe, precisions=chosen, memo=Memo(facts), framing=options.framing(prepared)), prepared
 
 
 def _supplied_encoders(items: Items, scan: Scan) -> list[PreparedEncoder]:

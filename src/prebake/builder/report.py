@@ -8,9 +8,16 @@ from dataclasses import dataclass, field
 from prebake._problems import Kind, Problem
 from prebake.errors import InputError, counted, listed, printable
 
-_MOST_LINES = 20
 _SHOWN_REJECTIONS = 10
-_MIXED = (Kind.REJECTED, Kind.LOSS, Kind.OTHER)  # of which one cannot stand for the rest
+# How many different reasons are logged, of the kinds in which one cannot stand for the rest.
+_REASONS_SHOWN = {
+    Kind.REJECTED: 20,
+    Kind.OTHER: 20,
+    Kind.LOSS: 20,
+    Kind.UNPLACEABLE: 3,
+    Kind.BADLY_DESCRIBED: 3,
+    Kind.TEXT_ENCODING: 3,
+}
 _log = logging.getLogger("prebake")
 
 
@@ -39,15 +46,17 @@ class Report:
 
 
 def log_problems(label: str, problems: Sequence[Problem]) -> None:
-    """One line for each kind of problem, since there can be a million of one kind."""
-    groups = defaultdict(list)
+    """A few lines for each kind of problem, since there can be a million of one kind."""
+    kinds: dict[Kind, dict[str, list[Problem]]] = defaultdict(lambda: defaultdict(list))
     for problem in problems:
-        groups[problem.reason if problem.kind in _MIXED else problem.kind].append(problem)
-    for first, *others in list(groups.values())[:_MOST_LINES]:
-        more = f" Likewise {listed([other.id for other in others], 4)}." if others else ""
-        _log.warning("%s %s: %s.%s", label, printable(first.id), printable(first.reason), more)
-    if len(groups) > _MOST_LINES:
-        _log.warning("... and more: the report (--json) lists all %s.", f"{len(problems):,}")
+        kinds[problem.kind][problem.reason if problem.kind in _REASONS_SHOWN else ""].append(problem)
+    for kind, by_reason in kinds.items():
+        groups, shown = list(by_reason.values()), _REASONS_SHOWN.get(kind, 1)
+        for first, *others in groups[:shown]:
+            more = f" Likewise {listed([other.id for other in others], 4)}." if others else ""
+            _log.warning("%s %s: %s.%s", label, printable(first.id), printable(first.reason), more)
+        if rest := [problem.id for group in groups[shown:] for problem in group]:
+            _log.warning("%s %s, for reasons that the report (--json) gives.", label, listed(rest, 4))
 
 
 def check_rejections(rejected: Sequence[Problem], max_rejected: float, rows: int) -> None:

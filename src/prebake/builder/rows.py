@@ -78,7 +78,7 @@ class Rows:
             if part.items.packed_metadata:
                 self.metadata_names |= dict.fromkeys(name for own in part.items.metadata() for name in own or ())
             if placements := part.placements:
-                self.flips = placements.numbers[0, :, 6].astype(bool).tolist()
+                self.flips = placements.flips
                 self.most_pixels = max(self.most_pixels, int(placements.pixels.max()))
                 self.most_frames = max(self.most_frames, int(placements.frames.max()))
         self.caption_counts = self.column(lambda part: part.items.caption_counts().astype(np.int32))
@@ -202,16 +202,18 @@ class _RowMaker:
 
     def rows_of(self, batch: ItemBatch, records: Mapping[str, Records]) -> tuple[RowPart, Mapping[str, InputColumn]]:
         faults = self._faults(batch, records)
+        kinds = dict.fromkeys(faults, Kind.REJECTED)
         turns = {name: np.zeros(len(batch), np.uint8) for name in records}
         placements = None
         if self._placer:
             for name in self._framed[1:]:
                 turns[name] = self._turns(batch, name, records, faults)
+            kinds = dict.fromkeys(faults, Kind.MISSHAPEN) | kinds
             owners, placements = self._placer.place(records[self._framed[0]], faults)
         else:
             owners = np.delete(np.arange(len(batch)), list(faults))
         for item, reason in faults.items():
-            self._scan.reject(batch.ids[item].as_py(), reason)
+            self._scan.reject(batch.ids[item].as_py(), reason, kinds.get(item, Kind.UNPLACEABLE))
         if faults or len(owners) != len(batch):
             batch = batch.take(owners)
         if placements and len(owners):

@@ -4,7 +4,6 @@ import logging
 import shutil
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,12 +30,12 @@ class Conclusion(NamedTuple):
 
 
 class Summary:
-    """Making one logs the plan."""
+    """`announce` comes before encoding, and `conclude` once no more rows will be rejected."""
 
-    def __init__(
-        self, plan: Plan, changes: Changes, options: Options, storage: Storage, findings: list[Problem]
-    ) -> None:
-        self._plan, self._changes, self._options = plan, changes, options
+    def __init__(self, plan: Plan, changes: Changes, options: Options, findings: list[Problem]) -> None:
+        self._plan, self._changes, self._options, self._findings = plan, changes, options, findings
+        self._logged: list[Problem] = []
+        self._conclusion: Conclusion | None = None
         self._planned = Report(
             rows=plan.living,
             encoded={},
@@ -50,11 +49,12 @@ class Summary:
             snapshot=None,
             committed=False,
         )
-        total = sum(self._announce(own) for own in plan.encoders)
+
+    def announce(self, storage: Storage) -> None:
+        total = sum(self._announce(own) for own in self._plan.encoders)
         self._planned = replace(self._planned, estimated_bytes=total)
         _warn_of_a_full_disk(storage, total)
-        self._findings = findings
-        self._logged = findings + changes.losses().warnings
+        self._logged = self._findings + self._changes.losses().warnings
         log_problems("warning:", self._logged)
 
     def _announce(self, own: EncoderPlan) -> int:
@@ -73,9 +73,12 @@ class Summary:
         _log.info("%s%s: %s", name, f" ({precision})" if precision else "", ", ".join(details))
         return size
 
-    @cached_property
-    def conclusion(self) -> Conclusion:
-        """For when no more rows will be rejected. It logs what has not been said."""
+    def conclude(self) -> Conclusion:
+        """The first call logs what has not been said."""
+        self._conclusion = self._conclusion or self._conclude()
+        return self._conclusion
+
+    def _conclude(self) -> Conclusion:
         plan, options = self._plan, self._options
         splits, losses = assign_splits(plan, options.val, options.seed), self._changes.losses()
         warnings = plan.scan.warnings + self._findings + losses.warnings

@@ -9,7 +9,7 @@ import numpy as np
 from prebake.errors import CorruptCacheError, counted
 from prebake.maintenance.inventory import Inventory, encoders_of, rewrite_indexes
 from prebake.maintenance.verify import Findings, Verdict, examine
-from prebake.store.destination import claim
+from prebake.store.claim import claim
 from prebake.store.format.documents import write_document
 from prebake.store.format.index import index_path, key_bytes, read_index
 from prebake.store.format.parts import part_path, write_problems

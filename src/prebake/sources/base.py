@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from prebake._cores import Cores
-from prebake._problems import Kind, Problem, rejection
+from prebake._problems import Kind, Problem
 from prebake._spool import Spool
 from prebake.media.text import storable
 from prebake.sources.inputs import Home, Input, InputColumn, Inputs
@@ -90,6 +90,8 @@ class ItemBatch:
         return counts
 
     def caption_lists(self) -> list[tuple[str, ...]]:
+        if not len(self.captions.values):
+            return [()] * len(self)
         texts = iter(self.captions.flatten().to_numpy(zero_copy_only=False))
         return [tuple(islice(texts, count)) for count in self.caption_counts().tolist()]
 
@@ -202,8 +204,8 @@ class Scan:
     viewless: set[str] = field(default_factory=set)  # the exceptions to that
     imported: str = ""  # the tool that made `stored`, if it was another
 
-    def reject(self, id: str, reason: str) -> None:
-        self.rejected.append(rejection(id, reason))
+    def reject(self, id: str, reason: str, kind: Kind = Kind.REJECTED) -> None:
+        self.rejected.append(Problem(id, reason, kind))
 
     def warn(self, id: str, reason: str, kind: Kind = Kind.OTHER) -> None:
         self.warnings.append(Problem(id, reason, kind))

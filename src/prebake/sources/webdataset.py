@@ -69,7 +69,9 @@ class WebDataset(Source):
                 try:
                     spare, is_last = _spare_pictures(members), tar.members[-1] in members.values()
                     for suffix in spare:
-                        scan.reject(ids.claim(members.pop(suffix).name, name), _SHARED_KEY.format(key))
+                        scan.reject(
+                            ids.claim(members.pop(suffix).name, name), _SHARED_KEY.format(key), Kind.BADLY_DESCRIBED
+                        )
                     if tar.fault and is_last:
                         raise Unusable(f"{name} breaks off in or just after it")
                     self._fill(item, tar, members, scan)

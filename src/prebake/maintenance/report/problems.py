@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prebake._problems import Kind
+from prebake._problems import REJECTIONS, Kind
 from prebake.errors import CorruptCacheError
 from prebake.store.format.index import positions
 from prebake.store.format.parts import read_problems
@@ -17,7 +17,6 @@ from prebake.store.format.snapshot import Snapshot
 SHOWN = 100  # of each kind
 DAMAGED = "Damaged, of the rows shown"
 _HEADINGS = {
-    Kind.REJECTED: "Rejected",
     Kind.LOSS: "Losses since the snapshot before",
     Kind.EMPTY_MASK: "Empty masks",
     Kind.MISSING_MASK: "Missing masks",
@@ -56,6 +55,8 @@ def find_problems(snapshot: Snapshot) -> Problems:
         tables = read_problems(snapshot.storage, snapshot.notes.problems)
     except CorruptCacheError as error:
         tables = {Kind.OTHER: pa.table({"id": ["the cache"], "reason": [str(error)]})}
+    if rejected := [tables.pop(kind) for kind in REJECTIONS if kind in tables]:
+        problems.add("Rejected", pa.concat_tables(rejected).drop_null())
     for kind, heading in _HEADINGS.items():
         if kind in tables:
             problems.add(heading, tables.pop(kind).drop_null())

@@ -38,6 +38,7 @@ class Listing:
         scan.root = root
         self.tables: list[Place] = []
         self._faults: dict[str, str] = {}
+        self._items: dict[str, Item] | None = None
 
     def walk(self, skip: Iterable[Place | None], sidecars: Sidecars | None, named: Iterable[Place]) -> None:
         """`named` are files that the user gave, which are therefore not strays."""
@@ -63,11 +64,14 @@ class Listing:
         """Whether any picture's path matches, without regard to case."""
         return bool(pc.any(pc.match_substring_regex(self._files.names, pattern, ignore_case=True)).as_py())
 
-    @cached_property
+    @property
     def items(self) -> dict[str, Item]:
-        files = self._files.take(self._order)
-        pairs = zip(files.names.to_pylist(), files.inputs(), strict=True)
-        return {id: Item(id, {"image": file}) for id, file in pairs}
+        """By id. Once they have been asked for, these are the listing, in place of the columns."""
+        if self._items is None:
+            files = self._files.take(self._order)
+            pairs = zip(files.names.to_pylist(), files.inputs(), strict=True)
+            self._items = {id: Item(id, {"image": file}) for id, file in pairs}
+        return self._items
 
     @cached_property
     def stems(self) -> dict[str, str]:
@@ -76,23 +80,19 @@ class Listing:
 
     def columns(self) -> tuple[Any, Array]:
         """The ids in order, and the keys of their stems. The rejected are among them."""
-        if not self._has_items:
+        if self._items is None:
             return self._files.names.take(self._order), self._stem_keys[self._order]
         ids = [storable(id) for id in sorted(self.items)]
         return pa.array(ids, pa.large_string()), stem_keys(map(_stem, ids))
 
     def batches(self) -> Iterator[ItemBatch]:
         """In the order of `columns`."""
-        if self._has_items:
+        if self._items is not None:
             yield from batched(self.items[id] for id in sorted(self.items))
             return
         for rows in batch_ranges(len(self._order)):
             files = self._files.take(self._order[rows])
             yield ItemBatch.plain(files.names, {"image": files})
-
-    @property
-    def _has_items(self) -> bool:
-        return "items" in vars(self)
 
     def without_rejected(self, batch: ItemBatch) -> ItemBatch:
         if not self._faults:
@@ -101,7 +101,7 @@ class Listing:
 
     def finish(self) -> None:
         for id, reason in self._faults.items():
-            self.scan.reject(id, reason)
+            self.scan.reject(id, reason, Kind.BADLY_DESCRIBED)
 
     def take(self, id: str) -> Input:
         """Make a picture no longer a sample of its own."""

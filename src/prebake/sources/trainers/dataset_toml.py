@@ -57,8 +57,8 @@ class DatasetToml(Source):
                 item.repeats = whole_number("num_repeats", subset.get("num_repeats", 1), 0)
                 item.metadata = (item.metadata or {}) | {"is_reg": subset.get("is_reg", False)}
                 items.append(item)
-            for id, reason, _ in part.rejected:
-                scan.reject(ids.claim(f"{prefix}/{id}", f"subset {number}"), reason)
+            for id, reason, kind in part.rejected:
+                scan.reject(ids.claim(f"{prefix}/{id}", f"subset {number}"), reason, kind)
             scan.warnings += [warning._replace(id=f"{prefix}/{warning.id}") for warning in part.warnings]
         return batched(sorted(items, key=lambda item: item.id))
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from prebake._problems import Kind, Problem
+from prebake._problems import REJECTIONS, Kind, Problem
 from prebake._threads import ahead
 from prebake.errors import CorruptCacheError
 from prebake.store.format.checks import check_rows
@@ -74,7 +74,7 @@ def write_problems(storage: Storage, problems: Sequence[Problem]) -> str:
     columns = {
         "id": pa.array([problem.id for problem in ordered], pa.large_string()),
         "reason": pa.array([problem.reason for problem in ordered], pa.large_string()),
-        "rejected": pa.array([problem.kind == Kind.REJECTED for problem in ordered], pa.bool_()),
+        "rejected": pa.array([problem.kind in REJECTIONS for problem in ordered], pa.bool_()),
     }
     return write_part(storage, pa.record_batch(columns, metadata={"kinds": json.dumps(counts, sort_keys=True)}))
 
