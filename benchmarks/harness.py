@@ -28,8 +28,9 @@ def interleave(rivals: Mapping[str, Callable[[], object]], rounds: int, warm: bo
     """Each rival's seconds in each round. The order turns from round to round."""
     names = list(rivals)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for name in names if warm else ():
-        rivals[name]()
+    if warm:
+        for name in names:
+            rivals[name]()
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             seconds[name].append(timed(rivals[name]))

@@ -176,14 +176,20 @@ def tensors(work: Path, count: int, rounds: int) -> None:
     print(f"  {ratio(seconds['ours'], seconds['release 1'])} times as fast")
 
 
-def from_parquet(work: Path, count: int) -> None:
-    source, bitmap = work / f"parquet-{count}", bitmaps()
-    for first in range(0, count, 250_000) if not source.exists() else ():
-        source.mkdir(exist_ok=True)
+def lay_out_parquet(source: Path, count: int) -> None:
+    source.mkdir()
+    bitmap = bitmaps()
+    for first in range(0, count, 250_000):
         numbers = range(first, min(first + 250_000, count))
         pictures = [{"bytes": bitmap(number), "path": f"{number:08}.bmp"} for number in numbers]
         table = pa.table({"image": pictures, "text": list(map(caption, numbers))})
         parquet.write_table(table, source / f"{first:08}.parquet", row_group_size=5000)
+
+
+def from_parquet(work: Path, count: int) -> None:
+    source = work / f"parquet-{count}"
+    if not source.exists():
+        lay_out_parquet(source, count)
     shutil.rmtree(f"{source}-cache", ignore_errors=True)
     own, helpers, seconds = apart(peak_of_build, source)
     print(f"{count:,} captioned pictures from Parquet: {seconds:.0f} s, peak memory {(own + helpers) / 1e9:.2f} GB")

@@ -47,7 +47,9 @@ class LastSnapshot:
 
     def take(self, rows: Array) -> Iterator[tuple[Array, Any]]:
         """For each part that has some of `rows`: their places in `rows`, and a table of them."""
-        for first, part in self.snapshot.rows.in_parts() if len(rows) else ():
+        if not len(rows):
+            return
+        for first, part in self.snapshot.rows.in_parts():
             if len(places := np.flatnonzero((rows >= first) & (rows < first + len(part)))):
                 yield places, part.take(rows[places] - first)
 

@@ -187,9 +187,11 @@ def _metadata_values(part: RowPart, names: Collection[str]) -> Iterator[tuple[st
 
 def _metadata_types(rows: Rows) -> Mapping[str, Any]:
     """The one Arrow type that holds all of each column, or None if there is none."""
+    if not rows.metadata_names:
+        return {}
     types: dict[str, Any] = dict.fromkeys(rows.metadata_names, pa.null())
     widened = set()  # whose type is not that of every part, so that some values may not fit it
-    for _, part in rows if types else ():
+    for _, part in rows:
         for name, values in _metadata_values(part, types):
             try:
                 own = pa.array(values).type
@@ -199,7 +201,9 @@ def _metadata_types(rows: Rows) -> Mapping[str, Any]:
                 types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
             except _NOT_ONE_TYPE:  # it may yet fit the type of the others, as a bool does among floats
                 widened.add(name)
-    for _, part in rows if widened else ():
+    if not widened:
+        return types
+    for _, part in rows:
         for name, values in _metadata_values(part, [name for name in widened if types[name] is not None]):
             try:
                 pa.array(values, types[name])

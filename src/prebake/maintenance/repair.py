@@ -136,7 +136,7 @@ def _indexed(storage: Storage, path: str, snapshot: Snapshot, seen: set[bytes]) 
                 fingerprint=record.fingerprint,
                 about={},
                 keys=keys[slots],
-                notes=[""] * len(slots),
+                notes=np.full(len(slots), "", object),
                 fields=fields,
                 rejected={},
             )

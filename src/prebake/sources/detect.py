@@ -77,8 +77,10 @@ def _layout(path: Place) -> str:
 
 def _coco_files(folder: Place) -> dict[str, list[Place]]:
     """COCO's files in a folder or its `annotations`, for the pictures that are there."""
+    if not folder.is_dir():
+        return {}
     found: dict[str, list[Place]] = {}
-    for kind in ("captions", "instances") if folder.is_dir() else ():
+    for kind in ("captions", "instances"):
         files: list[Place] = [folder / f"{kind}.json", folder / "annotations" / f"{kind}.json"]
         parts: list[Place] = [*folder.glob(f"annotations/{kind}_*.json")]
         for file in sorted(parts, key=str):

@@ -131,7 +131,8 @@ class Tree:
 
     def found(self) -> Iterator[Found]:
         """The same with no object for each file."""
-        for relative, path, stamp in self._objects(self._root) if isinstance(self._root, Remote) else self._files():
+        files = self._objects(self._root) if isinstance(self._root, Remote) else self._files()
+        for relative, path, stamp in files:
             stem, dot, extension = relative.rpartition(".")
             if not dot or "/" in extension:
                 stem, extension = relative, ""
