@@ -1,6 +1,6 @@
-"""Opening, first batch, resuming and private memory at ten million rows. Linux only.
+"""Opening, first batch, resuming, speed and private memory at ten million rows. Linux only.
 
-The cache is a small real build's, widened through the store's own writers, since planning it would need 30 GB.
+The cache is a small real build's, widened through the store's own writers, which takes far less time than a build.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def widen(cache: Path, count: int) -> None:
 
 
 def measure(cache: Path, resume: bool, options: dict) -> list[float]:
-    """Seconds to open; seconds from before opening to the first batch; private bytes a row, held and at the peak."""
+    """Seconds to open, and to the first batch; rows a second then; private bytes a row, held and at the peak."""
     loader_class, open_cache, samples, done = prebake.Loader, prebake.open, [], threading.Event()
     before = memory("RssAnon")
 
@@ -96,10 +96,10 @@ def measure(cache: Path, resume: bool, options: dict) -> list[float]:
         loader.load_state_dict(loader.state_dict() | {"epoch": 7, "batch": len(loader) * 9 // 10})
     next(batches := iter(loader))
     first = time.perf_counter() - start
-    for _ in islice(batches, 500):
-        pass
+    rows = sum(len(batch["id"]) for batch in islice(batches, 2000))
+    rate = rows / (time.perf_counter() - start - first)
     done.set()
-    return [opening, first, *((each - before) / len(opened) for each in (memory("RssAnon"), max(samples)))]
+    return [opening, first, rate, *((each - before) / len(opened) for each in (memory("RssAnon"), max(samples)))]
 
 
 def main(count: int, cache: Path | None) -> None:
@@ -123,9 +123,10 @@ def main(count: int, cache: Path | None) -> None:
                     evict(cache)
                 results[name].append(fresh.submit(measure, cache, *case).result())
         for name, runs in results.items():
-            opening, first, held, peak = map(statistics.median, zip(*runs, strict=True))
+            opening, first, rate, held, peak = map(statistics.median, zip(*runs, strict=True))
             print(
-                f"{name:28} open {opening:.3f} s, batch {first:.2f} s, {held:.0f} bytes a row ({peak:.0f} at the peak)"
+                f"{name:28} open {opening:.3f} s, batch {first:.2f} s, then {rate:,.0f} rows a second, "
+                f"{held:.0f} bytes a row ({peak:.0f} at the peak)"
             )
 
 

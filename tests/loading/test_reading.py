@@ -199,3 +199,16 @@ def test_a_large_table_is_read_in_place_and_gives_the_same(src, cache, monkeypat
     joined = list(prebake.Loader(prebake.open(cache), 5))
     monkeypatch.setattr(parts, "_FEW_ROWS", 0)
     assert_same(list(prebake.Loader(prebake.open(cache), 5)), joined)
+
+
+def test_ids_and_captions_stay_with_their_rows_across_parts(cache, monkeypatch):
+    monkeypatch.setattr(parts, "PART_ROWS", 4)
+    captions = [f"猫 {number}" for number in range(60)]
+    prebake.build(prebake.sources.Tensors({"x": torch.arange(60.0), "caption": captions}), cache)
+    assert len(list(cache.glob("snapshots/parts/*"))) > 4
+    batches = list(prebake.Loader(prebake.open(cache), 7))
+    assert len(batches) == 9
+    for batch in batches:
+        numbers = batch["x"].long().tolist()
+        assert list(map(int, batch["id"])) == numbers
+        assert batch["caption"] == [captions[number] for number in numbers]

@@ -13,6 +13,7 @@ from prebake.errors import InputError, listed
 from prebake.loading.dropout import is_zeroed
 from prebake.loading.metadata import batch_numbers, is_numeric, metadata_names
 from prebake.store.format.index import Index, distinct_rows
+from prebake.store.format.parts import python_values
 from prebake.store.format.schema import Column, Content, EncoderRecord
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.read.entries import Entries, Fetch, Method, choose_methods
@@ -27,7 +28,6 @@ SpanReader: TypeAlias = Callable[[slice, int | None], torch.Tensor]  # takes a s
 _CHUNK_BYTES = 64 << 20
 _GEOMETRY = ("original_size", "resized_size", "crop_top_left", "target_size")
 _ADDED_BY_LOADER = ("valid", "weight", "dropped", "source")
-_FEW_TEXTS = 1 << 19  # up to here, ids and captions are kept as Python strings, which index far quicker
 
 
 class Draws(NamedTuple):
@@ -221,7 +221,6 @@ class _TableColumns:
     def __init__(self, snapshot: Snapshot) -> None:
         self._rows = snapshot.rows
         self._content = snapshot.content
-        self._texts: dict[str, Array] = {}
         self._bucket_sizes = np.array([bucket.size or (0, 0) for bucket in snapshot.content.buckets], np.int64)
 
     def getter(self, name: str) -> Callable[[Draws], SpanValues]:
@@ -248,23 +247,22 @@ class _TableColumns:
         """Python objects are taken a batch at a time, which is quicker: they stay in the processor's cache."""
         return lambda span: self._rows.take(name, draws.rows[span])
 
+    def _texts(self, name: str, rows: Array, elements: Array | None = None) -> Callable[[slice], list[str]]:
+        """Strings are made anew for each batch, since each one that was kept would miss the processor's cache."""
+        selected = self._rows.select(name, rows, elements)
+        return lambda span: python_values(selected[span])
+
     def _ids(self, draws: Draws) -> SpanValues:
-        if len(self._rows) > _FEW_TEXTS:
-            return self._objects("id", draws)
-        ids = self._all_ids
-        return lambda span: ids[draws.rows[span]].tolist()
+        return self._texts("id", draws.rows)
 
     def _captions(self, draws: Draws) -> SpanValues:
         if not self._content.captioned:
             return lambda span: [""] * len(draws.rows[span])
         which = np.zeros_like(draws.rows) if draws.captions is None else draws.captions
-        slots = self._rows.slots.slot("caption", draws.rows, draws.captions, None)
+        drawn = self._texts("captions", draws.rows, which)
 
         def captions(span: slice) -> list[str]:
-            if self._content.captions > _FEW_TEXTS // 8:
-                texts = self._rows.take("captions", draws.rows[span], which[span])
-            else:
-                texts = self._all_captions[slots[span]].tolist()
+            texts = drawn(span)
             if draws.dropped is None:
                 return texts
             return ["" if dropped else text for text, dropped in zip(texts, draws.dropped[span].tolist(), strict=True)]
@@ -282,22 +280,6 @@ class _TableColumns:
     def _flips(self, draws: Draws) -> SpanValues:
         variants = np.zeros_like(draws.rows) if draws.variants is None else draws.variants
         return in_spans(np.array(self._content.flips)[variants])
-
-    @property
-    def _all_ids(self) -> Array:
-        if "id" not in self._texts:
-            self._texts["id"] = _strings(self._rows.table()["id"].chunks)
-        return self._texts["id"]
-
-    @property
-    def _all_captions(self) -> Array:
-        if "captions" not in self._texts:
-            self._texts["captions"] = _strings([chunk.flatten() for chunk in self._rows.table()["captions"].chunks])
-        return self._texts["captions"]
-
-
-def _strings(chunks: Sequence[Any]) -> Array:
-    return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])
 
 
 class StoredColumn:

@@ -192,9 +192,18 @@ class Rows:
         """`numbers(name)[rows]`. A large table is read where it is mapped, so that ranks share it."""
         if len(self) <= _FEW_ROWS or not len(rows):
             return self.numbers(name).take(rows, axis=0)
-        pieces, homes = self._pieces(name), np.searchsorted(self._starts, rows, "right") - 1
-        places = zip(homes.tolist(), (rows - self._starts[homes]).tolist(), strict=True)
-        return np.array([pieces[home][row] for home, row in places])
+        pieces = self._pieces(name)
+        values = np.empty((len(rows), *pieces[0].shape[1:]), pieces[0].dtype)
+        for number, places in self._by_part(rows).items():
+            values[places] = pieces[number][rows[places] - self._starts[number]]
+        return values
+
+    def _by_part(self, rows: Array) -> dict[int, Array]:
+        """For each part that has some of `rows`, their places among them."""
+        homes = np.searchsorted(self._starts, rows, "right") - 1
+        order = np.argsort(homes.astype(np.min_scalar_type(len(self._starts))), kind="stable")  # a radix sort
+        numbers, firsts = np.unique(homes[order], return_index=True)
+        return dict(zip(numbers.tolist(), np.split(order, firsts[1:]), strict=True))
 
     def _pieces(self, name: str) -> list[Array]:
         if name not in self._views:
@@ -208,25 +217,29 @@ class Rows:
 
     def take(self, name: str, rows: Array, elements: Array | None = None) -> list[Any]:
         """Python values of some rows or, given `elements`, that element of each row's list."""
-        if len(self._starts) == 2:
-            return self._take(0, name, rows, elements)
-        # Part by part, because a take across chunks joins them first.
-        homes = np.searchsorted(self._starts, rows, "right") - 1
-        values: list[Any] = [None] * len(rows)
-        self._load(numbers := np.unique(homes).tolist())
-        for number in numbers:
-            places = np.flatnonzero(homes == number)
-            chosen = None if elements is None else elements[places]
-            taken = self._take(number, name, rows[places] - self._starts[number], chosen)
-            for place, value in zip(places.tolist(), taken, strict=True):
-                values[place] = value
-        return values
+        return python_values(self.select(name, rows, elements))
 
-    def _take(self, number: int, name: str, rows: Array, elements: Array | None) -> list[Any]:
+    def select(self, name: str, rows: Array, elements: Array | None = None) -> Any:
+        """`take`, as an Arrow array."""
+        if not len(rows):
+            return pa.nulls(0)
+        if len(self._content.parts) == 1:
+            return self._select(0, name, rows, elements)
+        # Part by part, because a take across chunks joins them first.
+        by_part, pieces = self._by_part(rows), []
+        self._load(by_part)
+        for number, places in by_part.items():
+            chosen = None if elements is None else elements[places]
+            pieces.append(self._select(number, name, rows[places] - self._starts[number], chosen))
+        order = np.empty(len(rows), np.int64)
+        order[np.concatenate(list(by_part.values()))] = np.arange(len(rows))
+        return pa.concat_arrays(pieces).take(order)
+
+    def _select(self, number: int, name: str, rows: Array, elements: Array | None) -> Any:
         column = self.part(number)[name]
-        if elements is not None:
-            column, rows = column.values, column.offsets.to_numpy()[rows] + elements
-        return list(column.take(rows).to_pylist())
+        if elements is None:
+            return column.take(rows)
+        return column.values.take(column.offsets.to_numpy()[rows] + elements)
 
     def keys(self, encoder: EncoderRecord) -> Keys:
         """One for each slot."""
@@ -239,3 +252,10 @@ class Rows:
         if self._content.captions == len(self):
             return Slots(len(self), variants, None)
         return Slots.of(pc.list_value_length(self.table()["captions"]).to_numpy(), variants)
+
+
+def python_values(array: Any) -> list[Any]:
+    # For text, pyarrow 17's `to_pylist` takes twenty times as long.
+    is_text = pa.types.is_large_string(array.type)
+    values: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()
+    return values
