@@ -198,10 +198,13 @@ def test_a_large_table_is_read_in_place_and_gives_the_same(src, cache, monkeypat
     assert len(list(cache.glob("snapshots/parts/*"))) > 4
     joined = list(prebake.Loader(prebake.open(cache), 5))
     monkeypatch.setattr(parts, "_FEW_ROWS", 0)
+    monkeypatch.setattr("prebake.loading.columns._FEW_TEXTS", 0)
     assert_same(list(prebake.Loader(prebake.open(cache), 5)), joined)
 
 
-def test_ids_and_captions_stay_with_their_rows_across_parts(cache, monkeypatch):
+@pytest.mark.parametrize("kept_texts", [0, 1 << 19])
+def test_ids_and_captions_stay_with_their_rows_across_parts(cache, monkeypatch, kept_texts):
+    monkeypatch.setattr("prebake.loading.columns._FEW_TEXTS", kept_texts)
     monkeypatch.setattr(parts, "PART_ROWS", 4)
     captions = [f"猫 {number}" for number in range(60)]
     prebake.build(prebake.sources.Tensors({"x": torch.arange(60.0), "caption": captions}), cache)

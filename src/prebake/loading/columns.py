@@ -28,6 +28,7 @@ SpanReader: TypeAlias = Callable[[slice, int | None], torch.Tensor]  # takes a s
 _CHUNK_BYTES = 64 << 20
 _GEOMETRY = ("original_size", "resized_size", "crop_top_left", "target_size")
 _ADDED_BY_LOADER = ("valid", "weight", "dropped", "source")
+_FEW_TEXTS = 1 << 19  # up to here, ids and captions are kept as Python strings, which are quicker to index
 
 
 class Draws(NamedTuple):
@@ -221,6 +222,7 @@ class _TableColumns:
     def __init__(self, snapshot: Snapshot) -> None:
         self._rows = snapshot.rows
         self._content = snapshot.content
+        self._texts: dict[str, Array] = {}
         self._bucket_sizes = np.array([bucket.size or (0, 0) for bucket in snapshot.content.buckets], np.int64)
 
     def getter(self, name: str) -> Callable[[Draws], SpanValues]:
@@ -247,19 +249,21 @@ class _TableColumns:
         """Python objects are taken a batch at a time, which is quicker: they stay in the processor's cache."""
         return lambda span: self._rows.take(name, draws.rows[span])
 
-    def _texts(self, name: str, rows: Array, elements: Array | None = None) -> Callable[[slice], list[str]]:
-        """Strings are made anew for each batch, since each one that was kept would miss the processor's cache."""
+    def _selected(self, name: str, rows: Array, elements: Array | None = None) -> Callable[[slice], list[str]]:
+        """For many batches at once, since even one batch reads from most parts of a large table."""
         selected = self._rows.select(name, rows, elements)
         return lambda span: python_values(selected[span])
 
     def _ids(self, draws: Draws) -> SpanValues:
-        return self._texts("id", draws.rows)
+        if len(self._rows) > _FEW_TEXTS:
+            return self._selected("id", draws.rows)
+        ids = self._all_ids
+        return lambda span: ids[draws.rows[span]].tolist()
 
     def _captions(self, draws: Draws) -> SpanValues:
         if not self._content.captioned:
             return lambda span: [""] * len(draws.rows[span])
-        which = np.zeros_like(draws.rows) if draws.captions is None else draws.captions
-        drawn = self._texts("captions", draws.rows, which)
+        drawn = self._drawn_captions(draws)
 
         def captions(span: slice) -> list[str]:
             texts = drawn(span)
@@ -268,6 +272,13 @@ class _TableColumns:
             return ["" if dropped else text for text, dropped in zip(texts, draws.dropped[span].tolist(), strict=True)]
 
         return captions
+
+    def _drawn_captions(self, draws: Draws) -> Callable[[slice], list[str]]:
+        if self._content.captions > _FEW_TEXTS // 8:
+            which = np.zeros_like(draws.rows) if draws.captions is None else draws.captions
+            return self._selected("captions", draws.rows, which)
+        slots = self._rows.slots.slot("caption", draws.rows, draws.captions, None)
+        return lambda span: self._all_captions[slots[span]].tolist()
 
     def _corners(self, draws: Draws) -> SpanValues:
         corners = self._rows.pick("crop_top_left", draws.rows).reshape(len(draws.rows), -1, 2)
@@ -280,6 +291,22 @@ class _TableColumns:
     def _flips(self, draws: Draws) -> SpanValues:
         variants = np.zeros_like(draws.rows) if draws.variants is None else draws.variants
         return in_spans(np.array(self._content.flips)[variants])
+
+    @property
+    def _all_ids(self) -> Array:
+        if "id" not in self._texts:
+            self._texts["id"] = _strings(self._rows.table()["id"].chunks)
+        return self._texts["id"]
+
+    @property
+    def _all_captions(self) -> Array:
+        if "captions" not in self._texts:
+            self._texts["captions"] = _strings([chunk.flatten() for chunk in self._rows.table()["captions"].chunks])
+        return self._texts["captions"]
+
+
+def _strings(chunks: Sequence[Any]) -> Array:
+    return np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])
 
 
 class StoredColumn:
