@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from prebake.errors import InputError, counted, listed, one_of
 from prebake.loading.batches import Combiner
 from prebake.loading.columns import Reading, default_names, mask_names
-from prebake.loading.order import group
+from prebake.store.format.parts import group
 from prebake.store.format.schema import SPLITS, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
 from prebake.store.storage.base import PathLike

@@ -29,15 +29,6 @@ def permutation(count: int, *key: object) -> Array:
     return keys.view(np.int64)
 
 
-def group(rows: Array, buckets: Array) -> list[Array]:
-    """`rows` by their `buckets`, keeping their order. Empty buckets are left out."""
-    if not len(rows) or buckets.min() == buckets.max():
-        return [rows] if len(rows) else []
-    narrow = buckets.astype(np.uint16) if buckets.max() < 1 << 16 else buckets  # which numpy radix-sorts
-    pieces = np.split(rows[np.argsort(narrow, kind="stable")], np.cumsum(np.bincount(buckets))[:-1])
-    return [piece for piece in pieces if len(piece)]
-
-
 def step_counts(groups: Sequence[Array], size: int, drop_last: bool) -> list[int]:
     return [len(rows) // size if drop_last else -(-len(rows) // size) for rows in groups]
 

@@ -201,9 +201,7 @@ class Rows:
     def _by_part(self, rows: Array) -> dict[int, Array]:
         """For each part that has some of `rows`, their places among them."""
         homes = np.searchsorted(self._starts, rows, "right") - 1
-        order = np.argsort(homes.astype(np.min_scalar_type(len(self._starts))), kind="stable")  # a radix sort
-        numbers, firsts = np.unique(homes[order], return_index=True)
-        return dict(zip(numbers.tolist(), np.split(order, firsts[1:]), strict=True))
+        return {int(homes[places[0]]): places for places in group(np.arange(len(rows)), homes)}
 
     def _pieces(self, name: str) -> list[Array]:
         if name not in self._views:
@@ -252,6 +250,15 @@ class Rows:
         if self._content.captions == len(self):
             return Slots(len(self), variants, None)
         return Slots.of(pc.list_value_length(self.table()["captions"]).to_numpy(), variants)
+
+
+def group(rows: Array, labels: Array) -> list[Array]:
+    """`rows` by their `labels`, such as buckets or parts, keeping their order. No group is empty."""
+    if not len(rows) or labels.min() == labels.max():
+        return [rows] if len(rows) else []
+    narrow = labels.astype(np.uint16) if labels.max() < 1 << 16 else labels  # which numpy radix-sorts
+    pieces = np.split(rows[np.argsort(narrow, kind="stable")], np.cumsum(np.bincount(labels))[:-1])
+    return [piece for piece in pieces if len(piece)]
 
 
 def python_values(array: Any) -> list[Any]:
