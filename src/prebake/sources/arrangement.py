@@ -1,14 +1,10 @@
-"""What the names of folders and files, and a `label` column, say: splits, classes and repeats.
-
-Each rule must see all the items before it can speak of any. So it takes `Items`, and returns what to do to a batch.
-"""
+"""What the names of folders, and a `label` column, say: classes and repeats."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,81 +12,15 @@ from prebake.errors import counted, listed
 from prebake.media.text import storable
 from prebake.sources.base import NO_LABEL, ItemBatch, Items, Scan
 from prebake.sources.fields import column_key
-from prebake.sources.walk import match_key, shared_folder
-from prebake.store.format.schema import SPLITS
+from prebake.sources.rules import Rule, all_metadata, applied, folder_counts, metadata_key, unchanged
+from prebake.sources.splits import SplitFolders, split_column
+from prebake.sources.splits import split_of as split_of
+from prebake.sources.walk import match_key
 
-Rule: TypeAlias = Callable[[ItemBatch], ItemBatch]
-_SPLIT = re.compile(r"(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev)|(?P<test>test|testing))\d*")
 _REPEATS = re.compile(r"(?:^|/)0*([1-9]\d{0,8})_([^/]*)/", re.ASCII)
-_MOST_NUMBERED = 1_000_000
-
-
-def _unchanged(batch: ItemBatch) -> ItemBatch:
-    return batch
-
-
-def split_of(name: str) -> str | None:
-    found = _SPLIT.fullmatch(name.lower())
-    return found and found.lastgroup
-
-
-def named_splits(names: Iterable[str]) -> dict[str, str]:
-    """The names that are splits. `train` among other names alone is as likely the vehicle."""
-    splits = {name: split_of(name) for name in names}
-    kinds = set(splits.values())
-    if "train" not in kinds or kinds == {"train", None}:
-        return {}
-    return {name: split for name, split in splits.items() if split}
-
-
-def file_splits(names: Iterable[str], scan: Scan) -> dict[str, str]:
-    """The splits of files such as train-00000.tar and validation/0.parquet."""
-    words = {name: next(filter(split_of, re.split(r"[\W_]+", name)), "") for name in names}
-    splits = named_splits(words.values())
-    if len(splits) > 1:
-        scan.note(f"splits from the names {listed(sorted(splits))} (see --no-splits)")
-    return {name: splits[word] for name, word in words.items() if word in splits}
-
-
-@dataclass(frozen=True)
-class SplitFolders:
-    skipped: int = 0  # the length of the folder that all ids start with, if the splits are in or at it
-    splits: dict[str, str] = field(default_factory=dict)  # by the folder that follows
-
-    def __call__(self, batch: ItemBatch) -> ItemBatch:
-        if not self.splits:
-            return batch
-        splits = [self.place(id)[0] for id in batch.id_list()]
-        return replace(batch, splits=np.array(list(map(SPLITS.index, splits)), np.uint8))
-
-    def place(self, id: str) -> tuple[str, str]:
-        """An item's split, and its path below that split's folder."""
-        path = id[self.skipped :]
-        head, slash, tail = path.partition("/")
-        return (self.splits[head], tail) if slash and head in self.splits else ("train", path)
-
-
-def split_folders(items: Items, scan: Scan, wanted: bool) -> SplitFolders:
-    """The ids must be in order."""
-    ends = [batch.ids[end].as_py() for batch in items.without_inputs() for end in (0, -1)]
-    shared = shared_folder(ends)
-    if shared and split_of(shared[:-1].rpartition("/")[2]):
-        return SplitFolders(len(shared))
-    if not wanted:
-        return SplitFolders()
-    heads = {folder[len(shared) :].partition("/")[0] for folder in _folders(items) if len(folder) > len(shared)}
-    if not (splits := named_splits(heads)):
-        return SplitFolders()
-    scan.note(f"splits from the folders {listed(sorted(splits))} (see --no-splits)")
-    return SplitFolders(len(shared), splits)
-
-
-def _folders(items: Items) -> Counter[str]:
-    """How many items each folder has. Its name ends in a slash, or is empty."""
-    counts: Counter[str] = Counter()
-    for batch in items.without_inputs():
-        counts.update([id[: id.rfind("/") + 1] for id in batch.id_list()])
-    return counts
+_MOST_NUMBERED = 1_000_000  # a larger number is an id
+_ALWAYS_KEPT = 1000  # so that a few of ImageNet's pictures keep their labels
+_MOST_GAPS = 20  # numbers for each one that is used
 
 
 def class_folders(items: Items, splits: SplitFolders, scan: Scan, classes: Any) -> Rule:
@@ -98,18 +28,18 @@ def class_folders(items: Items, splits: SplitFolders, scan: Scan, classes: Any) 
     names: dict[str, str | None] = {}  # by folder
     inside: Counter[str] = Counter()  # by split: the items that have a class's folder, and those that have none
     outside: Counter[str] = Counter()
-    for folder, count in _folders(items).items():
+    for folder, count in folder_counts(items).items():
         split, path = splits.place(folder)
         names[folder] = match_key(path.partition("/")[0]) if "/" in path else None
         (inside if names[folder] else outside)[split] += count
     found = sorted(set(filter(None, names.values())))
     if classes is None and len(found) < 2:
-        return _unchanged
+        return unchanged
     # A split with no class folders at all, as a competition's test set, says nothing against the others'.
     if classes is None and sum(outside[split] for split in inside) > inside.total():
         reason = f"most pictures are outside the folders {listed(found)}, so these are not classes (see --classes)"
         scan.warn("label", reason)
-        return _unchanged
+        return unchanged
     scan.classes = found if classes in (None, True) else [match_key(name) for name in classes]
     scan.note(f"{counted(len(scan.classes), 'class', 'classes')} from folders: {listed(scan.classes)} (see --classes)")
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(scan.classes)}
@@ -135,7 +65,7 @@ def repeat_folders(items: Items, root: str, scan: Scan, wanted: bool) -> Rule:
     if not wanted:
         if found := _REPEATS.search(next(items.without_inputs()).ids[0].as_py()):
             scan.note(f"{found[0].lstrip('/')} is not read as a number of repeats (see --repeats)")
-        return _unchanged
+        return unchanged
     scan.note("repeats and fallback captions from folders such as 10_name")
 
     def repeat(batch: ItemBatch) -> ItemBatch:
@@ -153,27 +83,25 @@ def repeat_folders(items: Items, root: str, scan: Scan, wanted: bool) -> Rule:
 
 
 def label_column(items: Items, scan: Scan, names: Sequence[str] = ()) -> Rule:
-    """A `label` column of texts or of small whole numbers becomes the label. Numbers keep their values."""
-    first_few = islice(_metadata(items), 100)
-    key = next((name for metadata in first_few for name in metadata or () if name.lower() == "label"), None)
+    """A `label` column of texts or of whole numbers becomes the label."""
+    key = metadata_key(items, "label")
     if key is None:
-        return _unchanged
+        return unchanged
     distinct = set()
-    for metadata in _metadata(items):
+    for metadata in all_metadata(items):
         value = (metadata or {}).get(key)
         if isinstance(value, str) or (type(value) is int and -1 <= value < _MOST_NUMBERED):
             distinct.add(value)
         elif value is not None:
-            return _unchanged
+            return unchanged
     texts = {value for value in distinct if isinstance(value, str)}
     numbers: dict[Any, int]
     if texts and texts == distinct:
         numbers = _text_classes(texts, scan)
     elif not texts and max(distinct, default=-1) >= 0:  # type: ignore[operator]
-        numbers = {value: int(value) for value in distinct}
-        scan.classes = [*names, *map(str, range(len(names), max(numbers.values()) + 1))]
+        numbers = _numbered_classes({int(value) for value in distinct} - {NO_LABEL}, names, scan)
     else:
-        return _unchanged
+        return unchanged
 
     def label(batch: ItemBatch) -> ItemBatch:
         metadata = batch.metadata()
@@ -186,14 +114,24 @@ def label_column(items: Items, scan: Scan, names: Sequence[str] = ()) -> Rule:
     return label
 
 
-def with_labels(batches: Iterable[ItemBatch], scan: Scan, names: Sequence[str] = ()) -> Iterator[ItemBatch]:
-    """`label_column` for a source that has no other rule. `names` are read once the batches have ended."""
+def with_labels(
+    batches: Iterable[ItemBatch], scan: Scan, names: Sequence[str] = (), splits: bool = False
+) -> Iterator[ItemBatch]:
+    """The rules of columns, for a source that has no folders. `names` are read once the batches have ended."""
     items = Items(batches, scan.cache)
-    yield from map(label_column(items, scan, names), items)
+    yield from applied([label_column(items, scan, names), split_column(items, scan) if splits else unchanged], items)
 
 
-def _metadata(items: Items) -> Iterator[dict[str, Any] | None]:
-    return chain.from_iterable(batch.metadata() for batch in items.without_inputs())
+def _numbered_classes(used: set[int], names: Sequence[str], scan: Scan) -> dict[int, int]:
+    """Numbers keep their values, unless nearly all the classes would then be empty."""
+    last = max(used)
+    if last < len(names) or last <= max(_ALWAYS_KEPT, _MOST_GAPS * len(used)):
+        scan.classes = [*names, *map(str, range(len(names), last + 1))]
+        return {number: number for number in used}
+    scan.classes = [names[number] if number < len(names) else str(number) for number in sorted(used)]
+    reason = f"its numbers reach {last:,} with only {len(used):,} in use, so they name classes that are numbered from 0"
+    scan.warn("label", reason)
+    return {number: label for label, number in enumerate(sorted(used))}
 
 
 def _text_classes(texts: set[str], scan: Scan) -> dict[str, int]:

@@ -12,10 +12,12 @@ import pyarrow as pa
 
 from prebake.errors import InputError, NotFoundError, gist, listed, one_of
 from prebake.media import limits
+from prebake.media.text import storable
 from prebake.sources.base import ItemBatch, Scan, Source, batch_ranges
 from prebake.sources.download import download
 from prebake.sources.pickles import load_dict
 from prebake.sources.tensors import TensorRows
+from prebake.sources.walk import is_cache
 from prebake.store.format.schema import SPLITS
 from prebake.store.storage.base import PathLike, local_path
 from prebake.store.tensor import Array, RawTensor
@@ -103,8 +105,18 @@ class Cifar(Source):
                 first += len(labels)
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{place / name}: not a CIFAR file ({gist(error)}). Download it again.") from error
+        scan.warn_all(self._others(place), "ignored: not a file of CIFAR's")
         scan.pixels_by_default = True
         scan.notes.append(f"{layout.dataset}, in the {'binary' if layout.binary else 'Python'} layout")
+
+    def _others(self, place: Path) -> list[str]:
+        """Folders are not entered, since a root often holds other data sets."""
+        root = local_path("root", self.root)
+        known = {*_FILES, "readme.html", "file.txt~", "coarse_label_names.txt"}
+        known |= {name for layout in _LAYOUTS for name in (layout.folder, layout.archive)}
+        found = [path for folder in {root, place} if folder.is_dir() for path in folder.iterdir()]
+        strays = [path for path in found if path.name not in known and not path.name.startswith(".")]
+        return [storable(path.relative_to(root).as_posix()) for path in strays if not is_cache(path)]
 
     def _find(self, layouts: list[_Layout]) -> Path:
         root = local_path("root", self.root)

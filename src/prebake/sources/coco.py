@@ -10,14 +10,14 @@ import xxhash
 from prebake.errors import InputError, listed
 from prebake.media.limits import Unusable
 from prebake.media.segments import draw_segments
-from prebake.sources import arrangement
 from prebake.sources.base import ItemBatch, Items, Scan, Source
-from prebake.sources.captions.files import Entry, coco_captions, is_coco, read_text
+from prebake.sources.captions.files import Entry, coco_captions, fitting_memory, is_coco, read_text
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Home, Input
-from prebake.sources.paths import Place, place_at
-from prebake.sources.walk import existing_folder
+from prebake.sources.paths import Place, full_name, place_at
+from prebake.sources.splits import split_folders
+from prebake.sources.walk import Tree, existing_folder
 from prebake.store.storage.base import PathLike
 from prebake.store.tensor import RawTensor
 
@@ -67,13 +67,18 @@ class Coco(Source):
         captions, instances = _paths(self.captions), _paths(self.instances)
         listing = Listing(root, scan, self.allow_outside)
         listing.walk([root / "annotations"], None, captions + instances)
+        self._name_others(root, captions + instances, scan)
         for kind, paths, read in (("captions", captions, coco_captions), ("instances", instances, self._masks)):
             if paths:
                 scan.note(f"COCO {kind} from {listed([path.name for path in paths])}")
                 listing.describe((path.name, root, _entries(path, scan, read)) for path in paths)
         items = Items(map(listing.without_rejected, listing.batches()), scan.cache)
         listing.finish()
-        yield from map(arrangement.split_folders(items, scan, self.splits), items)
+        yield from map(split_folders(items, scan, self.splits), items)
+
+    def _name_others(self, root: Place, used: list[Place], scan: Scan) -> None:
+        if (root / "annotations").is_dir():
+            _name_unused(root / "annotations", "annotations/", used, scan)
 
     def _masks(self, parsed: dict[str, Any]) -> list[Entry]:
         try:
@@ -103,6 +108,23 @@ class Coco(Source):
         return {known[name] for name in asked}
 
 
+@dataclass(frozen=True)
+class CocoTree(Coco):
+    """As it is detected in `top`, which holds the pictures' folder."""
+
+    top: Place = field(kw_only=True)
+
+    def _name_others(self, root: Place, used: list[Place], scan: Scan) -> None:
+        super()._name_others(root, used, scan)
+        _name_unused(self.top, "../", [root, *used], scan)
+
+
+def _name_unused(folder: Place, prefix: str, used: list[Place], scan: Scan) -> None:
+    known = set(map(full_name, used))
+    names = (prefix + relative for _, _, relative, path, _ in Tree(folder, scan, used).found() if path not in known)
+    scan.warn_all(names, "ignored: not among COCO's pictures, captions or instances")
+
+
 def _box(box: list[float]) -> list[list[float]]:
     """An instance that has only a box covers that box."""
     left, top, width, height = box
@@ -116,7 +138,8 @@ def _paths(files: Files) -> list[Place]:
 
 def _entries(path: Place, scan: Scan, read: Any) -> list[Entry]:
     try:
-        parsed = parse_json(read_text(path, scan))
+        with fitting_memory(path):
+            parsed = parse_json(read_text(path, scan))
         if not is_coco(parsed):
             raise Unusable("it is not a COCO file, which lists images and annotations")
         return list(read(parsed))

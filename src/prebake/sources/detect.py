@@ -4,6 +4,7 @@ import inspect
 import os
 import pathlib
 import re
+from collections.abc import Set
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +12,12 @@ from prebake.errors import InputError, listed, one_of
 from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
 from prebake.sources.cifar import Cifar, is_cifar
-from prebake.sources.coco import Coco
-from prebake.sources.fields import MEDIA
+from prebake.sources.coco import Coco, CocoTree
+from prebake.sources.fields import MEDIA, names_a_picture
 from prebake.sources.folder.source import Folder
-from prebake.sources.parquet import Parquet
+from prebake.sources.parquet import Parquet, picture_rows
 from prebake.sources.paths import Place, place_at, read_range
+from prebake.sources.tars import count_members
 from prebake.sources.trainers.dataset_toml import DatasetToml
 from prebake.sources.walk import Tree
 from prebake.store.storage.base import PathLike
@@ -28,6 +30,8 @@ LAYOUTS: dict[str, Any] = {
     "cifar": Cifar,
     "toml": DatasetToml,
 }
+_SHARDS = {"webdataset": (*webdataset.ENDINGS, ".tar.xz", ".tar.bz2"), "parquet": (".parquet",)}
+_MANY_PICTURES = 1000  # so many loose ones are the data set, whatever lies beside them
 _COCO_START = re.compile(rb'"(info|licenses)"\s*:\s*[\[{]|"(images|annotations|categories)"\s*:\s*\[\s*\{')
 
 
@@ -47,11 +51,13 @@ def detect_source(source: PathLike, layout: str | None = None, **options: Any) -
     found = _coco_files(path) if layout in (None, "coco") else {}
     if layout is None:
         coco = "instances" in options or "categories" in options or (found and options.keys() <= _options("coco"))
-        layout = "coco" if coco else _layout(path)
+        layout = "coco" if coco else _layout(path, options.keys())
     if unknown := options.keys() - _options(one_of("layout", layout, LAYOUTS)):
         raise InputError(f"{source} is read as {layout}, which takes no {listed(sorted(unknown))}. See --layout.")
+    if layout == "coco" and found and (path / "images").is_dir():
+        return CocoTree(path / "images", top=path, **found | options)
     if layout == "coco":
-        source, options = path / "images" if found and (path / "images").is_dir() else path, found | options
+        options = found | options
     return LAYOUTS[layout](source, **options)  # type: ignore[no-any-return]
 
 
@@ -59,20 +65,49 @@ def _options(layout: str) -> set[str]:
     return set(inspect.signature(LAYOUTS[layout]).parameters)
 
 
-def _layout(path: Place) -> str:
+def _layout(path: Place, options: Set[str]) -> str:
     if isinstance(path, pathlib.Path) and is_cifar(path):
         return "cifar"
-    names = [path.name.lower()]
     if path.is_dir():
-        names = []
-        for _, extension, relative, _ in Tree(path, Scan()):
-            if extension in MEDIA:
+        return _layout_of_folder(path, options)
+    return _shard_layout(path.name) or ("toml" if path.suffix.lower() == ".toml" else "folder")
+
+
+def _shard_layout(name: str) -> str | None:
+    return next((layout for layout, endings in _SHARDS.items() if name.lower().endswith(endings)), None)
+
+
+def _layout_of_folder(folder: Place, options: Set[str]) -> str:
+    """Whichever holds more pictures: the folder itself, or one kind of shard."""
+    pictures, texts = [], set()
+    shards: dict[str, list[str]] = {layout: [] for layout in _SHARDS}
+    for stem, extension, relative, path, _ in Tree(folder, Scan()).found():
+        if extension in MEDIA:
+            pictures.append(stem)
+            if len(pictures) >= _MANY_PICTURES:
                 return "folder"
-            names.append(relative.lower())
-    for layout, endings in (("webdataset", (*webdataset.ENDINGS, ".tar.xz", ".tar.bz2")), ("parquet", (".parquet",))):
-        if any(name.endswith(endings) for name in names):
+        elif extension in ("txt", "caption"):
+            texts.add(stem)
+        elif layout := _shard_layout(relative):
+            shards[layout].append(path)
+    # A picture with a caption is hardly a stray, and the archive beside it may be an older copy.
+    loose = sum(10 if stem in texts else 1 for stem in pictures)
+    present = [layout for layout, paths in shards.items() if paths]
+    if not pictures and len(present) == 1:
+        return present[0]
+    for layout in present:
+        if options <= _options(layout) and _holds_more(layout, shards[layout], loose):
             return layout
-    return "toml" if path.suffix.lower() == ".toml" and not path.is_dir() else "folder"
+    return present[0] if present and not pictures else "folder"
+
+
+def _holds_more(layout: str, paths: list[str], pictures: int) -> bool:
+    count = 0
+    for path in sorted(paths):
+        count += picture_rows(path) if layout == "parquet" else count_members(path, names_a_picture, pictures + 1)
+        if count > pictures:
+            return True
+    return False
 
 
 def _coco_files(folder: Place) -> dict[str, list[Place]]:

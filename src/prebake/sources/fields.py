@@ -1,5 +1,6 @@
 """What people call their columns, and what a caption's value may be."""
 
+import json
 import math
 import re
 import unicodedata
@@ -25,6 +26,7 @@ COMPANION_COLUMNS = {
     "control": (
         *("control", "control_path", "control_file_name", "control_image", "conditioning_image"),
         *("conditioning_image_file_name", "conditioning", "cond", "input_image", "original_image", "source_image"),
+        *("control_video", "control_path_0"),
     ),
 }
 
@@ -35,6 +37,10 @@ def column_key(name: object) -> str:
 
 def names_a_picture(value: Any) -> bool:
     return isinstance(value, str) and "." in value and value.strip().rpartition(".")[2].lower() in MEDIA
+
+
+def names_a_video(value: Any) -> bool:
+    return names_a_picture(value) and value.strip().rpartition(".")[2].lower() in video.EXTENSIONS
 
 
 def find_column(names: Iterable[str], known: Iterable[str], asked: str | None = None) -> str | None:
@@ -62,8 +68,10 @@ def caption_tuple(value: Any) -> tuple[str, ...]:
     """None, one caption or several, as a row's captions. Raises Unusable."""
     texts = []
     for each in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(each, bool) or not isinstance(each, str | int | float | None):
+        if each and each is value and isinstance(each, dict):  # a structured caption
+            texts.append(clean_caption(json.dumps(each, ensure_ascii=False, default=str)))
+        elif isinstance(each, bool) or not isinstance(each, str | int | float | None):
             raise Unusable(f"its caption must be text or a list of texts, not {value!r:.60}")
-        if each is not None and not (isinstance(each, float) and math.isnan(each)):  # pandas writes NaN for none
+        elif each is not None and not (isinstance(each, float) and math.isnan(each)):  # pandas writes NaN for none
             texts.append(clean_caption(str(each)))
     return tuple(filter(None, texts))

@@ -17,9 +17,10 @@ from prebake.errors import InputError, PrebakeError, counted, gist, listed
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement, fields
 from prebake.sources.base import BATCH_ITEMS, Item, ItemBatch, Scan, Source, UniqueIds, batched, derived_stamp
-from prebake.sources.inputs import Home, Input
+from prebake.sources.inputs import File, Home, Input, VideoFile
 from prebake.sources.paths import Outside, Place, full_name, inside, open_file, place_at, stamp_of, state_of, tidy
-from prebake.sources.patterns import Paths, find_files, label_of
+from prebake.sources.patterns import Paths, find_shards, label_of
+from prebake.sources.splits import shard_splits
 from prebake.sources.walk import file_at
 from prebake.store.storage.objects import is_remote
 
@@ -93,12 +94,12 @@ class Parquet(Source):
 
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         classes: list[str] = []
-        return arrangement.with_labels(batched(self._all_items(scan, classes)), scan, classes)
+        return arrangement.with_labels(batched(self._all_items(scan, classes)), scan, classes, self.splits)
 
     def _all_items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
         """Fills `classes` with the names that the files give their labels."""
-        files, ids = find_files(self.paths, (".parquet",), scan), UniqueIds()
-        splits = arrangement.file_splits(files, scan) if self.splits else {}
+        shards, ids = find_shards(self.paths, (".parquet",), scan), UniqueIds()
+        files, splits = shards.files, shard_splits(shards, scan) if self.splits else {}
         scan.note(f"Parquet, in {counted(len(files), 'file')}")
         for name, path in files.items():
             try:
@@ -113,10 +114,14 @@ class Parquet(Source):
                 continue
             for item, fault in found:
                 item.id, item.split = ids.claim(item.id, name), splits.get(name, "train")
+                for source in item.inputs.values():
+                    if isinstance(source, File | VideoFile):
+                        shards.others.pop(source.path, None)
                 if fault:
                     scan.reject(item.id, fault)
                 else:
                     yield item
+        scan.warn_all(shards.others.values(), "ignored: the source is read as Parquet, and no row names this file")
 
     def _read_through(
         self, file: Any, name: str, path: Place, stamp: bytes | None, scan: Scan
@@ -177,6 +182,13 @@ class Parquet(Source):
         if not self.allow_outside and inside(folder, path) is None:
             raise Outside
         return file_at(place_at(name, full_name(path)))
+
+
+def picture_rows(path: str) -> int:
+    """How many rows a file has, if it holds pictures."""
+    with suppress(pa.ArrowException, OSError), _opened(path) as file:
+        return int(file.metadata.num_rows) if any(map(_leaf, file.schema_arrow)) else 0
+    return 0
 
 
 def _leaf(column: Any) -> str:

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from braceexpand import braceexpand
 
@@ -41,15 +41,26 @@ def _bounded_range(found: re.Match[str]) -> str:
     return f"{{{found[1]}..{end}"
 
 
-def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, Place]:
-    """The files, by their path below the folder that they share. A folder gives those with one of `endings`."""
+class Shards(NamedTuple):
+    files: dict[str, Place]  # by their path below the folder that they share
+    within: str | None  # that folder's path below the source, if the source is one folder
+    others: dict[str, str]  # the relative names of the folders' other files, by full path
+
+
+def find_shards(paths: Paths, endings: tuple[str, ...], scan: Scan) -> Shards:
+    """A folder gives its files that have one of `endings`."""
     found: list[Place] = []
+    others, relatives, sources = {}, [], 0
     for given in paths if isinstance(paths, list | tuple) else [paths]:
         whole = place_at("The source", given)  # type: ignore[arg-type]
         spelled = [os.fspath(whole)] if whole.exists() else expand_braces(os.fspath(whole))
         for path in (place_at("The source", each) for each in spelled):
+            sources += 1
             if path.is_dir():
-                inner = sorted(file.path for *_, file in Tree(path, scan) if file.path.lower().endswith(endings))
+                names = {file.path: relative for *_, relative, file in Tree(path, scan)}
+                inner = sorted(file for file in names if file.lower().endswith(endings))
+                relatives += map(names.pop, inner)
+                others |= names
             else:
                 inner = [os.fspath(path)] if path.exists() else sorted(_matches(path))
             if not inner:
@@ -57,9 +68,10 @@ def find_files(paths: Paths, endings: tuple[str, ...], scan: Scan) -> dict[str, 
             found += (place_at("The source", each).absolute() for each in inner)
     if not found:
         raise InputError("No files were given.")
-    names = [os.fspath(path).replace(os.sep, "/") for path in found]
-    shared = shared_folder(names)
-    return {name.removeprefix(shared): path for name, path in zip(names, found, strict=True)}
+    spellings = [os.fspath(path).replace(os.sep, "/") for path in found]
+    shared = shared_folder(spellings)
+    files = {name.removeprefix(shared): path for name, path in zip(spellings, found, strict=True)}
+    return Shards(files, shared_folder(relatives) if sources == 1 and relatives else None, others)
 
 
 def _matches(pattern: Place) -> list[str]:

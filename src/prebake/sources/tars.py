@@ -25,6 +25,7 @@ from prebake.sources.paths import Place, open_file, read_range, stamp_of, state_
 
 _SPACING = 1 << 20
 _GZIP = 16 + zlib.MAX_WBITS
+_GZIP_START = b"\x1f\x8b"
 
 
 class GzipRanges:
@@ -158,6 +159,20 @@ def read_tars(paths: Sequence[Place], scan: Scan, is_text: Callable[[str], bool]
             yield tar
 
 
+def count_members(path: str, counts: Callable[[str], bool], enough: int) -> int:
+    """Reads only as far as it takes to find `enough`."""
+    count = 0
+    with suppress(OSError, *_DAMAGE), open_file(path) as raw:
+        packed = raw.read(2) == _GZIP_START
+        raw.seek(0)
+        file: Any = _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw)
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                if (count := count + counts(member.name)) >= enough:
+                    break
+    return count
+
+
 def _listing_key(stamp: bytes | None) -> bytes | None:
     return derived_stamp(stamp, "members and texts")
 
@@ -179,7 +194,7 @@ def _list(path: Place, is_text: Callable[[str], bool]) -> tuple[bool, list[Membe
         raw.seek(0)
         if magic.startswith((b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
             raise InputError(f"{path}: only plain and gzipped tars can be read in place. Decompress it to a .tar.")
-        packed = magic.startswith(b"\x1f\x8b")
+        packed = magic.startswith(_GZIP_START)
         file: Any = _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw)
         try:
             _read_members(file, is_text, members)

@@ -28,6 +28,9 @@ from prebake.store.tensor import Array
 # A relative stem, a lower-case extension, a relative path as an id spells it, the full path, and a stamp.
 Found: TypeAlias = tuple[str, str, str, str, bytes | None]
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
+# These may hold pictures, so they get a warning.
+_WORKING_FOLDERS = {"cache", "_controls", "workspace-cache", "wandb", "lightning_logs"}
+_SAMPLE_FOLDERS = {"sample", "samples"}  # beside checkpoints
 _MARKS = {MANIFEST, BUILD_RECORD}  # of a cache
 _LITTER_FILES = {"Thumbs.db", "desktop.ini", "metadata_cache.json"}
 
@@ -43,6 +46,10 @@ def existing_folder(what: str, path: PathLike) -> Place:
 
 def local_folder(what: str, path: PathLike) -> Path:
     return Path(existing_folder(what, local_path(what, path)))
+
+
+def is_cache(folder: PathLike) -> bool:
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in _MARKS)
 
 
 def as_input(file: File, extension: str) -> Input:
@@ -136,7 +143,9 @@ class Tree:
             stem, dot, extension = relative.rpartition(".")
             if not dot or "/" in extension:
                 stem, extension = relative, ""
-            if extension != "npz":  # another trainer's latents
+            if extension == "npz":
+                self._scan.note("*.npz files are skipped, as another trainer's latents")
+            else:
                 yield stem if stem.isascii() else match_key(stem), extension.lower(), relative, path, stamp
 
     def _objects(self, root: Remote) -> Iterator[tuple[str, str, bytes | None]]:
@@ -194,13 +203,12 @@ class Tree:
 
     def _enters(self, relative: str, real: str, ancestors: tuple[str, ...]) -> bool:
         name = relative.rpartition("/")[2]
-        ours = any(os.path.exists(os.path.join(real, mark)) for mark in _MARKS)
-        if ours or real in self._skip or name in _LITTER_FOLDERS:
+        if is_cache(real) or real in self._skip or name in _LITTER_FOLDERS:
             return False
         if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
             self._scan.warn(f"{relative}/", "ignored: a link back to a folder that holds it")
             return False
-        if name == "cache":
-            self._scan.warn(f"{relative}/", "ignored as another tool's cache. Rename it to include it")
+        if name in _WORKING_FOLDERS or (name in _SAMPLE_FOLDERS and any(Path(real).parent.glob("*.safetensors"))):
+            self._scan.warn(f"{relative}/", "ignored as another tool's working folder. Rename it to include it")
             return False
         return True

@@ -1,6 +1,7 @@
 """WebDataset tars."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +13,8 @@ from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, ItemBatch, Scan, Source, UniqueIds, batched
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.captions.sidecars import LINES
-from prebake.sources.patterns import Paths, find_files, label_of
+from prebake.sources.patterns import Paths, find_shards, label_of
+from prebake.sources.splits import shard_splits
 from prebake.sources.tars import Member, Packed, Tar, read_tars
 
 ENDINGS = (".tar", ".tgz", ".tar.gz")
@@ -55,11 +57,13 @@ class WebDataset(Source):
         return label_of(self.paths)
 
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
-        return arrangement.with_labels(batched(self._items(scan)), scan)
+        return arrangement.with_labels(batched(self._items(scan)), scan, splits=self.splits)
 
     def _items(self, scan: Scan) -> Iterator[Item]:
-        files, ids = find_files(self.paths, ENDINGS, scan), UniqueIds()
-        splits = arrangement.file_splits(files, scan) if self.splits else {}
+        shards, ids = find_shards(self.paths, ENDINGS, scan), UniqueIds()
+        files, splits = shards.files, shard_splits(shards, scan) if self.splits else {}
+        scan.warn_all(shards.others.values(), "ignored: the source is read as WebDataset, and this is not a tar")
+        unread: Counter[str] = Counter()  # members, by suffix
         scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
         for name, tar in zip(files, read_tars(list(files.values()), scan, _is_text), strict=True):
             if tar.fault:
@@ -74,18 +78,21 @@ class WebDataset(Source):
                         )
                     if tar.fault and is_last:
                         raise Unusable(f"{name} breaks off in or just after it")
-                    self._fill(item, tar, members, scan)
+                    unread.update(self._fill(item, tar, members, scan))
                     yield item
                 except Unusable as error:
                     scan.reject(item.id, str(error))
+        for suffix, count in unread.items():
+            scan.warn(f"*.{suffix}", f"ignored: {counted(count, 'member')} not read as a picture, caption or label")
 
-    def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> None:
-        texts = {}
+    def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> list[str]:
+        """Returns the suffixes of the members that have no use."""
+        texts, unread = {}, []
         for suffix, member in sorted(members.items(), key=lambda pair: pair[0].count(".")):
             middle, _, extension = suffix.rpartition(".")
             role = _ROLES.get(middle, "image") if extension in fields.MEDIA else None
             if role is None and suffix.removesuffix(".gz") not in _TEXTS:
-                scan.warn(f"*.{suffix}", "ignored: not a picture, a caption, a label or JSON")
+                unread.append(suffix)
             elif role in item.inputs:
                 scan.warn(member.name, f"ignored: the sample {item.id} has another {role}", Kind.SECOND_FILE)
             elif member.fault:
@@ -98,9 +105,9 @@ class WebDataset(Source):
                     scan.warn(item.id, f"its .{suffix}: {member.warning}", Kind.TEXT_ENCODING)
         described = parse_json(texts["json"]) if "json" in texts else {}
         item.metadata = described if isinstance(described, dict) else {"json": described}
-        own = next((texts[suffix] for suffix in _CAPTIONS if suffix in texts), None)
-        if own is not None and self.caption_column is None:
-            item.captions = split_captions(own, self.lines)
+        captions = [suffix for suffix in _CAPTIONS if suffix in texts]
+        if captions and self.caption_column is None:
+            item.captions = split_captions(texts[captions.pop(0)], self.lines)
         else:
             known = [fields.column_key(self.caption_column)] if self.caption_column else fields.CAPTION_COLUMNS
             item.captions = fields.caption_tuple(
@@ -109,6 +116,7 @@ class WebDataset(Source):
         item.captions = item.captions or fields.caption_tuple(self.default_caption)
         if label := texts.get("cls", "").strip():
             item.metadata["label"] = int(label) if label.removeprefix("-").isdecimal() and len(label) < 19 else label
+        return unread + captions
 
 
 def _spare_pictures(members: dict[str, Member]) -> list[str]:

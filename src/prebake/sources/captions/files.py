@@ -1,7 +1,9 @@
 """Files that describe many pictures: tables, JSON mappings and COCO's captions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +17,7 @@ from prebake.sources.base import Scan
 from prebake.sources.captions.delimited import parse_delimited, typed
 from prebake.sources.captions.json_text import parse_json_or_lines
 from prebake.sources.inputs import Input
-from prebake.sources.paths import Place
+from prebake.sources.paths import Place, tidy
 
 DETECTED = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "metadata.tsv", "metadata.json", "captions.json")
 
@@ -29,6 +31,15 @@ class Entry:
     metadata: dict[str, Any] = field(default_factory=dict)
     companions: dict[str, str | Input] = field(default_factory=dict)  # a mask or control, or its name
     fault: str | None = None
+    mentions: dict[str, list[str]] | None = None  # the names of other files, by column
+
+
+@contextmanager
+def fitting_memory(path: Place) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError(f"{path}: it does not fit in memory. Split it, with a table in each folder.") from error
 
 
 def read_bytes(path: Place) -> bytes:
@@ -42,10 +53,11 @@ def read_bytes(path: Place) -> bytes:
 
 def read_text(path: Place, scan: Scan) -> str:
     """Raises Unusable."""
-    content = read_bytes(path)
-    if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise Unusable("it is a spreadsheet's own file, or an archive. Save it as CSV")
-    text, warning = decode_text(content)
+    with fitting_memory(path):
+        content = read_bytes(path)
+        if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            raise Unusable("it is a spreadsheet's own file, or an archive. Save it as CSV")
+        text, warning = decode_text(content)
     if warning:
         scan.warn(path.name, warning, Kind.TEXT_ENCODING)
     return text
@@ -65,23 +77,25 @@ def one_line_each(text: str, label: str, pictures: int) -> list[str]:
 def read_entries(path: Place, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:
     """With `guess`, the only text column is the caption whatever its name."""
     try:
-        if path.suffix.lower() == ".parquet":
-            from pyarrow import parquet
-
-            return _from_records(
-                parquet.read_table(pa.py_buffer(read_bytes(path))).to_pylist(), path, scan, caption_column, guess
-            )
-        text = read_text(path, scan)
-        if not text.strip():
-            raise Unusable("the file is empty")
-        if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
-            return _from_records(parse_delimited(text), path, scan, caption_column, guess)
-        parsed = parse_json_or_lines(text)
-        if is_coco(parsed):
-            return coco_captions(parsed)
-        return _from_records(_records(parsed), path, scan, caption_column, guess)
+        with fitting_memory(path):
+            table = _parse(path, scan)
+            if is_coco(table):
+                return coco_captions(table)
+            return _from_records(_records(table), path, scan, caption_column, guess)
     except (Unusable, pa.ArrowException) as error:
         raise InputError(f"{path}: {gist(error)}.") from error
+
+
+def _parse(path: Place, scan: Scan) -> Any:
+    if path.suffix.lower() == ".parquet":
+        from pyarrow import parquet
+
+        return parquet.read_table(pa.py_buffer(read_bytes(path))).to_pylist()
+    text = read_text(path, scan)
+    if not text.strip():
+        raise Unusable("the file is empty")
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return parse_json_or_lines(text) if is_json else parse_delimited(text)
 
 
 def is_coco(parsed: Any) -> bool:
@@ -129,17 +143,18 @@ def _from_records(
         records = [{first.get(spellings[name], name): value for name, value in each.items()} for each in records]
     columns = {name: [record.get(name) for record in records] for name in reversed(first.values())}
     texts = [name for name, values in columns.items() if all(isinstance(each, str | None) for each in values)]
-    paths = [name for name in texts if any(map(fields.names_a_picture, columns[name][:100]))]
+    paths = [name for name in texts if _names_files(columns[name])]
     companions = {
         role: columns.pop(name)
         for role, known in fields.COMPANION_COLUMNS.items()
         if (name := fields.find_column(paths, known))
     }
     paths = [name for name in paths if name in columns]
-    file = fields.find_column(paths or columns, fields.FILE_COLUMNS) or next(iter(paths), None)
-    if file is None:
-        raise Unusable(f"no column names the pictures. Call one file_name; it has {listed(list(columns))}")
+    file = _file_column(columns, paths, path.parent)
     names = columns.pop(file)
+    for other in paths:  # a table of pictures and videos may have a column for each
+        if other != file and fields.column_key(other) in fields.FILE_COLUMNS:
+            names = [name or spare for name, spare in zip(names, columns[other], strict=True)]
     caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
     free = [name for name in texts if name in columns and name not in paths and fields.column_key(name) != "label"]
     free = [name for name in free if any(isinstance(each, str) for each in typed(columns[name]))]
@@ -150,16 +165,40 @@ def _from_records(
     elif caption is None and free:
         scan.warn(path.name, f"its caption could be any of {listed(free)}. Name one (--caption-column)")
     captions = columns.pop(caption) if caption else [None] * len(records)
+    mentioned = {name: list(map(_file_names, values)) for name, values in columns.items() if _names_files(values)}
     columns = {name: typed(values) for name, values in columns.items()}
     kept = f"; {listed(list(columns))} as metadata" if columns else ""
     scan.note(f"{path.name}: pictures named by {file}, captions from {caption or 'no column'}{kept}")
     return [
         Entry(
-            "" if name is None else str(name),
-            captions[row],
-            {column: values[row] for column, values in columns.items()},
-            {role: str(values[row]) for role, values in companions.items() if values[row]},
-            records[row].get(fields.FAULT),
+            name="" if name is None else str(name),
+            captions=captions[row],
+            metadata={column: values[row] for column, values in columns.items()},
+            companions={role: str(values[row]) for role, values in companions.items() if values[row]},
+            fault=records[row].get(fields.FAULT),
+            mentions={column: values[row] for column, values in mentioned.items()} or None,
         )
         for row, name in enumerate(names)
     ]
+
+
+def _file_column(columns: Mapping[str, list[Any]], paths: list[str], folder: Place) -> str:
+    """`paths` are the columns that name pictures or videos."""
+    file = fields.find_column(paths or columns, fields.FILE_COLUMNS) or next(iter(paths), None)
+    if file is None:
+        raise Unusable(f"no column names the pictures. Call one file_name; it has {listed(list(columns))}")
+    # Beside a video that is here, a picture is its first frame.
+    video = fields.find_column(paths, ("video_path", "video"))
+    if video and fields.column_key(file).startswith(("image", "img")):
+        first = next(filter(fields.names_a_video, columns[video]), None)
+        if first and (folder / tidy(first)).exists():
+            return video
+    return file
+
+
+def _names_files(values: list[Any]) -> bool:
+    return any(map(_file_names, islice((value for value in values if value is not None and value != ""), 100)))
+
+
+def _file_names(value: Any) -> list[str]:
+    return list(filter(fields.names_a_picture, value if isinstance(value, list) else [value]))

@@ -1,7 +1,7 @@
 """Captions in text files that share a picture's stem."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from prebake.media.text import decode_text, split_captions
 from prebake.sources.base import ItemBatch, Scan
 from prebake.sources.inputs import File, Files, Home, failure
 from prebake.sources.paths import Place
-from prebake.sources.walk import FileList, match_key, stem_keys
+from prebake.sources.walk import FileList, Found, match_key, stem_keys
 from prebake.store.keys import KEY, KeyTable, first_places, halves, is_set
 from prebake.store.storage.objects import REQUESTS
 from prebake.store.tensor import Array
@@ -27,22 +27,36 @@ LINES = {
     "first": "only the first line is used",
     "whole": "all the lines are one caption",
 }
+ENDINGS = (".txt", ".caption")
 _DECODED = 1  # turns a file's stamp into the key of its text. It changes whenever decoding does
 _SECONDS_A_FILE = 1e-4
 
 
 class Sidecars:
-    """A walk adds to `found`. Then come `match`, `caption` for each batch of the pictures, and `finish`."""
+    """A walk offers files to `claim`. Then come `match`, `caption` for each batch of the pictures, and `finish`."""
 
-    def __init__(self, root: Place, scan: Scan, lines: str, extension: str | None = None) -> None:
-        self.extensions = (extension.lstrip(".").lower(),) if extension else ("txt", "caption")
-        self.found = FileList(root)
+    def __init__(self, root: Place, scan: Scan, lines: str, endings: Sequence[str] = ENDINGS) -> None:
+        """Of two files for one picture, that with the earlier of `endings` is used."""
+        self._endings = tuple(ending.lower() for ending in endings)
+        self._found = FileList(root)
         self._scan, self._lines = scan, lines
         self._captioned = self._multiline = 0
 
+    def claim(self, found: Found) -> bool:
+        """Takes the file if it has a caption file's name."""
+        _, extension, relative, path, stamp = found
+        if f".{extension}" in self._endings:
+            self._found.add(found)
+            return True
+        for ending in self._endings:  # such as .tags.txt
+            if relative.lower().endswith(ending):
+                self._found.add((match_key(relative[: -len(ending)]), extension, relative, path, stamp))
+                return True
+        return False
+
     def match(self, ids: Any, stems: Array) -> Array:
         """The number of each picture's caption file, or -1."""
-        self._files, own_stems = self.found.finish()
+        self._files, own_stems = self._found.finish()
         self._unread = len(self._files)
         self._chosen = self._choose(own_stems)
         table = KeyTable(own_stems)
@@ -60,7 +74,7 @@ class Sidecars:
         chosen = np.where(firsts == np.arange(len(firsts)), firsts, -1)
         for other in np.flatnonzero(chosen < 0).tolist():
             rivals = {self._name(number): number for number in (int(chosen[firsts[other]]), other)}
-            used, *unused = sorted(rivals, key=lambda name: (not name.lower().endswith(".txt"), name))
+            used, *unused = sorted(rivals, key=lambda name: (not name.lower().endswith(self._endings[0]), name))
             self._scan.warn_all(unused, f"ignored: {used} is used instead", Kind.SECOND_FILE)
             chosen[firsts[other]] = rivals[used]
         return chosen
@@ -82,8 +96,8 @@ class Sidecars:
                     faults[row] = reason
                     continue
                 self._scan.warn(ids[row].as_py(), reason, Kind.TEXT_ENCODING)
-            self._multiline += "\n" in text
             found = split_captions(text, self._lines)
+            self._multiline += "\n" in text and (self._lines == "whole" or found != (text,))
             if not captions[row]:
                 captions[row] = found
                 self._captioned += bool(found)
@@ -138,6 +152,13 @@ class Sidecars:
             scan.note(f"{counted(self._captioned, 'caption file')} with a picture's stem")
         if self._multiline:
             scan.note(f"in caption files of several lines, {LINES[self._lines]} (see --lines)")
+
+
+def endings_for(extension: str | None) -> tuple[str, ...]:
+    """What an option's value stands for, which may lack its dot."""
+    if not extension:
+        return ENDINGS
+    return (extension if extension[0] in "._-" else f".{extension}",)
 
 
 def _read(files: Files) -> list[bytes]:

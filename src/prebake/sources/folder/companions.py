@@ -1,15 +1,16 @@
 """Masks and control pictures that are kept beside the pictures."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
-from operator import itemgetter
+from typing import NamedTuple
 
 from prebake.errors import InputError, counted
 from prebake.media.masks import decode_alpha
 from prebake.sources.base import derived_stamp
 from prebake.sources.fields import MEDIA
 from prebake.sources.folder.listing import Listing
-from prebake.sources.inputs import Home, Input
+from prebake.sources.inputs import Home, Input, VideoFile
 from prebake.sources.paths import Place
 from prebake.sources.walk import Tree, as_input, shared_folder
 from prebake.store.tensor import RawTensor
@@ -19,7 +20,14 @@ _FOLDERS = {
     "mask": {"mask", "masks"},
     "control": {"control", "controls", "conditioning", "conditioning_images"},
 }
+_NUMBERED = re.compile(r"(.+)_(\d{1,9})")
 _BESIDE = ("", "images/", "image/", "imgs/", "img/", "targets/", "target/")
+
+
+class _Candidate(NamedTuple):
+    number: int
+    name: str
+    source: Input
 
 
 @dataclass(slots=True)
@@ -38,25 +46,36 @@ class Alpha(Input):
         return RawTensor.of(decode_alpha(self.picture.load()))
 
 
-def attach_folder(listing: Listing, role: str, root: Place) -> None:
-    """By relative stem, with or without the folder that all the pictures share."""
+def attach_folder(listing: Listing, role: str, root: Place, numbered: bool = False) -> None:
+    """By relative stem, with or without the folder that all the pictures share. With `numbered`, a_0.png is a's too."""
     owners, shared = defaultdict(list), shared_folder(listing.stems.values())
     for id, stem in listing.stems.items():
         for spelling in {stem, stem.removeprefix(shared)}:
             owners[spelling].append(listing.items[id])
-    taken: set[str] = set()
-    for stem, extension, relative, file in sorted(Tree(root, listing.scan), key=itemgetter(2)):
-        stem = stem if stem in owners else stem.removesuffix(_SUFFIXES[role])
-        if extension not in MEDIA or stem not in owners:
-            listing.scan.warn(relative, f"ignored: in the {role} folder, but no picture has its stem")
-        elif stem in taken:
-            listing.scan.warn(relative, f"ignored: another {role} has the same stem")
+    candidates = defaultdict(list)
+    for stem, extension, relative, file in Tree(root, listing.scan):
+        stem, number = stem if stem in owners else stem.removesuffix(_SUFFIXES[role]), -1
+        if numbered and stem not in owners and (found := _NUMBERED.fullmatch(stem)):
+            stem, number = found[1], int(found[2])
+        if extension in MEDIA and stem in owners:
+            candidates[stem].append(_Candidate(number, relative, as_input(file, extension)))
         else:
-            taken.add(stem)
-            for item in owners[stem]:
-                item.inputs[role] = as_input(file, extension)
-    if owners and not taken:
+            listing.scan.warn(relative, f"ignored: in the {role} folder, but no picture has its stem")
+    for stem, rivals in candidates.items():
+        unused = {rival.name for rival in rivals}
+        for item in owners[stem]:
+            chosen = _best(rivals, item.inputs["image"])
+            item.inputs[role] = chosen.source
+            unused.discard(chosen.name)
+        listing.scan.warn_all(sorted(unused), f"ignored: a picture takes one {role}, and another has the same stem")
+    if owners and not candidates:
         raise InputError(f"{root}: no {role} matches a picture. The {role} of a/b.jpg would be {root}/a/b.png.")
+
+
+def _best(rivals: list[_Candidate], picture: Input) -> _Candidate:
+    """The first, but a video for a video and a still for a still."""
+    is_video = isinstance(picture, VideoFile)
+    return min(rivals, key=lambda rival: (isinstance(rival.source, VideoFile) != is_video, rival.number, rival.name))
 
 
 def detect(listing: Listing, role: str, attach: bool) -> None:
@@ -71,11 +90,13 @@ def detect(listing: Listing, role: str, attach: bool) -> None:
         listing.scan.note(f"{counted(len(found), role)} in {suffix} files")
     found |= _in_folders(listing, role)
     inputs = {stem: (id, listing.take(id)) for id, stem in sorted(found.items(), reverse=True)}
+    if not attach:
+        listing.scan.warn_all(found, f"ignored: a {role} that was not asked for")
+        return
     for id, stem in listing.stems.items():
         if stem in inputs:
             found.pop(inputs[stem][0], None)
-            if attach:
-                listing.items[id].inputs.setdefault(role, inputs[stem][1])
+            listing.items[id].inputs.setdefault(role, inputs[stem][1])
     listing.scan.warn_all(found, f"ignored: a {role} without a picture of its own")
 
 

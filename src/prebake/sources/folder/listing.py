@@ -18,16 +18,18 @@ from prebake.media.text import storable
 from prebake.sources import fields
 from prebake.sources.base import Item, ItemBatch, Scan, batch_ranges, batched
 from prebake.sources.captions.files import DETECTED, Entry, one_line_each
+from prebake.sources.captions.lists import CAPTION_LISTS, NAME_LISTS, name_lists
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.folder.names import Names, natural_key
 from prebake.sources.inputs import Input
 from prebake.sources.paths import Outside, Place, full_name, read_range, tidy
-from prebake.sources.walk import FileList, Tree, file_at, match_key, stem_keys, video_stamp
+from prebake.sources.walk import FileList, Found, Tree, file_at, match_key, stem_keys, video_stamp
 from prebake.store.tensor import Array
 
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(avif|heic)|II\*\0|MM\0\*", re.DOTALL)
-_HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
-_HINTS |= dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions, name it (--captions)")
+_SHARD_HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
+_HINTS = _SHARD_HINTS | dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions, name it (--captions)")
+_LISTS = {*CAPTION_LISTS, *NAME_LISTS}
 
 
 class Listing:
@@ -36,29 +38,53 @@ class Listing:
     def __init__(self, root: Place, scan: Scan, allow_outside: bool) -> None:
         self.root, self.scan, self._allow_outside = root, scan, allow_outside
         scan.root = root
-        self.tables: list[Place] = []
+        self.tables: list[Place] = []  # and files of one caption a line that have a list of names beside them
+        self.described: set[str] = set()  # the ids that a table has a row for
         self._faults: dict[str, str] = {}
         self._items: dict[str, Item] | None = None
 
     def walk(self, skip: Iterable[Place | None], sidecars: Sidecars | None, named: Iterable[Place]) -> None:
         """`named` are files that the user gave, which are therefore not strays."""
+        others = self.take_pictures(Tree(self.root, self.scan, skip).found(), named)
+        lists: list[Found] = []
+        for found in others:
+            name = found[2].rpartition("/")[2].lower()
+            if name in _LISTS:
+                lists.append(found)
+            elif sidecars is not None and sidecars.claim(found):
+                continue
+            elif name in DETECTED:
+                self.tables.append(self.root / found[2])
+            else:
+                self.scan.warn(found[2], f"ignored: not a picture or its caption{_HINTS.get(found[1], '')}")
+        for found in self._unpaired(lists):
+            if sidecars is None or not sidecars.claim(found):
+                self.scan.warn(found[2], "ignored: not a picture or its caption")
+
+    def take_pictures(self, files: Iterable[Found], named: Iterable[Place]) -> Iterator[Found]:
+        """Yields the other files. The listing is ready once they have ended."""
         known, pictures = {full_name(path) for path in named}, FileList(self.root)
-        for found in Tree(self.root, self.scan, skip).found():
+        for found in files:
             stem, extension, relative, path, stamp = found
             if extension in images.EXTENSIONS or (not extension and _is_picture(path)):
                 pictures.add(found)
             elif extension in video.EXTENSIONS:
                 pictures.add((stem, extension, relative, path, video_stamp(path, stamp)))
-            elif known and path in known:
-                continue
-            elif sidecars is not None and extension in sidecars.extensions:
-                sidecars.found.add(found)
-            elif relative.rpartition("/")[2].lower() in DETECTED:
-                self.tables.append(self.root / relative)
-            else:
-                self.scan.warn(relative, f"ignored: not a picture or its caption{_HINTS.get(extension, '')}")
+            elif path not in known:
+                yield found
         self._files, self._stem_keys = pictures.finish()
         self._order = pc.sort_indices(self._files.names).to_numpy()
+
+    def _unpaired(self, lists: list[Found]) -> list[Found]:
+        """prompts.txt beside videos.txt is a table. Gives the files of such names that are not."""
+        rest, folders = {self.root / found[2]: found for found in lists}, set()
+        for name in CAPTION_LISTS:
+            for path in [path for path in rest if path.name == name and path.parent not in folders]:
+                if paired := name_lists([path.parent]):
+                    self.tables.append(path)
+                    folders.add(path.parent)
+                    rest = {other: found for other, found in rest.items() if other != path and other not in paired}
+        return list(rest.values())
 
     def mentions(self, pattern: str) -> bool:
         """Whether any picture's path matches, without regard to case."""
@@ -94,6 +120,19 @@ class Listing:
             files = self._files.take(self._order[rows])
             yield ItemBatch.plain(files.names, {"image": files})
 
+    def captioned(self, sidecars: Sidecars) -> Iterator[tuple[ItemBatch, Array]]:
+        """The batches with their caption files' captions, and which of the items have such a file."""
+        ids, stems = self.columns()
+        numbers, start = sidecars.match(ids, stems), 0
+        for batch in self.batches():
+            own = numbers[start : start + len(batch)]
+            batch, faults = sidecars.caption(batch, own)
+            for row, reason in faults.items():
+                self.reject(batch.ids[row].as_py(), reason)
+            start += len(batch)
+            yield batch, own >= 0
+        sidecars.finish(ids, numbers)
+
     def without_rejected(self, batch: ItemBatch) -> ItemBatch:
         if not self._faults:
             return batch
@@ -108,12 +147,16 @@ class Listing:
         del self.stems[id]
         return self.items.pop(id).inputs["image"]
 
+    def is_rejected(self, id: str) -> bool:
+        return id in self._faults
+
     def reject(self, id: str, reason: str) -> None:
         self._faults.setdefault(id, reason)
 
     def describe(self, files: Iterable[tuple[str, Place, list[Entry]]]) -> None:
         """Apply the entries of some files, each given with its label and its folder."""
-        names, described, helpers, labels = Names(self.root, self.items), set(), set(), []
+        names, described, helpers, labels = Names(self.root, self.items), set[str](), set(), []
+        mentions = []
         for label, folder, entries in files:
             names.compare_origins((entry.name for entry in entries), folder)
             for entry in entries:
@@ -122,6 +165,8 @@ class Listing:
                     self._apply(item, entry, label)
                     helpers |= self._attach(item, entry, names, folder)
                 described.update(ids)
+                if entry.mentions:
+                    mentions.append((label, folder, entry.mentions))
             if entries and self.items and not described and not self._faults:
                 raise InputError(
                     f"{label} names no picture in {self.root}: it has {listed([each.name for each in entries], 2)}, "
@@ -130,8 +175,24 @@ class Listing:
             labels.append(label)
         for id in helpers - described:
             self.take(id)
+        if len(described) < len(self.items):
+            for label, folder, columns in mentions:
+                self._take_inputs(names, folder, label, columns, described)
+        self.described = described
         reason = f"it has no row in {listed(list(dict.fromkeys(labels)), 2)}"
         self.scan.warn_all((id for id in self.items if id not in described), reason)
+
+    def _take_inputs(
+        self, names: Names, folder: Place, label: str, columns: dict[str, list[str]], described: set[str]
+    ) -> None:
+        """A file that a row names, and that has no row of its own, is that row's input and no target."""
+        for column, files in columns.items():
+            for name in files:
+                with suppress(Unusable):
+                    for id in names.find(name, folder):
+                        if id in self.items and id not in described:
+                            self.take(id)
+                            self.scan.warn(id, f"ignored: an input of a row of {label} ({column}), which is not stored")
 
     def _find(self, names: Names, entry: Entry, folder: Place, label: str) -> list[str]:
         try:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from prebake.errors import InputError, NotFoundError, one_of
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement
@@ -11,11 +13,14 @@ from prebake.sources.base import ItemBatch, Items, Scan, Source
 from prebake.sources.captions import sidecars
 from prebake.sources.captions.delimited import find_header
 from prebake.sources.captions.files import Entry, read_entries, read_text
-from prebake.sources.captions.sidecars import Sidecars
+from prebake.sources.captions.lists import name_lists, paired_entries
+from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.folder import companions
 from prebake.sources.folder.listing import Listing
 from prebake.sources.paths import Place, place_at
+from prebake.sources.rules import Rule, applied, metadata_key, unchanged
+from prebake.sources.splits import SplitFolders, split_column, split_folders, split_names
 from prebake.sources.walk import Tree, existing_folder
 from prebake.store.storage.base import PathLike
 
@@ -36,7 +41,7 @@ class Folder(Source):
         caption_column: A table's column of captions.
         caption_extension: Of the caption files, in place of .txt and .caption.
         repeats: Read folders such as `10_name` as repeat counts and fallback captions.
-        splits: Read `train`, `validation` and `test` folders as splits.
+        splits: Read names such as `train`, `validation` and `test`, and a `split` column, as splits.
         allow_outside: Let a caption file name pictures outside `path`.
     """
 
@@ -72,18 +77,24 @@ class Folder(Source):
         items = Items(self._captioned(root, scan), scan.cache)
         if not items.count:
             return
-        splits = arrangement.split_folders(items, scan, self.splits)
-        rules: list[arrangement.Rule] = [splits]
-        if self.classes or (self.classes is None and not self.repeats and not _is_described(items)):
-            rules.append(arrangement.class_folders(items, splits, scan, self.classes))
-        elif self.classes is None:
-            rules.append(arrangement.label_column(items, scan))
+        folders = split_folders(items, scan, self.splits, () if isinstance(self.classes, bool | None) else self.classes)
+        rules: list[Rule] = [folders]
+        if self.splits:
+            rules += [split_names(items, folders, scan), split_column(items, scan)]
+        rules.append(self._labels(items, folders, scan))
         rules.append(arrangement.repeat_folders(items, root.absolute().name, scan, self.repeats))
         default = caption_tuple(self.default_caption)
-        for batch in items:
-            for rule in rules:
-                batch = rule(batch)
+        for batch in applied(rules, items):
             yield batch.with_captions([own or default for own in batch.caption_lists()]) if default else batch
+
+    def _labels(self, items: Items, folders: SplitFolders, scan: Scan) -> Rule:
+        if self.classes:
+            return arrangement.class_folders(items, folders, scan, self.classes)
+        if self.classes is not None:
+            return unchanged
+        if self.repeats or metadata_key(items, "label") or _is_mostly_described(items):
+            return arrangement.label_column(items, scan)
+        return arrangement.class_folders(items, folders, scan, None)
 
     def _captioned(self, root: Place, scan: Scan) -> Iterator[ItemBatch]:
         """The pictures, with their captions, masks and control pictures."""
@@ -94,22 +105,23 @@ class Folder(Source):
             for role, place in (("mask", self.masks), ("control", self.control))
             if place is not None and place is not False and place != "alpha"
         }
-        texts = Sidecars(apart or root, scan, self.lines, self.caption_extension)
+        texts = Sidecars(apart or root, scan, self.lines, endings_for(self.caption_extension))
+        lists = name_lists([given.parent, root]) if given and given.is_file() and not _has_table_suffix(given) else []
         listing = Listing(root, scan, self.allow_outside)
-        listing.walk([given, *beside.values()], None if apart else texts, [given] if given else [])
+        beside_pictures = None if apart or self.captions is False else texts
+        listing.walk([given, *beside.values()], beside_pictures, [given, *lists] if given else [])
         if apart:
-            for found in Tree(apart, scan).found():
-                if found[1] in texts.extensions:
-                    texts.found.add(found)
+            strays = [found[2] for found in Tree(apart, scan).found() if not texts.claim(found)]
+            scan.warn_all(strays, "ignored: in the captions folder, but not a caption file (see --caption-extension)")
         for role, asked in (("mask", self.masks), ("control", self.control)):
             companions.detect(listing, role, attach=asked is None)
-        self._describe(listing, given, texts)
+        self._describe(listing, given, lists, texts)
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
         if self.masks == "alpha":
             for item in listing.items.values():
                 item.inputs["mask"] = companions.Alpha(item.inputs["image"])
-        batches = listing.batches() if self.captions is False else _with_sidecars(listing, texts)
+        batches = listing.batches() if self.captions is False else (batch for batch, _ in listing.captioned(texts))
         yield from map(listing.without_rejected, batches)
         listing.finish()
 
@@ -126,7 +138,8 @@ class Folder(Source):
             raise NotFoundError(f"The captions, {path}, do not exist. Check the path.")
         return path
 
-    def _describe(self, listing: Listing, given: Place | None, texts: Sidecars) -> None:
+    def _describe(self, listing: Listing, given: Place | None, lists: list[Place], texts: Sidecars) -> None:
+        """`lists` name the files that the lines of `given` are for."""
         scan, tables = listing.scan, sorted(listing.tables)
         if self.captions is not None:
             scan.warn_all((path.name for path in tables), "ignored: other captions were asked for")
@@ -137,25 +150,42 @@ class Folder(Source):
         elif callable(self.captions):
             listing.caption_by(self.captions)
         elif given and tables and (text := _plain_lines(given, scan)) is not None:
-            listing.caption_by_line(text, given.name, self.line_order)
+            if lists:
+                listing.describe([(given.name, lists[0].parent, paired_entries(given, lists, scan))])
+            else:
+                listing.caption_by_line(text, given.name, self.line_order)
         elif tables:
             ids, stems = listing.columns()
             captioned = [listing.root / id for id in ids.filter(texts.match(ids, stems) >= 0).to_pylist()]
             folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
             # Beside real captions, a column of another name is more likely an author or a licence.
             guess = {path: not folders if given else path.parent not in folders for path in tables}
-            listing.describe(
-                (path.name, path.parent, read_entries(path, scan, self.caption_column, guess[path])) for path in tables
-            )
+            listing.describe((path.name, path.parent, self._entries(path, scan, guess[path])) for path in tables)
+
+    def _entries(self, table: Place, scan: Scan, guess: bool) -> list[Entry]:
+        if not _has_table_suffix(table) and _plain_lines(table, scan) is not None:
+            return paired_entries(table, name_lists([table.parent]), scan)
+        return read_entries(table, scan, self.caption_column, guess)
 
 
-def _is_described(items: Items) -> bool:
-    return any(batch.packed_metadata or batch.caption_counts().any() for batch in items.without_inputs())
+def _is_mostly_described(items: Items) -> bool:
+    """Then folders only keep the pictures in order."""
+    described = 0
+    for batch in items.without_inputs():
+        has_something = batch.caption_counts() > 0
+        if batch.packed_metadata:
+            has_something |= np.array(list(map(bool, batch.metadata())))
+        described += int(has_something.sum())
+    return 2 * described > items.count
+
+
+def _has_table_suffix(path: Place) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 
 
 def _plain_lines(path: Place, scan: Scan) -> str | None:
     """The text of a file of one line for each picture, or None if it is a table."""
-    if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"):
+    if _has_table_suffix(path):
         return None
     try:
         text = read_text(path, scan)
@@ -169,15 +199,3 @@ def _is_table(text: str, delimiter: str) -> bool:
     """A list of tags may well start with `image, ...`, but its next line names no file."""
     second = text.strip().split("\n", 2)[1:2]
     return any(map(names_a_picture, "".join(second).split(delimiter)))
-
-
-def _with_sidecars(listing: Listing, texts: Sidecars) -> Iterator[ItemBatch]:
-    ids, stems = listing.columns()
-    numbers, start = texts.match(ids, stems), 0
-    for batch in listing.batches():
-        batch, faults = texts.caption(batch, numbers[start : start + len(batch)])
-        for row, reason in faults.items():
-            listing.reject(batch.ids[row].as_py(), reason)
-        start += len(batch)
-        yield batch
-    texts.finish(ids, numbers)

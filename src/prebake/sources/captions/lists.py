@@ -1,0 +1,52 @@
+"""Two text files that go line by line: one names the files, and the other has their captions."""
+
+from collections.abc import Iterable
+
+from prebake.errors import InputError, counted
+from prebake.media.limits import Unusable
+from prebake.sources.base import Scan
+from prebake.sources.captions.files import Entry, read_text
+from prebake.sources.fields import names_a_picture
+from prebake.sources.paths import Place
+
+# As finetrainers and CogVideoX call them. Where there are both kinds, the pictures are the videos' first frames.
+NAME_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
+CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+
+
+def name_lists(folders: Iterable[Place]) -> list[Place]:
+    """Those of the first folder that has any."""
+    for folder in folders:
+        if found := [folder / name for name in NAME_LISTS if _lists_files(folder / name)]:
+            return found
+    return []
+
+
+def _lists_files(path: Place) -> bool:
+    """`video.txt` may as well be the caption of `video.mp4`."""
+    names = list(filter(None, _lines(path, Scan()))) if path.is_file() else []
+    return 2 * sum(map(names_a_picture, names)) > len(names)
+
+
+def paired_entries(captions: Place, lists: list[Place], scan: Scan) -> list[Entry]:
+    names, *inputs = (list(filter(None, _lines(path, scan))) for path in lists)
+    texts = _lines(captions, scan)
+    while len(texts) > len(names) and not texts[-1]:
+        texts.pop()
+    if len(texts) != len(names):
+        raise InputError(
+            f"{captions} has {counted(len(texts), 'line')}, and {lists[0].name} names {counted(len(names), 'file')}. "
+            "Give one line for each."
+        )
+    scan.note(f"{captions.name}: one line for each line of {lists[0].name}")
+    entries = [Entry(name, text) for name, text in zip(names, texts, strict=True)]
+    if entries:
+        entries[0].mentions = {path.name: others for path, others in zip(lists[1:], inputs, strict=True)}
+    return entries
+
+
+def _lines(path: Place, scan: Scan) -> list[str]:
+    try:
+        return [line.strip() for line in read_text(path, scan).removesuffix("\n").split("\n")]
+    except Unusable as error:
+        raise InputError(f"{path}: {error}.") from error
