@@ -1,6 +1,6 @@
 import pytest
 from support.files import assert_same, fill, put, rows
-from support.layouts import SOURCES
+from support.layouts import LAYOUTS, SOURCES
 from support.videos import film
 
 import prebake
@@ -24,9 +24,9 @@ def same(local, remote, tmp_path, **options):
     return reports[1]
 
 
-@pytest.mark.parametrize("kind", ["folder", "table", "coco", "toml", "tar", "tgz", "parquet"])
+@pytest.mark.parametrize("kind", ["folder", "table", "coco", "toml", "diffusion-pipe", "tar", "tgz", "parquet"])
 def test_each_layout_reads_from_a_bucket_as_from_a_folder(src, bucket, proxy, tmp_path, kind):
-    local = SOURCES[kind](src)
+    local = LAYOUTS[kind](src)
     upload(src, bucket)
     remote = sources.Coco(bucket, f"{bucket}/notes.json") if kind == "coco" else str(local).replace(str(src), bucket)
     assert same(local, remote, tmp_path).rows == 6

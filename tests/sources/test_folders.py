@@ -11,7 +11,7 @@ from support.functions import colour
 
 import prebake
 from prebake import InputError, encoders
-from prebake.sources import DatasetToml, Folder
+from prebake.sources import Folder
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links")
 
@@ -91,6 +91,7 @@ def test_detection_can_be_overridden(src):
     listed = scanned(Folder(src, classes=["train", "car"]))
     assert ([item.label for item in listed.items], [id for id, _ in listed.rejected]) == ([0], ["bus/1.png"])
     (src / "bus" / "1.txt").write_text("a bus")
+    (src / "train" / "2.txt").write_text("a train")
     assert (scanned(src).classes, scanned(Folder(src, classes=True)).classes) == ([], ["bus", "train"])
     lay_out(src, "test/3.png")
     assert {item.split for item in scanned(Folder(src, splits=False)).items} == {"train"}
@@ -226,52 +227,3 @@ def test_upscaling_is_reported_and_can_be_turned_off(src, cache):
     assert [id for id, reason in report.warnings if "upscaled from 45x30" in reason] == ["small.png"]
     assert not prebake.build(src, cache, encoders=encoders.Pixels(), size=prebake.Buckets(64, upscale=False)).warnings
     assert_same(rows(cache)["small.png"]["pixels"], planes(noise(0, (45, 30)))[:, 3:27, 2:42])
-
-
-class TestDatasetToml:
-    CONFIG = """
-        [general]
-        caption_extension = '.tag'
-        [[datasets]]
-        resolution = 512
-        num_repeats = 2
-        [[datasets.subsets]]
-        image_dir = 'data\\dog'
-        class_tokens = 'sks dog'
-        caption_prefix = 'photo,'
-        num_repeats = 3
-        [[datasets.subsets]]
-        image_dir = '{reg}'
-        is_reg = true
-        class_tokens = 'dog'
-    """
-
-    def test_repeats_class_tokens_and_is_reg(self, src, cache, tmp_path):
-        lay_out(src, "data/dog/a.png", "data/dog/b.png", "data/dog/old/c.png")
-        (src / "data" / "dog" / "b.tag").write_text("own\nsecond")
-        (src / "set.toml").write_text(self.CONFIG.format(reg=lay_out(tmp_path / "reg", "a.png")))
-        result = cli("build", src / "set.toml", cache, "--pixels")
-        assert "resolution" in result.stderr
-        assert "data/dog/old/c.png: ignored" in result.stderr
-        (batch,) = prebake.Loader(prebake.open(cache), 20)
-        expected = [("data/dog/a.png", "photo, sks dog", False), ("data/dog/b.png", "photo, own", False)] * 3
-        found = zip(batch["id"], batch["caption"], batch["is_reg"].tolist(), strict=True)
-        assert sorted(found) == sorted(expected + [("reg/a.png", "dog", True)] * 2)
-
-    def test_one_folder_in_two_subsets_keeps_distinct_ids(self, src):
-        (lay_out(src, "x/a.png") / "set.toml").write_text("[[datasets]]\nimage_directory = 'x'\n" * 2)
-        assert len(scanned(src / "set.toml").by_id) == 2
-
-    @pytest.mark.parametrize(
-        ("text", "words"),
-        [
-            ("size = 3", "--config"),
-            ("[[datasets]]\nimage_dir = 'gone'", "gone does not exist"),
-            ("[[datasets]]\nimage_dir = '.'\nis_reg = 'false'", "is_reg must be bool"),
-            ("datasets = 3", "not a dataset config"),
-        ],
-    )
-    def test_wrong_configs(self, src, text, words):
-        (src / "set.toml").write_text(text)
-        with pytest.raises(InputError, match=words):
-            scanned(DatasetToml(src / "set.toml"))

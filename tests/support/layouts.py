@@ -36,11 +36,35 @@ def coco(root):
     return sources.Coco(loose(root), root / "notes.json")
 
 
-def toml(root):
+def coco_tree(root):
+    (root / "images").mkdir()
+    coco(root / "images").captions.rename(root / "captions.json")
+    return root
+
+
+def lists(root):
+    (root / "images.txt").write_text("\n".join(NAMES[::-1]))
+    (root / "prompts.txt").write_text("\n".join(CAPTIONS[::-1]))
+    return loose(root)
+
+
+def apart(root):
+    (root / "pictures").mkdir()
     (root / "img").mkdir()
-    loose(root / "img", True)
-    (root / "set.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'img'")
-    return root / "set.toml"
+    for name, caption in zip(NAMES, CAPTIONS, strict=True):
+        (root / "img" / name).with_suffix(".txt").write_text(caption)
+    return sources.Folder(loose(root / "pictures"), root / "img")
+
+
+def config(text):
+    def write(root):
+        (root / "img").mkdir()
+        loose(root / "img", True)
+        (root / "meta.json").write_text(json.dumps(dict(zip(NAMES, CAPTIONS, strict=True))))
+        (root / "set.toml").write_text(text)
+        return root / "set.toml"
+
+    return write
 
 
 def members():
@@ -60,7 +84,7 @@ SOURCES = {
     "folder": lambda root: loose(root, True),
     "table": table,
     "coco": coco,
-    "toml": toml,
+    "toml": config("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'img'"),
     "tar": lambda root: write_tar(root / "a.tar", members()),
     "tgz": lambda root: write_tar(root / "a.tgz", members()),
     "parquet": lambda root: write_parquet(root / "a.parquet", {"image": PICTURES, "text": CAPTIONS}),
@@ -70,4 +94,18 @@ SOURCES = {
         {"image": torch.stack([planes(noise(at, (16, 16))) for at in range(7)]), "caption": [*CAPTIONS[:6], {}]}
     ),
     "cifar": lambda root: cifar.write(root) and root,
+}
+IN_MEMORY = ("dataset", "stream", "tensors")
+# These give the builder nothing that those above do not, so its slower tests leave them out.
+LAYOUTS = SOURCES | {
+    "coco, detected": coco_tree,
+    "lists": lists,
+    "captions apart": apart,
+    "sd-scripts, metadata": config(
+        "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'img'\nmetadata_file = 'meta.json'"
+    ),
+    "musubi-tuner": config("[[datasets]]\nimage_directory = 'img'\ncaption_extension = '.txt'"),
+    "diffusion-pipe": config("[[directory]]\npath = 'img'"),
+    "folder of tars": lambda root: write_tar(root / "a.tar", members()).parent,
+    "folder of parquet": lambda root: SOURCES["parquet"](root).parent,
 }

@@ -71,7 +71,8 @@ class Coco(Source):
         for kind, paths, read in (("captions", captions, coco_captions), ("instances", instances, self._masks)):
             if paths:
                 scan.note(f"COCO {kind} from {listed([path.name for path in paths])}")
-                listing.describe((path.name, root, _entries(path, scan, read)) for path in paths)
+                bare = listing.describe((path.name, root, _entries(path, scan, read)) for path in paths)
+                listing.warn_of_missing_rows(bare, (path.name for path in paths))
         items = Items(map(listing.without_rejected, listing.batches()), scan.cache)
         listing.finish()
         yield from map(split_folders(items, scan, self.splits), items)

@@ -54,10 +54,10 @@ def detect_source(source: PathLike, layout: str | None = None, **options: Any) -
         layout = "coco" if coco else _layout(path, options.keys())
     if unknown := options.keys() - _options(one_of("layout", layout, LAYOUTS)):
         raise InputError(f"{source} is read as {layout}, which takes no {listed(sorted(unknown))}. See --layout.")
-    if layout == "coco" and found and (path / "images").is_dir():
-        return CocoTree(path / "images", top=path, **found | options)
     if layout == "coco":
         options = found | options
+        if found and (path / "images").is_dir():
+            return CocoTree(path / "images", top=path, **options)
     return LAYOUTS[layout](source, **options)  # type: ignore[no-any-return]
 
 

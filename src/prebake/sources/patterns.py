@@ -50,7 +50,9 @@ class Shards(NamedTuple):
 def find_shards(paths: Paths, endings: tuple[str, ...], scan: Scan) -> Shards:
     """A folder gives its files that have one of `endings`."""
     found: list[Place] = []
-    others, relatives, sources = {}, [], 0
+    others: dict[str, str] = {}
+    relatives: list[str] = []
+    sources = 0
     for given in paths if isinstance(paths, list | tuple) else [paths]:
         whole = place_at("The source", given)  # type: ignore[arg-type]
         spelled = [os.fspath(whole)] if whole.exists() else expand_braces(os.fspath(whole))

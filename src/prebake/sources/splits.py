@@ -160,9 +160,14 @@ def split_folders(items: Items, scan: Scan, wanted: bool, classes: Collection[st
     if wanted:
         _tell(splits, doubtful, scan)
     else:  # a split's folder that holds everything is still no class
-        everything = shared_folder(folders)
+        everything = _holding(folders)
         splits = {folder: "train" for folder in splits if everything.startswith(folder)}
-    return SplitFolders(splits, shared_folder([_place(folder, splits)[1] for folder in splits]))
+    return SplitFolders(splits, _holding(_place(folder, splits)[1] for folder in splits))
+
+
+def _holding(folders: Iterable[str]) -> str:
+    """The deepest folder that is, or holds, each of these."""
+    return shared_folder([f"{folder}file" for folder in folders])
 
 
 def split_names(items: Items, folders: SplitFolders, scan: Scan) -> Rule:

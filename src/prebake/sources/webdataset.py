@@ -32,7 +32,7 @@ def _split_name(name: str) -> tuple[str, str]:
     return folder + slash + stem, suffix.lower()
 
 
-def _is_text(name: str) -> bool:
+def is_text(name: str) -> bool:
     return _split_name(name)[1].removesuffix(".gz") in _TEXTS
 
 
@@ -65,7 +65,7 @@ class WebDataset(Source):
         scan.warn_all(shards.others.values(), "ignored: the source is read as WebDataset, and this is not a tar")
         unread: Counter[str] = Counter()  # members, by suffix
         scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
-        for name, tar in zip(files, read_tars(list(files.values()), scan, _is_text), strict=True):
+        for name, tar in zip(files, read_tars(list(files.values()), scan, is_text), strict=True):
             if tar.fault:
                 scan.reject(name, tar.fault)
             for key, members in _samples(tar):

@@ -156,7 +156,8 @@ def _from_records(
         if other != file and fields.column_key(other) in fields.FILE_COLUMNS:
             names = [name or spare for name, spare in zip(names, columns[other], strict=True)]
     caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
-    free = [name for name in texts if name in columns and name not in paths and fields.column_key(name) != "label"]
+    free = [name for name in texts if name in columns and name not in paths]
+    free = [name for name in free if fields.column_key(name) not in ("label", "split")]
     free = [name for name in free if any(isinstance(each, str) for each in typed(columns[name]))]
     if caption is None and free and not guess:
         scan.note(f"{path.name}: the pictures' own caption files are used, not {listed(free)} (see --caption-column)")

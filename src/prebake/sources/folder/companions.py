@@ -5,8 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
 from prebake.errors import InputError, counted
+from prebake.media.limits import Unusable
 from prebake.media.masks import decode_alpha
+from prebake.media.records import Records, make_record
 from prebake.sources.base import derived_stamp
 from prebake.sources.fields import MEDIA
 from prebake.sources.folder.listing import Listing
@@ -44,6 +49,27 @@ class Alpha(Input):
 
     def load(self) -> RawTensor:
         return RawTensor.of(decode_alpha(self.picture.load()))
+
+
+@dataclass(slots=True)
+class Everything(Input):
+    """A mask that covers all of a picture or video."""
+
+    picture: Input
+
+    @property
+    def home(self) -> Home:
+        return self.picture.home
+
+    def stamped(self) -> bytes | None:
+        return derived_stamp(self.picture.stamped(), "everything")
+
+    def load(self) -> RawTensor:
+        record = Records.unpack(pa.array([make_record(self.picture.load(), bytes(16))], pa.large_binary()))
+        if record.reasons:
+            raise Unusable(record.reasons[0])
+        width, height = record.values["size"][0].tolist()
+        return RawTensor.of(np.ones((height, width), bool))
 
 
 def attach_folder(listing: Listing, role: str, root: Place, numbered: bool = False) -> None:

@@ -39,7 +39,6 @@ class Listing:
         self.root, self.scan, self._allow_outside = root, scan, allow_outside
         scan.root = root
         self.tables: list[Place] = []  # and files of one caption a line that have a list of names beside them
-        self.described: set[str] = set()  # the ids that a table has a row for
         self._faults: dict[str, str] = {}
         self._items: dict[str, Item] | None = None
 
@@ -153,9 +152,9 @@ class Listing:
     def reject(self, id: str, reason: str) -> None:
         self._faults.setdefault(id, reason)
 
-    def describe(self, files: Iterable[tuple[str, Place, list[Entry]]]) -> None:
-        """Apply the entries of some files, each given with its label and its folder."""
-        names, described, helpers, labels = Names(self.root, self.items), set[str](), set(), []
+    def describe(self, files: Iterable[tuple[str, Place, list[Entry]]]) -> list[str]:
+        """Apply the entries of some files, each given with its label and its folder. Returns the ids that have none."""
+        names, described, helpers = Names(self.root, self.items), set[str](), set()
         mentions = []
         for label, folder, entries in files:
             names.compare_origins((entry.name for entry in entries), folder)
@@ -172,15 +171,15 @@ class Listing:
                     f"{label} names no picture in {self.root}: it has {listed([each.name for each in entries], 2)}, "
                     f"and the folder has {listed(list(self.items), 2)}."
                 )
-            labels.append(label)
         for id in helpers - described:
             self.take(id)
         if len(described) < len(self.items):
             for label, folder, columns in mentions:
                 self._take_inputs(names, folder, label, columns, described)
-        self.described = described
-        reason = f"it has no row in {listed(list(dict.fromkeys(labels)), 2)}"
-        self.scan.warn_all((id for id in self.items if id not in described), reason)
+        return [id for id in self.items if id not in described]
+
+    def warn_of_missing_rows(self, ids: Iterable[str], labels: Iterable[str]) -> None:
+        self.scan.warn_all(ids, f"it has no row in {listed(list(dict.fromkeys(labels)), 2)}")
 
     def _take_inputs(
         self, names: Names, folder: Place, label: str, columns: dict[str, list[str]], described: set[str]

@@ -24,6 +24,8 @@ from prebake.sources.splits import SplitFolders, split_column, split_folders, sp
 from prebake.sources.walk import Tree, existing_folder
 from prebake.store.storage.base import PathLike
 
+_DICT = "the captions dict"
+
 
 @dataclass(frozen=True)
 class Folder(Source):
@@ -146,12 +148,14 @@ class Folder(Source):
             tables = [given] if given and not given.is_dir() else []
         if isinstance(self.captions, Mapping):
             entries = [Entry(str(name), value) for name, value in self.captions.items()]
-            listing.describe([("the captions dict", listing.root, entries)])
+            bare = listing.describe([(_DICT, listing.root, entries)])
+            listing.warn_of_missing_rows(bare, [_DICT])
         elif callable(self.captions):
             listing.caption_by(self.captions)
         elif given and tables and (text := _plain_lines(given, scan)) is not None:
             if lists:
-                listing.describe([(given.name, lists[0].parent, paired_entries(given, lists, scan))])
+                bare = listing.describe([(given.name, lists[0].parent, paired_entries(given, lists, scan))])
+                listing.warn_of_missing_rows(bare, [lists[0].name])
             else:
                 listing.caption_by_line(text, given.name, self.line_order)
         elif tables:
@@ -160,7 +164,8 @@ class Folder(Source):
             folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
             # Beside real captions, a column of another name is more likely an author or a licence.
             guess = {path: not folders if given else path.parent not in folders for path in tables}
-            listing.describe((path.name, path.parent, self._entries(path, scan, guess[path])) for path in tables)
+            bare = listing.describe((path.name, path.parent, self._entries(path, scan, guess[path])) for path in tables)
+            listing.warn_of_missing_rows(bare, (path.name for path in tables))
 
     def _entries(self, table: Place, scan: Scan, guess: bool) -> list[Entry]:
         if not _has_table_suffix(table) and _plain_lines(table, scan) is not None:

@@ -1,0 +1,44 @@
+"""musubi-tuner's [[datasets]], as config_utils.py and datasources.py read them at commit 30c658c."""
+
+from collections.abc import Callable
+
+from prebake.errors import InputError, listed, whole_number
+from prebake.sources.captions.sidecars import Sidecars, endings_for
+from prebake.sources.fields import names_a_video
+from prebake.sources.paths import Place
+from prebake.sources.trainers.config import Table
+from prebake.sources.trainers.subsets import Subset
+
+# In the order in which the trainer prefers them.
+_PLACES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
+
+
+def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset]) -> Subset:
+    key = next((key for key in _PLACES if dataset.peek(key)), None)
+    if key is None or (place := dataset.place(dataset.get(key, ""))) is None:
+        raise InputError(
+            f"{dataset.file}: each [[datasets]] needs one of {listed(_PLACES)} (musubi-tuner), "
+            "or [[datasets.subsets]] (sd-scripts)."
+        )
+    if key.endswith("_directory"):
+        subset = subset_at(place)
+        _read_folder(subset, dataset, takes_videos=key == "video_directory")
+    else:
+        subset = subset_at(place.parent)
+        subset.gather_named(subset.entries(place), place.name)
+    repeats = whole_number("num_repeats", dataset.get("num_repeats", 1), 0)
+    for item in subset.items:
+        item.repeats, item.metadata = repeats, (item.metadata or {}) | {"is_reg": False}
+    return subset
+
+
+def _read_folder(subset: Subset, dataset: Table, takes_videos: bool) -> None:
+    extension, control = dataset.get("caption_extension", ""), dataset.place(dataset.get("control_directory", ""))
+    sidecars = Sidecars(subset.folder, subset.scan, "whole", endings_for(extension))
+    subset.pass_over_all(subset.walk(sidecars, [control]))
+    subset.attach("control", control, numbered=True)
+    bare = subset.gather(sidecars)
+    others = {item.id for item in subset.items if names_a_video(item.id) != takes_videos}
+    subset.drop(others, "a video_directory gives only videos" if takes_videos else "an image_directory gives no videos")
+    if extension and not takes_videos:
+        subset.drop(bare, f"it has no {extension} file, so musubi-tuner leaves it out")

@@ -1,0 +1,130 @@
+"""sd-scripts' [[datasets]], as library/config_util.py and library/train_util.py read them at commit 48d368f."""
+
+import math
+import random
+import re
+from collections.abc import Callable, Iterator
+
+from prebake.errors import InputError
+from prebake.media.text import split_captions
+from prebake.sources.base import Item, Scan
+from prebake.sources.captions.sidecars import Sidecars, endings_for
+from prebake.sources.fields import names_a_video
+from prebake.sources.folder.companions import Alpha
+from prebake.sources.paths import Place
+from prebake.sources.trainers.config import Table
+from prebake.sources.trainers.subsets import Subset
+
+_WILDCARD = re.compile(r"\{[^{}]*\|[^{}]*\}")
+
+
+def is_theirs(dataset: Table) -> bool:
+    return any(key in dataset for key in ("subsets", "image_dir", "metadata_file"))
+
+
+def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset], scan: Scan) -> Iterator[Subset]:
+    seen = set()
+    for table in dataset.tables("subsets", dataset) or [dataset]:
+        keys = ("image_dir", "metadata_file", "conditioning_data_dir")
+        folder, metadata, control = (table.place(table.get(key, "")) for key in keys)
+        if (named := metadata or folder) is None:
+            raise InputError(f"{table.file}: each [[datasets.subsets]] needs an image_dir or a metadata_file.")
+        repeats = table.get("num_repeats", 1)
+        if repeats < 1 or (named, control) in seen:
+            cause = "its num_repeats is below 1" if repeats < 1 else "an earlier subset of its dataset names it too"
+            scan.warn(named.name, f"its subset is ignored, as in sd-scripts: {cause}")
+            continue
+        seen.add((named, control))
+        subset = subset_at(folder or named.parent)
+        if metadata is None:
+            _read_folder(subset, table, control)
+        else:
+            _read_metadata(subset, table, metadata, control, walks=folder is not None)
+        is_reg, has_alpha = table.get("is_reg", False), table.get("alpha_mask", False)
+        if is_reg:
+            scan.note("regularisation pictures have is_reg, and are not repeated to match the others")
+        _finish_captions(subset, table)
+        for item in subset.items:
+            item.repeats, item.metadata = repeats, (item.metadata or {}) | {"is_reg": is_reg}
+            if has_alpha:
+                item.inputs["mask"] = Alpha(item.inputs["image"])
+        if metadata is None and not is_reg:
+            _hold_out(subset.items, dataset)
+        yield subset
+
+
+def _read_folder(subset: Subset, table: Table, control: Place | None) -> None:
+    # Without the key it is .caption, or whatever the trainer's command line says, which is mostly .txt.
+    extension = table.get("caption_extension", "")
+    endings = endings_for(extension) if extension else (".caption", ".txt")
+    lines = "alternatives" if table.get("enable_wildcard", False) else "first"
+    sidecars = Sidecars(subset.folder, subset.scan, lines, endings)
+    subset.pass_over_all(subset.walk(sidecars, [control]))
+    subset.leave_out(filter(names_a_video, subset.listing.items), "sd-scripts reads no videos")
+    subset.attach("control", control)
+    bare, class_tokens = subset.gather(sidecars), table.get("class_tokens", "")
+    for item in subset.items:
+        item.captions = (class_tokens if item.id in bare else "\n".join(item.captions),)
+
+
+def _read_metadata(subset: Subset, table: Table, metadata: Place, control: Place | None, walks: bool) -> None:
+    """Only the pictures that it names count, and never their caption files."""
+    entries = subset.entries(metadata)
+    if walks:
+        subset.pass_over_all(subset.walk(None, [metadata, control], below=True))
+        unlisted = subset.listing.describe([(metadata.name, subset.folder, entries)])
+        subset.leave_out(unlisted, f"it has no entry in {metadata.name}")
+        subset.attach("control", control)
+        subset.gather(None)
+    else:
+        subset.gather_named(entries, metadata.name)
+    separator, has_alternatives = table.get("caption_separator", ", "), table.get("enable_wildcard", False)
+    for item in subset.items:
+        tags = (item.metadata or {}).get("tags") or ""
+        tags = separator.join(map(str, tags)) if isinstance(tags, list) else str(tags)
+        texts = item.captions or ("",)
+        item.captions = tuple(_with_tags(text, tags, separator, has_alternatives) for text in texts)
+
+
+def _with_tags(caption: str, tags: str, separator: str, has_alternatives: bool) -> str:
+    lines: tuple[str, ...] = (caption,)
+    if has_alternatives:
+        lines, tags = split_captions(caption, "alternatives") or lines, tags.replace("\n", separator)
+    return "\n".join(separator.join(filter(None, (line, tags))) for line in lines)
+
+
+def _finish_captions(subset: Subset, table: Table) -> None:
+    """In the trainer's order: the prefix and the suffix go around the whole text, and then a line is taken."""
+    prefix, suffix = table.get("caption_prefix", ""), table.get("caption_suffix", "")
+    has_alternatives = table.get("enable_wildcard", False)
+    replacements = {}
+    if secondary := table.get("secondary_separator", ""):
+        replacements[secondary] = table.get("caption_separator", ",")
+    # Only these take a caption apart, and with it the mark of its fixed tags.
+    shuffles = any(map(table.peek, ("shuffle_caption", "caption_tag_dropout_rate", "token_warmup_step")))
+    mark = table.get("keep_tokens_separator", "") if shuffles else ""
+    for item in subset.items:
+        texts: list[str] = []
+        for caption in item.captions:
+            text = " ".join(filter(None, (prefix, caption, suffix)))
+            is_one = "\n" in caption and split_captions(caption, "first") == (caption,)  # a structured caption
+            texts += [text] if is_one else split_captions(text, "alternatives" if has_alternatives else "first")
+        if mark:
+            texts = [", ".join(filter(None, (part.strip(" ,") for part in text.split(mark)))) for text in texts]
+        for old, new in replacements.items():
+            texts = [text.replace(old, new) for text in texts]
+        item.captions = tuple(filter(None, texts))
+        if has_alternatives and any(map(_WILDCARD.search, texts)):
+            subset.scan.warn(item.id, "its caption has a wildcard such as {a|b}, which is not expanded")
+
+
+def _hold_out(items: list[Item], dataset: Table) -> None:
+    """The trainer shuffles the sorted paths with Python's generator, and trains on the first of them."""
+    share, seed = dataset.get("validation_split", 0.0), dataset.get("validation_seed", 0)
+    if not 0 <= share <= 1:
+        raise InputError(f"{dataset.file}: validation_split must be from 0 to 1, not {share}.")
+    if share:
+        shuffled = sorted(items, key=lambda item: item.id)
+        random.Random(seed).shuffle(shuffled)
+        for item in shuffled[min(math.ceil(len(items) * (1 - share)), len(items) - round(len(items) * share)) :]:
+            item.split = "val"

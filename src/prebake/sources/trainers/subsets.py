@@ -1,0 +1,188 @@
+"""What the trainers' readers share: listing one folder or one list of files, and joining the results."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from prebake._problems import Kind, Problem
+from prebake.media.limits import Unusable
+from prebake.sources import fields
+from prebake.sources.base import Item, Scan, UniqueIds
+from prebake.sources.captions.files import Entry, read_entries
+from prebake.sources.captions.sidecars import Sidecars
+from prebake.sources.folder import companions
+from prebake.sources.folder.listing import Listing
+from prebake.sources.inputs import Input
+from prebake.sources.paths import Outside, Place, Remote, full_name, inside, place_at, tidy
+from prebake.sources.walk import Found, Tree, existing_folder, file_at
+
+
+class Subset:
+    """One folder or list of a config. Ids are relative to `folder` until the subsets are joined."""
+
+    def __init__(self, config: Place, folder: Place, outer: Scan, allow_outside: bool) -> None:
+        self._config, self._allow_outside = config, allow_outside
+        self.folder = existing_folder(f"A folder of {config.name}", folder)
+        # Its notes are not shown, since they tell of options that a config does not take.
+        self.scan = Scan(outer.memo, outer.cache, outer.cores)
+        self.listing = Listing(folder, self.scan, allow_outside)
+        self.items: list[Item] = []
+        self.files: list[str] = []  # the full names of those that it read
+        self.passed: dict[str, tuple[str, str]] = {}  # an id and a reason, by the full name of a file that it left
+        self._elsewhere: list[Problem] = []
+
+    def walk(self, sidecars: Sidecars | None, named: Iterable[Place | None] = (), below: bool = False) -> list[Found]:
+        """Lists the folder's own pictures or, with `below`, all. Returns the files that nothing took."""
+        given = [place for place in named if place is not None]
+        files = Tree(self.folder, self.scan, given).found()
+        others = self.listing.take_pictures(files if below else self._own_files(files), [self._config, *given])
+        rest = [found for found in others if not self._is_caption(found, sidecars)]
+        for role in ("mask", "control"):
+            companions.detect(self.listing, role, attach=False)
+        return rest
+
+    def _own_files(self, files: Iterator[Found]) -> Iterator[Found]:
+        for found in files:
+            if "/" in found[2]:
+                self.pass_over(found[2], "the trainer reads no folder below the one that is named")
+            else:
+                yield found
+
+    def _is_caption(self, found: Found, sidecars: Sidecars | None) -> bool:
+        if sidecars is None or not sidecars.claim(found):
+            return False
+        self.files.append(found[3])
+        return True
+
+    def pass_over(self, name: str, reason: str) -> None:
+        """It gets a warning unless another subset uses it."""
+        self.passed[full_name(self.folder / name)] = name, f"ignored: {reason}"
+
+    def pass_over_all(self, others: Iterable[Found]) -> None:
+        for found in others:
+            self.pass_over(found[2], "the trainer reads it as neither a picture nor a caption")
+
+    def leave_out(self, ids: Iterable[str], reason: str) -> None:
+        for id in list(ids):
+            self.listing.take(id)
+            self.pass_over(id, reason)
+
+    def attach(self, role: str, folder: Place | None, numbered: bool = False) -> None:
+        if folder is not None:
+            with self._warnings_under(folder):
+                companions.attach_folder(self.listing, role, existing_folder(f"The {role} folder", folder), numbered)
+
+    @contextmanager
+    def _warnings_under(self, folder: Place) -> Iterator[None]:
+        start = len(self.scan.warnings)
+        yield
+        self._elsewhere += _under(self._name_of(folder), self.scan.warnings[start:])
+        del self.scan.warnings[start:]
+
+    def entries(self, table: Place) -> list[Entry]:
+        self.files.append(full_name(table))
+        with self._warnings_under(table.parent):
+            return read_entries(table, self.scan, None, guess=False)
+
+    def gather(self, sidecars: Sidecars | None) -> set[str]:
+        """Makes `items` of the listing. Returns the ids that have no caption file."""
+        bare: set[str] = set()
+        batches = self.listing.captioned(sidecars) if sidecars else ((batch, None) for batch in self.listing.batches())
+        for batch, has_file in batches:
+            self.items += self.listing.without_rejected(batch).items()
+            bare.update(batch.id_list() if has_file is None else batch.ids.filter(~has_file).to_pylist())
+        self.listing.finish()
+        return bare
+
+    def drop(self, ids: set[str], reason: str) -> None:
+        for item in self.items:
+            if item.id in ids:
+                self.pass_over(item.id, reason)
+        self.items = [item for item in self.items if item.id not in ids]
+
+    def gather_named(self, entries: Sequence[Entry], label: str) -> None:
+        """Makes `items` of exactly the files that a list names. No folder is walked."""
+        items: dict[str, Item] = {}
+        for entry in entries:
+            id = tidy(entry.name) or label
+            try:
+                path = self._named(entry.name)
+                id = self._id_of(path)
+                captions = fields.caption_tuple(entry.captions)
+                inputs = {role: self._companion(role, given) for role, given in entry.companions.items()}
+            except Unusable as error:
+                self.scan.reject(id, f"in {label}, {error}", Kind.BADLY_DESCRIBED)
+                continue
+            item = items.setdefault(id, Item(id, {"image": file_at(path), **inputs}, metadata=entry.metadata or None))
+            item.captions += captions
+            for column, names in (entry.mentions or {}).items():
+                if fields.column_key(column) not in fields.FILE_COLUMNS:
+                    reason = f"ignored: an input of a row of {label} ({column}), which is not stored"
+                    self._elsewhere += (Problem(tidy(name), reason) for name in names)
+        self.items += items.values()
+
+    def _companion(self, role: str, given: str | Input) -> Input:
+        try:
+            return file_at(self._named(given)) if isinstance(given, str) else given
+        except Unusable as error:
+            raise Unusable(f"its {role}, {given}: {error}") from error
+
+    def _named(self, name: str) -> Place:
+        """From the working folder, as the trainers have it, or else from the list's or the config's."""
+        homes, name = (self.folder, self._config.parent), tidy(name)
+        places: list[Place] = [Path(name)] if not isinstance(self.folder, Remote) else []
+        places += [home / name for home in homes]
+        allowed = [path for path in places if self._allow_outside or self._is_at_home(path, name)]
+        path = next((path for path in allowed if path.exists()), None)
+        if path is None:
+            leads_outside = not allowed or any(path.exists() for path in places)
+            raise Outside if leads_outside else Unusable("there is no such file. Check the path")
+        if path.is_dir():
+            raise Unusable("it is a folder, and frames in separate files are not supported. Make a video of them")
+        return place_at(name, full_name(path))
+
+    def _is_at_home(self, path: Place, name: str) -> bool:
+        """A list may be a stranger's, so it opens nothing beyond its own folder and the config's."""
+        if isinstance(path, Remote):
+            return ".." not in name.split("/")
+        return any(inside(home, str(path)) for home in (self.folder, self._config.parent))
+
+    def _id_of(self, path: Place) -> str:
+        if isinstance(path, Remote):
+            return str(path).removeprefix(f"{self.folder}/")
+        return inside(self.folder, str(path)) or os.path.relpath(path, self.folder).replace(os.sep, "/")
+
+    def _name_of(self, folder: Place) -> str:
+        return inside(self._config.parent, str(folder)) or folder.absolute().name
+
+    @property
+    def prefix(self) -> str:
+        return self._name_of(self.folder)
+
+    def warnings(self) -> list[Problem]:
+        return _under(self.prefix, self.scan.warnings) + self._elsewhere
+
+
+def _under(prefix: str, problems: Iterable[Problem]) -> list[Problem]:
+    return [problem._replace(id=f"{prefix}/{problem.id}") for problem in problems]
+
+
+def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
+    """All the items, under ids that start with their folders' names. Their problems go to `scan`."""
+    ids, items, used = UniqueIds(), [], set()
+    for number, subset in enumerate(subsets, 1):
+        used.update(subset.files)
+        for item in subset.items:
+            used.add(full_name(subset.folder / item.id))
+            item.id = ids.claim(f"{subset.prefix}/{item.id}", f"subset {number}")
+            items.append(item)
+        for id, reason, kind in subset.scan.rejected:
+            used.add(full_name(subset.folder / id))
+            scan.reject(ids.claim(f"{subset.prefix}/{id}", f"subset {number}"), reason, kind)
+    warnings = [warning for subset in subsets for warning in subset.warnings()]
+    for subset in subsets:
+        passed = (Problem(*why) for file, why in subset.passed.items() if file not in used)
+        warnings += _under(subset.prefix, passed)
+    scan.warnings += dict.fromkeys(warnings)
+    return sorted(items, key=lambda item: item.id)
