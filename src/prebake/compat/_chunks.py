@@ -1,4 +1,4 @@
-"""bevy_zeroverse's chunk files: safetensors with a tensor for each sample and field, or for each field."""
+"""bevy_zeroverse's chunk files: finding, reading and writing them."""
 
 import re
 import tempfile
@@ -19,8 +19,9 @@ from prebake.store.storage.base import PathLike, local_path
 
 Sample = dict[str, torch.Tensor]
 _NAME = re.compile(r"(\d+)\.safetensors(\.lz4|\.zstd?)?")
-_KEY = re.compile(r"(\d+)_(.+)", re.DOTALL)
-_CODECS = {".lz4": "lz4", ".zst": "zstd", ".zstd": "zstd"}
+_CODECS = {b"\x04\x22\x4d\x18": "lz4", b"\x28\xb5\x2f\xfd": "zstd"}
+_SKIPPABLE_FRAME = b"\x2a\x4d\x18"
+_HEADER_AT = 8  # in safetensors, after its length
 
 
 def chunk_paths(folder: PathLike) -> list[Path]:
@@ -29,34 +30,31 @@ def chunk_paths(folder: PathLike) -> list[Path]:
     return [local_path("The folder of chunks", folder) / name for _, name in names]
 
 
-def _unreadable(path: Path, cause: object) -> InputError:
-    return InputError(f"{path}: not a whole chunk ({cause}). Replace or remove it.")
+def unsupported(path: Path, cause: str) -> InputError:
+    return InputError(f"{path}: its layout is unsupported: {cause}.")
 
 
 def read_chunk(path: Path) -> Sample:
+    """The first bytes say how it is compressed, whatever its name."""
     try:
-        if path.suffix not in _CODECS:
-            return safetensors.torch.load_file(path)
-        with pa.input_stream(str(path), compression=_CODECS[path.suffix]) as stream:
-            return safetensors.torch.load(stream.read())
+        with path.open("rb") as file:
+            start = file.read(_HEADER_AT + 1)
+        codec = _CODECS.get(start[:4])
+        if start[1:4] == _SKIPPABLE_FRAME:  # which both codecs allow
+            codec = "lz4" if path.suffix == ".lz4" else "zstd"
+        if codec:
+            with pa.input_stream(str(path), compression=codec) as stream:
+                tensors = safetensors.torch.load(stream.read())
+            return dict(sorted(tensors.items()))  # which come in a random order
+        if start[_HEADER_AT:] not in (b"{", b""):
+            raise unsupported(path, "it does not begin as safetensors, an lz4 frame or a zstd frame does")
+        return safetensors.torch.load_file(path)
+    except KeyError as error:
+        raise unsupported(path, f"safetensors {safetensors.__version__} cannot load the dtype {error}") from error
+    except (PermissionError, MemoryError) as error:
+        raise InputError(f"{path}: it cannot be read here ({gist(error)}).") from error
     except (SafetensorError, OSError, pa.ArrowException) as error:
-        raise _unreadable(path, gist(error)) from error
-
-
-def chunk_samples(path: Path) -> list[Sample]:
-    flat = read_chunk(path)
-    keys = {key: match for key in flat if (match := _KEY.fullmatch(key))}
-    if len(keys) < len(flat):
-        counts = {values.shape[:1] for values in flat.values()}
-        if len(counts) != 1 or counts == {()}:
-            raise _unreadable(path, "its tensors differ in their number of samples")
-        return [{name: values[at] for name, values in flat.items()} for at in range(counts.pop()[0])]
-    samples: dict[int, Sample] = {}
-    for key, match in keys.items():
-        samples.setdefault(int(match[1]), {})[match[2]] = flat[key]
-    if len({frozenset(sample) for sample in samples.values()}) != 1:
-        raise _unreadable(path, "its samples differ in their fields" if samples else "it is empty")
-    return [samples[number] for number in sorted(samples)]
+        raise InputError(f"{path}: not a whole chunk ({gist(error)}). Replace or remove it.") from error
 
 
 class SavedSamples(Sequence[Sample]):

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from prebake.compat._chunks import Sample, chunk_paths, chunk_samples, read_chunk, write_chunks
-from prebake.errors import InputError, NotFoundError
+from prebake.compat._chunk_layouts import stacked_fields
+from prebake.compat._chunks import Sample, chunk_paths, read_chunk, write_chunks
+from prebake.errors import NotFoundError
 from prebake.scenes.dataset import Scenes
 from prebake.store.storage.base import PathLike, local_path
 
@@ -78,11 +79,7 @@ class ChunkedDataset(Dataset[Sample]):
         return len(self.chunk_files)
 
     def __getitem__(self, index: int) -> Sample:
-        samples = chunk_samples(path := self.chunk_files[index])
-        try:
-            return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
-        except (RuntimeError, IndexError) as error:
-            raise InputError(f"{path}: its samples differ in shape, or there are none. Use load_chunk.") from error
+        return stacked_fields(self.chunk_files[index])
 
     @staticmethod
     def load_chunk(path: PathLike) -> Sample:

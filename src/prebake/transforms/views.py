@@ -89,6 +89,9 @@ class SampleViews(Transform):
             raise InputError(
                 f"SampleViews found no views among {listed(list(roles), 20)}. Name their columns in also=."
             )
+        # A padded column's mask is as long as its longest entry, which may be the number of views by chance.
+        masks = {f"{name}_mask" for name in roles if name not in known}
+        not_added = {*roles, *masks, *RESERVED}
 
         def sample(batch: Batch, random: Random) -> Batch:
             shapes = {name: value.shape[:2] for name, value in batch.items() if isinstance(value, torch.Tensor)}
@@ -97,7 +100,7 @@ class SampleViews(Transform):
             rows, views = wanted = next((shapes[name] for name in known if name in shapes), (0, 0))
             if self.count > views:
                 raise InputError(f"SampleViews cannot take {self.count} of {views} views.")
-            added = [name for name, shape in shapes.items() if shape == wanted and name not in {*roles, *RESERVED}]
+            added = [name for name, shape in shapes.items() if shape == wanted and name not in not_added]
             chosen = random.uniform(views).argsort(dim=1, stable=True)[:, : self.count]
             owners = torch.arange(rows, device=chosen.device)[:, None]
             return batch | {name: batch[name][owners, chosen] for name in known + added if name in shapes}

@@ -7,7 +7,7 @@ from prebake.compat._pairs import find_pairs
 from prebake.compat.importers._amoe import AmoeFile
 from prebake.compat.importers._base import Imported, Original
 from prebake.compat.importers._finetrainers import PrecomputedPairs
-from prebake.compat.importers._zeroverse import Chunks
+from prebake.compat.importers._zeroverse import Chunks, refuse_other_layouts
 from prebake.errors import InputError, NotFoundError
 from prebake.store.storage.base import PathLike, local_path
 
@@ -33,6 +33,7 @@ def _original(source: PathLike) -> Original:
         return PrecomputedPairs(path)
     if chunk_paths(path):
         return Chunks(path)
+    refuse_other_layouts(path)
     raise InputError(
         f"{path} holds neither finetrainers' files, such as latent-0-0.pt, nor bevy_zeroverse's, such as "
         "000000.safetensors. For an amoe cache, give the file itself."

@@ -45,9 +45,17 @@ def scene_stage(
 def _pictures(name: str, views: torch.Tensor) -> list[Image.Image]:
     if views.ndim == 3:
         return depth_pictures(views)
-    if name == "normal" and views.is_floating_point():
+    if name == "normal" and _are_vectors(views):
         return [to_image((view + 1) / 2 * view.any(0)) for view in views]  # black where nothing was hit
     return [to_image(view) for view in views]
+
+
+def _are_vectors(normals: torch.Tensor) -> bool:
+    """Imported normals may be colours already, n / 2 + 0.5, which are neither negative nor of unit length."""
+    if not normals.is_floating_point():
+        return False
+    lengths = normals.float().norm(dim=1)
+    return bool((normals < 0).any() or ((lengths == 0) | ((lengths - 1).abs() < 0.01)).all())
 
 
 def _figure(tile: Tile, view: int) -> Figure:
