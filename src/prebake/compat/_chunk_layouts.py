@@ -185,7 +185,7 @@ def _share_out(key: str, flat: Sample, samples: list[ChunkSample]) -> None:
             sample.lists[key] = shared
         return
     if key in _OFFSETS:
-        parts = values.split(_lengths(key, flat, len(samples)))
+        parts = torch.split(values, _lengths(key, flat, len(samples)))
     elif values.shape[:1] == (len(samples),):
         parts = values.unbind()
     else:

@@ -18,10 +18,10 @@ _WHOLE_NUMBERS = ("ovoxel_coords", "ovoxel_semantic", "ovoxel_resolution")
 
 def is_of_the_scene(name: str) -> bool:
     """Rather than of each view, whatever its first axes happen to be."""
-    return name == "aabb" or is_annotation(name)
+    return name == "aabb" or _is_annotation(name)
 
 
-def is_annotation(name: str) -> bool:
+def _is_annotation(name: str) -> bool:
     return name.startswith((_BOXES, _PEOPLE, _VOXELS))
 
 
@@ -37,8 +37,8 @@ def time_steps(sample: ChunkSample) -> int | None:
 
 def scene_row(sample: ChunkSample) -> Sample:
     """Copies, which do not keep the chunk in memory."""
-    row = {name: values.clone() for name, values in sample.tensors.items() if not is_annotation(name)}
-    row |= {name: jpegs.decode() for name, jpegs in sample.jpegs.items()}
+    row = {name: jpegs.decode() for name, jpegs in sample.jpegs.items()}
+    row |= {name: values.clone() for name, values in sample.tensors.items() if not _is_annotation(name)}
     has_time = time_steps(sample) is not None
     pictures = [name for name in dict.fromkeys([*PICTURES, *sample.jpegs]) if name in row]
     if not pictures:
@@ -88,7 +88,7 @@ def _intrinsics(fovy: torch.Tensor, height: int, width: int) -> torch.Tensor:
 
 def annotations(sample: ChunkSample) -> Sample:
     """Boxes, people and voxels: each kind along its first axis, where the loader pads, less the chunk's padding."""
-    found = {name: values.clone() for name, values in sample.tensors.items() if is_annotation(name)}
+    found = {name: values.clone() for name, values in sample.tensors.items() if _is_annotation(name)}
     for name in found.keys() & _WHOLE_NUMBERS:
         found[name] = found[name].to(torch.int32)
     classes = found.get(f"{_BOXES}class_idx")
