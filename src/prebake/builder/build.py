@@ -16,6 +16,7 @@ from prebake.builder.destination import Destination
 from prebake.builder.executors import make_executor
 from prebake.builder.executors.base import Executor
 from prebake.builder.hashing import Hasher, hash_together
+from prebake.builder.metadata import Metadata
 from prebake.builder.plan import Plan
 from prebake.builder.recipe import Options, Recipe, check_names, flat_encoders, settle_recipe
 from prebake.builder.report import Report, check_rejections
@@ -107,10 +108,12 @@ def build(
         scan = Scan(destination.memo, storage.root, runner.cores, resources)
         context = _Context(options, destination, runner, seat, scan, dry_run)
         rows, recipe, prepared = _find_rows(context, origin, wanted)
+        metadata = Metadata(rows, scan)
         plan, summary = _make_plan(context, rows, prepared)
         if dry_run:
             return summary.conclude().report
-        begin, finish = partial(_begin, context, recipe, plan), partial(_commit, context, recipe, plan, summary)
+        begin = partial(_begin, context, recipe, plan)
+        finish = partial(_commit, context, recipe, plan, metadata, summary)
         if seat.world_size > 1:
             snapshot = Team(plan, storage, options, runner, seat).work(begin, finish, wait)
         else:
@@ -175,11 +178,11 @@ def _begin(context: _Context, recipe: Recipe, plan: Plan) -> None:
     context.destination.begin(recipe.precisions, places)
 
 
-def _commit(context: _Context, recipe: Recipe, plan: Plan, summary: Summary) -> str:
+def _commit(context: _Context, recipe: Recipe, plan: Plan, metadata: Metadata, summary: Summary) -> str:
     """Under the lock. Returns the snapshot."""
     destination, storage = context.destination, context.destination.storage
     check_rejections(plan.rejected, context.options.max_rejected, plan.living)
     _, splits, problems = summary.conclude()
     last = destination.last if context.seat.world_size == 1 else last_snapshot(storage)
     destination.memo.save()
-    return commit(plan, splits, recipe.describe(), problems, storage, last.snapshot if last else None)
+    return commit(plan, metadata, splits, recipe.describe(), problems, storage, last.snapshot if last else None)

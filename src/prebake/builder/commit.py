@@ -1,7 +1,6 @@
 """Turning a finished plan into a snapshot, a part at a time."""
 
-import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,10 @@ import xxhash
 
 from prebake._problems import REJECTIONS, Problem
 from prebake.builder.columns import Shapes, Sizes, assign_buckets, describe_column
+from prebake.builder.metadata import Metadata
 from prebake.builder.plan import EncoderPlan, Plan
 from prebake.builder.recipe import check_names
-from prebake.builder.rows import RowPart, Rows
+from prebake.builder.rows import RowPart
 from prebake.builder.splits import TRAIN
 from prebake.media.text import storable
 from prebake.store.format import snapshot
@@ -23,11 +23,10 @@ from prebake.store.format.schema import RESERVED, Content, EncoderRecord, Notes
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
-_NOT_ONE_TYPE = (pa.ArrowException, OverflowError, UnicodeError)
-
 
 def commit(
     plan: Plan,
+    metadata: Metadata,
     splits: Array,
     recipe: dict[str, Any],
     problems: Sequence[Problem],
@@ -49,7 +48,7 @@ def commit(
     check_names(names)
     stacking = {column.name: shapes for column, shapes in zip(columns, fields, strict=True) if not column.padding}
     buckets, bucket_ids = assign_buckets(stacking, sizes, plan.living, bool(recipe["clips"]))
-    table = _RowTable(plan, splits, bucket_ids, names)
+    table = _RowTable(plan, metadata, splits, bucket_ids, names)
     parts = write_rows(storage, table.batches())
     content = Content(
         recipe=recipe,
@@ -58,7 +57,7 @@ def commit(
         buckets=buckets,
         flips=plan.rows.flips,
         classes=plan.scan.classes,
-        metadata=list(table.metadata_names.values()),
+        metadata=table.metadata_names,
         captions=table.captions,
         captioned=table.captioned,
         repeated=table.repeated,
@@ -117,16 +116,25 @@ def _sizes(plan: Plan) -> Sizes | None:
 class _RowTable:
     """The living rows as a snapshot stores them. The totals are known once the batches have ended."""
 
-    def __init__(self, plan: Plan, splits: Array, bucket_ids: Array, taken: Collection[str]) -> None:
+    def __init__(
+        self, plan: Plan, metadata: Metadata, splits: Array, bucket_ids: Array, taken: Collection[str]
+    ) -> None:
         self._plan, self._splits, self._bucket_ids = plan, splits, bucket_ids
-        self.metadata_names = _free_names(plan.rows.metadata_names, taken)
-        self._metadata_types = _metadata_types(plan.rows)
+        self._metadata = metadata
+        self._stored_names = metadata.stored_names(taken)
+        self.metadata_names = [self._stored_names[name] for name in metadata.columns]
         self.captions, self.captioned, self.repeated = 0, False, False
 
     def batches(self) -> Iterator[Any]:
         done = 0
         for rows, part in self._plan.rows:
-            batch = pa.record_batch(self._columns(rows, part))
+            columns = self._columns(rows, part)
+            fields = [pa.field(name, column.type) for name, column in columns.items()]
+            arrays = list(columns.values())
+            for field, array in self._metadata.arrays(part, self._stored_names):
+                fields.append(field)
+                arrays.append(array)
+            batch = pa.record_batch(arrays, schema=pa.schema(fields))
             if not (alive := self._plan.alive[rows]).all():
                 batch = batch.filter(alive)
             if not len(batch):
@@ -159,63 +167,8 @@ class _RowTable:
             starts = own.starts[rows.start : rows.stop + 1]
             keys = key_array(own.keys[starts[0] : starts[-1]].tobytes())
             columns[f"keys:{own.encoder.name}"] = pa.LargeListArray.from_arrays(starts - starts[0], keys)
-        for name, values in _metadata_values(part, self.metadata_names):
-            columns[f"meta:{self.metadata_names[name]}"] = _metadata_column(values, self._metadata_types[name])
         return columns
 
 
 def _fixed_lists(matrix: Array) -> Any:
     return pa.FixedSizeListArray.from_arrays(matrix.astype(np.int32).ravel(), matrix.shape[1])
-
-
-def _free_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
-    """What each name of the metadata is stored as."""
-    stored = {}
-    for name in names:
-        free = storable(name)
-        while free in taken or (free != name and free in names):
-            free = f"meta_{free}"
-        stored[name] = free
-    return stored
-
-
-def _metadata_values(part: RowPart, names: Collection[str]) -> Iterator[tuple[str, list[Any]]]:
-    metadata = part.items.metadata() if names else []
-    for name in names:
-        yield name, [own.get(name) if own else None for own in metadata]
-
-
-def _metadata_types(rows: Rows) -> Mapping[str, Any]:
-    """The one Arrow type that holds all of each column, or None if there is none."""
-    if not rows.metadata_names:
-        return {}
-    types: dict[str, Any] = dict.fromkeys(rows.metadata_names, pa.null())
-    widened = set()  # whose type is not that of every part, so that some values may not fit it
-    for _, part in rows:
-        for name, values in _metadata_values(part, types):
-            try:
-                own = pa.array(values).type
-                if pa.null() not in (own, types[name]) and own != types[name]:
-                    widened.add(name)
-                schemas = [pa.schema({"": types[name]}), pa.schema({"": own})]
-                types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-            except _NOT_ONE_TYPE:  # it may yet fit the type of the others, as a bool does among floats
-                widened.add(name)
-    if not widened:
-        return types
-    for _, part in rows:
-        for name, values in _metadata_values(part, [name for name in widened if types[name] is not None]):
-            try:
-                pa.array(values, types[name])
-            except _NOT_ONE_TYPE:
-                types[name] = None
-    return types
-
-
-def _metadata_column(values: list[Any], arrow_type: Any) -> Any:
-    if arrow_type is None:  # rows that disagree on a type are kept as JSON text, not dropped
-        values = [value if value is None else json.dumps(value, default=str) for value in values]
-    if arrow_type is None or pa.types.is_string(arrow_type):
-        arrow_type = pa.large_string()
-    column = pa.array(values, arrow_type)
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

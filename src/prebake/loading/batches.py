@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from prebake.errors import InputError
-from prebake.loading.columns import Draws, Lengths, Reading, gatherers, in_spans
+from prebake.loading.columns import Draws, Lengths, Reading, default_names, gatherers, in_spans
 from prebake.loading.dropout import Replacer
-from prebake.loading.metadata import MixedMetadata, metadata_names
+from prebake.loading.metadata import JoinedMetadata, is_sparse, metadata_names
 from prebake.loading.order import Epoch, row_offsets
 from prebake.loading.prefetch import Mover, ReadAhead
 from prebake.store.format.snapshot import Snapshot
@@ -147,8 +147,7 @@ class Combiner:
         self._snapshots = snapshots
         self._offsets = row_offsets(snapshots)
         self._mixed = mixed
-        shared = metadata_names([snapshot.content for snapshot in snapshots]) if mixed else []
-        self._metadata = {name: MixedMetadata(snapshots, name) for name in names if name in shared}
+        self._metadata = {name: JoinedMetadata(snapshots, name) for name in _shared(snapshots, names)} if mixed else {}
         self._gatherers = gatherers(snapshots, [name for name in names if name not in self._metadata], reading)
         self.columns = self._gatherers[0].columns
         self._longest: dict[str, int] = {}
@@ -236,6 +235,13 @@ class Combiner:
             places = np.flatnonzero(sources == number)
             part = draws.part(places)
             yield number, places, part._replace(rows=part.rows - self._offsets[number])
+
+
+def _shared(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list[str]:
+    """Those that are metadata, which some caches of a mix may lack."""
+    contents = [snapshot.content for snapshot in snapshots]
+    with_columns, usual = metadata_names(contents), default_names(contents)
+    return [name for name in names if name in with_columns or (name not in usual and is_sparse(snapshots, name))]
 
 
 def _merge(batches: list[Batch], places: list[Array]) -> Batch:

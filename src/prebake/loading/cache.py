@@ -16,9 +16,11 @@ from torch.utils.data import Dataset
 from prebake.errors import InputError, counted, listed, one_of
 from prebake.loading.batches import Combiner
 from prebake.loading.columns import Reading, default_names, mask_names
+from prebake.loading.metadata import for_table
 from prebake.store.format.parts import group
 from prebake.store.format.schema import SPLITS, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
+from prebake.store.format.values import encoding_of
 from prebake.store.storage.base import PathLike
 from prebake.store.storage.disk_cache import LOCAL_BYTES
 from prebake.store.storage.locate import storage_at
@@ -208,7 +210,10 @@ class Cache(Readable):
         if self._content.buckets[0].size:
             sizes = pa.array([bucket.size for bucket in self._content.buckets], pa.list_(pa.int32(), 2))
             columns |= {"original_size": stored["original_size"], "target_size": sizes.take(stored["bucket"])}
-        return pa.table(columns | {name: stored[f"meta:{name}"] for name in self._content.metadata})
+        for name in self._content.metadata:
+            is_json = encoding_of(stored.schema.field(f"meta:{name}")) is not None
+            columns[name] = for_table(stored[f"meta:{name}"], is_json)
+        return pa.table(columns)
 
     def select(self, indices_or_mask: Any) -> "Cache":
         """A view of some rows: a slice, indices in any order, or a boolean for each row."""

@@ -11,11 +11,11 @@ import torch
 
 from prebake.errors import InputError, listed
 from prebake.loading.dropout import is_zeroed
-from prebake.loading.metadata import batch_numbers, is_numeric, metadata_names
+from prebake.loading.metadata import JoinedMetadata, batch_dtype, is_sparse, metadata_names, read_values
 from prebake.store.format.index import Index, distinct_rows
-from prebake.store.format.parts import python_values
 from prebake.store.format.schema import Column, Content, EncoderRecord
 from prebake.store.format.snapshot import Snapshot
+from prebake.store.format.values import encoding_of, python_values
 from prebake.store.read.entries import Entries, Fetch, Method, choose_methods
 from prebake.store.tensor import Array, Shape
 from prebake.transforms.base import Batch
@@ -76,8 +76,9 @@ def mask_names(content: Content) -> dict[str, str]:
     return {column.padding.mask: column.name for column in content.columns if column.padding and column.padding.mask}
 
 
-def chosen_names(contents: Sequence[Content], wanted: Sequence[str] | None) -> list[str]:
+def chosen_names(snapshots: Sequence[Snapshot], wanted: Sequence[str] | None) -> list[str]:
     """What to read. A ragged column's mask comes with it."""
+    contents = [snapshot.content for snapshot in snapshots]
     known = default_names(contents)
     if wanted is None:
         return known
@@ -88,9 +89,10 @@ def chosen_names(contents: Sequence[Content], wanted: Sequence[str] | None) -> l
         wanted = [wanted]
     masks = mask_names(contents[0])
     names = [masks.get(name, name) for name in wanted]
-    if unknown := [str(name) for name in names if name not in known and name not in _ADDED_BY_LOADER]:
+    others = [name for name in names if name not in known and name not in _ADDED_BY_LOADER]
+    if unknown := [str(name) for name in others if not is_sparse(snapshots, name)]:
         raise InputError(f"The cache has no column {listed(unknown)}. It has {listed(known, 40)}.")
-    return [name for name in dict.fromkeys(names) if name in known]
+    return [name for name in dict.fromkeys(names) if name in known or name in others]
 
 
 def in_spans(values: Values) -> SpanValues:
@@ -220,6 +222,7 @@ class _TableColumns:
     """What a batch takes from the snapshot's table of rows: ids, captions, geometry and metadata."""
 
     def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._rows = snapshot.rows
         self._content = snapshot.content
         self._texts: dict[str, Array] = {}
@@ -235,19 +238,25 @@ class _TableColumns:
         }
         if name in special:
             return special[name]
-        if name not in self._content.metadata:
-            return partial(self._numbers, name)
-        column = self._rows.table()[f"meta:{name}"]
-        if is_numeric(column.type) and not column.null_count:
-            return partial(self._numbers, f"meta:{name}")
-        return partial(self._objects, f"meta:{name}")
+        if name in self._content.metadata:
+            return self._metadata_getter(f"meta:{name}")
+        if name in default_names([self._content]):
+            return partial(self._numbers, name, np.dtype(np.int64))
+        sparse = JoinedMetadata([self._snapshot], name)
+        return lambda draws: in_spans(sparse.read(draws.rows))
 
-    def _numbers(self, name: str, draws: Draws) -> SpanValues:
-        return in_spans(batch_numbers(self._rows.pick(name, draws.rows)))
+    def _metadata_getter(self, name: str) -> Callable[[Draws], SpanValues]:
+        table = self._rows.table()
+        if (dtype := batch_dtype(table[name])) is not None:
+            return partial(self._numbers, name, dtype)
+        return partial(self._objects, name, encoding_of(table.schema.field(name)) is not None)
 
-    def _objects(self, name: str, draws: Draws) -> SpanValues:
+    def _numbers(self, name: str, dtype: np.dtype[Any], draws: Draws) -> SpanValues:
+        return in_spans(self._rows.pick(name, draws.rows).astype(dtype))
+
+    def _objects(self, name: str, is_json: bool, draws: Draws) -> SpanValues:
         """Python objects are taken a batch at a time, which is quicker: they stay in the processor's cache."""
-        return lambda span: self._rows.take(name, draws.rows[span])
+        return lambda span: read_values(self._rows.select(name, draws.rows[span]), is_json)
 
     def _selected(self, name: str, rows: Array, elements: Array | None = None) -> Callable[[slice], list[str]]:
         """For many batches at once, since even one batch reads from most parts of a large table."""

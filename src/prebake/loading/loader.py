@@ -101,7 +101,7 @@ class Loader:
         _ranks(*self._given_ranks)
         self._prefetch = whole_number("prefetch", prefetch, 0)
         reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
-        names = chosen_names(cache._contents, columns)
+        names = chosen_names(cache._snapshots, columns)
         self._combiner = Combiner(cache._snapshots, names, reading, cache._mixed)
         read_columns = self._combiner.columns
         flagged = "dropped" in (columns or ())

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from prebake.errors import InputError, counted, listed, whole_number
 from prebake.loading.cache import Cache, Readable, selection
-from prebake.loading.metadata import joined_column, metadata_names
+from prebake.loading.metadata import JoinedMetadata, metadata_names
 from prebake.loading.order import permutation, row_offsets
 from prebake.store.format.schema import Content
 from prebake.store.format.snapshot import Snapshot
@@ -124,7 +124,7 @@ class Mix(Readable):
             [view.table.drop_columns(view._content.metadata) for view in views], promote_options="permissive"
         )
         for name in metadata_names(self._contents):
-            table = table.append_column(name, joined_column(self._snapshots, name).take(self._rows))
+            table = table.append_column(name, JoinedMetadata(self._snapshots, name).column(self._rows))
         return table.append_column("source", pa.array(np.repeat(np.arange(len(views)), list(map(len, views)))))
 
     def select(self, indices_or_mask: Any) -> "Mix":

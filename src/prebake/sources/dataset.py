@@ -1,6 +1,7 @@
 """Any torch or Hugging Face data set."""
 
 import json
+import re
 import tempfile
 import threading
 import weakref
@@ -14,6 +15,7 @@ import numpy as np
 
 from prebake._spool import scratch_folder
 from prebake.errors import InputError, PrebakeError, gist, listed
+from prebake.media import limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, content_digest, make_record
@@ -22,10 +24,13 @@ from prebake.sources.base import Item, ItemBatch, Scan, Source, batch_ranges, ba
 from prebake.sources.inputs import Home, Input
 from prebake.sources.samples import Sample, sort_sample
 from prebake.store.format.schema import role_by_name
+from prebake.store.format.values import from_text, tagged
 from prebake.store.keys import digests_of
 from prebake.store.tensor import RawTensor
 
 _RECENT_BYTES = 64 << 20
+_SUMMARY = 2  # in the memo's keys, since the first kind held dates and the like as text
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
 _lock = threading.RLock()  # few data sets are safe to index from several threads
 
 
@@ -143,6 +148,7 @@ class Dataset(Source):
     def _items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
         """Fills `classes` with the names that the data set gives its labels."""
         has_pictures = False
+        warned: set[tuple[str, str]] = set()
         for split, given in self._splits.items():
             features = getattr(given, "features", None)
             names = getattr(features.get("label"), "names", None) if isinstance(features, Mapping) else None
@@ -150,7 +156,7 @@ class Dataset(Source):
             for index, reader, summary in self._summaries(_undecoded(given), split, scan):
                 item = Item(f"{split}/{index}".lstrip("/"), {}, split=arrangement.split_of(split) or "train")
                 try:
-                    self._fill(item, reader, index, json.loads(summary()), scan)
+                    self._fill(item, reader, index, from_text(summary().decode()), scan, warned)
                 except Unusable as error:
                     scan.reject(item.id, str(error))
                     continue
@@ -176,7 +182,7 @@ class Dataset(Source):
                 scan.memo.put_many([(key, summary := self._checked(reader, index))])
             return summary
 
-        identity = repr((type(dataset).__qualname__, split, len(dataset)))
+        identity = repr((type(dataset).__qualname__, split, len(dataset), _SUMMARY))
         for indexes in batch_ranges(len(dataset)):
             keys = digests_of(f"{identity} {self._version} {index}".encode() for index in indexes.tolist())
             known = zip(indexes.tolist(), keys.tolist(), scan.memo.get_many(keys).to_pylist(), strict=True)
@@ -192,31 +198,49 @@ class Dataset(Source):
             )
         return summary
 
-    def _fill(self, item: Item, reader: Any, index: int, summary: Any, scan: Scan) -> None:
-        records, tensors, item.metadata, *rest = summary
-        sizes = rest[0] if rest else {}  # which release 1 did not note
-        for name, text in records.items():
+    def _fill(self, item: Item, reader: Any, index: int, summary: Any, scan: Scan, warned: set[Any]) -> None:
+        inputs, tensors, values, as_text = summary
+        for name, text, size in inputs:
             if (record := bytes.fromhex(text)).startswith(ABSENT):
                 raise Unusable(record[len(ABSENT) :].decode())
-            item.inputs[name] = _Field(reader, index, name, record, sizes.get(name))
+            item.inputs[name] = _Field(reader, index, name, record, size)
         scan.stored |= {name: role_by_name(name) for name in tensors}
-        caption = fields.find_column(summary[2], fields.CAPTION_COLUMNS, self._caption_column)
-        item.captions = fields.caption_tuple(summary[2].pop(caption, None))
+        item.metadata = metadata = dict(values)
+        caption = fields.find_column(metadata, fields.CAPTION_COLUMNS, self._caption_column)
+        item.captions = fields.caption_tuple(metadata.pop(caption, None))
+        for name, kind in as_text:
+            if (name, kind) not in warned:
+                warned.add((name, kind))
+                scan.warn(name, f"a cache cannot hold a {kind}, so its text is stored. Convert it in the data set")
 
 
 def _summary(sample: Sample) -> bytes:
     """All that a plan needs of a sample."""
-    records = {name: make_record(content, content_digest(content)).hex() for name, content in sample.inputs.items()}
-    sizes = {name: _size(content) for name, content in sample.inputs.items()}
-    return json.dumps([records, sample.tensors, sample.values, sizes], default=_as_json).encode()
+    inputs = [
+        (name, make_record(content, content_digest(content)).hex(), _size(content))
+        for name, content in sample.inputs.items()
+    ]
+    as_text: dict[tuple[str, str], None] = {}  # the names and types of objects that a cache cannot hold
+    values = []
+    for name, value in sample.values.items():
+        try:
+            values.append((name, tagged(value, limits.JSON_DEPTH, partial(_as_text, name, as_text))))
+        except RecursionError as error:
+            reason = f"its {name} is nested more than {limits.JSON_DEPTH} levels deep, or contains itself"
+            raise Unusable(reason) from error
+    return json.dumps([inputs, sample.tensors, values, list(as_text)]).encode()
+
+
+def _as_text(name: str, noted: dict[tuple[str, str], None], value: object) -> str:
+    kind, text = type(value).__name__, str(value)
+    if _ADDRESS.search(text):  # which tells nothing, and differs in every run
+        raise Unusable(f"its {name} has a {kind}, which a cache cannot hold. Convert or remove it in the data set")
+    noted[name, kind] = None
+    return text
 
 
 def _size(content: Content) -> int:
     return len(content.data if isinstance(content, RawTensor) else content)
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _undecoded(dataset: Any) -> Any:

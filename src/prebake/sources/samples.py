@@ -9,8 +9,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from prebake.media.colour import to_srgb
-from prebake.media.images import Content
+from prebake.media.images import Content, picture_header
+from prebake.media.limits import Unavailable, Unusable
 from prebake.media.masks import mask_levels
+from prebake.media.video import as_video
 from prebake.sources import fields
 from prebake.sources.inputs import File
 from prebake.sources.tensors import raw_tensor
@@ -51,20 +53,41 @@ def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
 def sort_sample(sample: Any, names: Sequence[str] | None, columns: Mapping[str, str | None]) -> Sample:
     """`columns` has the names that the user gave for the roles image, mask and control."""
     named = _named(sample, names)
-    roles = fields.picture_columns([name for name, value in named.items() if _is_picture(value)], columns)
+    roles = fields.picture_columns(_picture_names(named, columns), columns)
     inputs = {role: _picture(named.pop(name), role == "mask") for role, name in roles.items()}
     tensors, values = [], {}
     for name, value in named.items():
         if _is_picture(value):
-            inputs[name] = _picture(value, False)
+            inputs[name] = _picture(value, False)  # an encoder may read it, whatever it holds
+            if _is_other_bytes(value):
+                values[name] = value
         elif isinstance(value, np.generic):
-            values[name] = value.item()
+            values[name] = value
         elif hasattr(value, "shape"):
             inputs[name] = raw_tensor(name, value)
             tensors.append(name)
         else:
             values[name] = value
     return Sample(inputs, tensors, values)
+
+
+def _picture_names(named: Mapping[str, Any], columns: Mapping[str, str | None]) -> list[str]:
+    """Beside tensors, bytes such as a hash are not taken for a broken picture, unless they are named as one."""
+    names = [name for name, value in named.items() if _is_picture(value)]
+    if not names or any(columns.values()) or fields.find_column(names, fields.IMAGE_COLUMNS):
+        return names
+    has_tensors = any(hasattr(value, "shape") and not isinstance(value, np.generic) for value in named.values())
+    return [] if has_tensors and all(_is_other_bytes(named[name]) for name in names) else names
+
+
+def _is_other_bytes(value: Any) -> bool:
+    if not isinstance(value, bytes) or as_video(value):
+        return False
+    try:
+        picture_header(value)
+    except Unusable as error:
+        return not isinstance(error, Unavailable)
+    return False
 
 
 def _picture(value: Any, mask: bool) -> Content:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from prebake.sources.fields import FAULT, FILE_COLUMNS, column_key, names_a_pict
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 30
 _OPENING = 1 << 16  # the characters that are searched for a header
-_WHOLE = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)  # so that 007 stays text
+_WHOLE = re.compile(r"0|-?[1-9]\d{0,38}", re.ASCII)  # up to 128 bits. 007 stays text
 _NO_NUMBER = re.compile(r"nan|n/?a|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)  # among numbers, a gap
-_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,3})?", re.ASCII)
+_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,38})(\.\d+)?([eE][-+]\d{1,3})?", re.ASCII)
 
 
 class Cell(str):
@@ -206,7 +207,20 @@ def typed(values: list[Any]) -> list[Any]:
     if all(_WHOLE.fullmatch(text) for text in texts if text):
         return [int(text) if text else None for text in texts]
     if all(_DECIMAL.fullmatch(text) for text in texts if text):
-        return [float(text) if text else None for text in texts]
+        kind = float if all(_fits_a_float(text) for text in texts if text) else Decimal
+        return [kind(text) if text else None for text in texts]
     if all(text.lower() in ("true", "false") for text in filled):
         return [text.lower() == "true" if text else None for text in texts]
     return [str(value) if value else None for value in values]
+
+
+def _fits_a_float(text: str) -> bool:
+    """A long id does not, nor does a timestamp with nanoseconds."""
+    number = float(text)
+    if 0 < abs(number) < 1e6:  # nine decimal places are kept, and no score is meant more exactly
+        return True
+    if len(text) <= 15 and "e" not in text.lower():
+        return True
+    # Programs print a float with the fewest digits that identify it, or with a fixed number of them.
+    exact = Decimal(text)
+    return exact in (Decimal(repr(number)), Decimal(f"{number:.{len(exact.as_tuple().digits) - 1}e}"))

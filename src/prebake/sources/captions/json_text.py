@@ -7,7 +7,6 @@ from prebake.media import limits
 from prebake.media.limits import Unusable
 
 _TOO_DEEP = f"its JSON is nested more than {limits.JSON_DEPTH} levels deep"
-_STORABLE_DEPTH = 60  # Arrow refuses to write a column of 64 levels
 _CONTAINERS = (list, dict)
 
 
@@ -23,10 +22,9 @@ def parse_json(text: str, line: int = 1) -> Any:
     except RecursionError as error:
         raise Unusable(_TOO_DEEP) from error
     # Later steps recurse into metadata too, with less of the stack to spare.
-    depth = nesting(value)
-    if depth > limits.JSON_DEPTH:
+    if nesting(value) > limits.JSON_DEPTH:
         raise Unusable(_TOO_DEEP)
-    return value if depth <= _STORABLE_DEPTH else _cut_to(_STORABLE_DEPTH, value)
+    return value
 
 
 def parse_json_or_lines(text: str) -> Any:
@@ -50,17 +48,6 @@ def nesting(value: Any) -> int:
             below += [member for member in members if isinstance(member, _CONTAINERS)]
         level = below
     return depth
-
-
-def _cut_to(depth: int, value: Any) -> Any:
-    """`value`, with whatever lies deeper as JSON text."""
-    if not isinstance(value, _CONTAINERS):
-        return value
-    if depth == 0:
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {key: _cut_to(depth - 1, member) for key, member in value.items()}
-    return [_cut_to(depth - 1, member) for member in value]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

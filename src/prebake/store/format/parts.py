@@ -16,9 +16,10 @@ from prebake._problems import REJECTIONS, Kind, Problem
 from prebake._threads import ahead
 from prebake.errors import CorruptCacheError
 from prebake.store.format.checks import check_rows
-from prebake.store.format.documents import MismatchError, parsing, understanding
+from prebake.store.format.documents import MismatchError, parsing, require_known, understanding
 from prebake.store.format.index import Keys, key_array, key_bytes
 from prebake.store.format.schema import SPLITS, Content, EncoderRecord, Part, Slots
+from prebake.store.format.values import JSON, SPARSE, encoding_of, python_values
 from prebake.store.storage.base import Storage, mapped
 from prebake.store.tensor import Array
 
@@ -64,7 +65,9 @@ def read_part(storage: Storage, digest: str) -> Any:
     with parsing(storage, part_path(digest)):
         content = storage.load(part_path(digest), checked)
     with understanding(storage.describe(part_path(digest))):
-        return parse_arrow(content)
+        batch = parse_arrow(content)
+        require_known("encoding", filter(None, map(encoding_of, batch.schema)), (JSON, SPARSE))
+    return batch
 
 
 def write_problems(storage: Storage, problems: Sequence[Problem]) -> str:
@@ -259,10 +262,3 @@ def group(rows: Array, labels: Array) -> list[Array]:
     narrow = labels.astype(np.uint16) if labels.max() < 1 << 16 else labels  # which numpy radix-sorts
     pieces = np.split(rows[np.argsort(narrow, kind="stable")], np.cumsum(np.bincount(labels))[:-1])
     return [piece for piece in pieces if len(piece)]
-
-
-def python_values(array: Any) -> list[Any]:
-    # For text, pyarrow 17's `to_pylist` takes twenty times as long.
-    is_text = pa.types.is_large_string(array.type)
-    values: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()
-    return values
