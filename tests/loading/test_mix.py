@@ -207,10 +207,10 @@ def test_a_mix_keeps_every_caches_metadata_with_one_type(annotated, places):
     by_cache = {
         "is_reg": (torch.bool, [False, True, False]),
         "score": (torch.float32, [1, 0.5, 2]),
-        "kept": (torch.int64, [1, 2, 0]),
+        "kept": (list, [True, 2, False]),
         "artist": (list, [None, None, "ann"]),
         "year": (list, [None, None, 1990]),
-        "tag": (list, ["7", '"x"', None]),
+        "tag": (list, [7, "x", None]),
     }
     for name, (kind, values) in by_cache.items():
         for batch in [*Loader(mixed, 1, columns=["row", name]), *Loader(mixed, 6, columns=["row", name])]:

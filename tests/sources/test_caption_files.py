@@ -206,11 +206,9 @@ def test_nesting_is_measured_outside_strings(value):
     assert nesting(parse_json(json.dumps(value))) == depth(value)
 
 
-def test_metadata_deeper_than_arrow_can_hold_ends_in_json_text(src, cache):
+def test_metadata_deeper_than_arrow_can_hold_comes_back_whole(src, cache):
     put(src / "a.png", 0)
     (src / "metadata.jsonl").write_text('{"file_name": "a.png", "x": ' + "[" * 99 + "]" * 99 + "}")
     prebake.build(src, cache, encoders=colour())
     (value,) = prebake.open(cache).table["x"].to_pylist()
-    for _ in range(59):
-        (value,) = value
-    assert value == "[" * 40 + "]" * 40
+    assert json.dumps(value) == "[" * 99 + "]" * 99

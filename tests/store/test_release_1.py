@@ -1,5 +1,6 @@
 """Caches and saved positions pass between the first release's own code and today's, in both directions."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from support import releases
 releases.run_as_first_release(root, saved)
 """
 every_case = pytest.mark.parametrize("name", releases.CASES)
+every_right_case = pytest.mark.parametrize("name", [name for name in releases.CASES if name != "mixed metadata"])
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +61,14 @@ def test_its_saved_positions_resume_with_the_batches_that_it_gave_next(both, nam
         assert_same(releases.two_epochs(loader), position["batches"], **EXACTLY)
 
 
-@every_case
+@every_right_case
 def test_its_cache_is_rebuilt_for_free(both, name, cache, saved):
     shutil.copytree(both.root / "first" / name, cache)
     assert releases.build(name, both.root, cache, saved, PARTS) == for_free(both.first[name]["report"])
     assert_same(releases.contents(cache), both.first[name]["contents"], **EXACTLY)
 
 
-@every_case
+@every_right_case
 def test_a_new_build_makes_the_snapshot_that_it_made(both, name):
     """With no memo to lean on. Today's resize may be 2 levels from its own, which the keys do not show."""
     today, first = both.today[name], both.first[name]
@@ -80,11 +82,22 @@ def test_a_new_build_makes_the_snapshot_that_it_made(both, name):
             assert_same(row[column], expected[column], rtol=0, atol=0.01)
 
 
-@every_case
+@every_right_case
 def test_it_opens_todays_cache_and_rebuilds_it_for_free(both, name):
     today, first = both.today[name], both.first[name]
     assert_same(first["today's contents"], today["contents"], **EXACTLY)
     assert first["today's rebuilt"] == for_free(today["report"])
+
+
+def test_the_metadata_that_it_changed_is_corrected_for_free_and_it_reads_ours_as_json(both, cache, saved):
+    name = "mixed metadata"
+    shutil.copytree(both.root / "first" / name, cache)
+    assert not any(releases.build(name, both.root, cache, saved, PARTS)["encoded"].values())
+    assert prebake.open(cache).table.select(list(releases.MIXED)).to_pydict() == releases.MIXED
+    seen = both.first[name]["today's contents"]["table"]
+    for column, values in releases.MIXED.items():
+        assert [row[column] and json.loads(row[column]) for row in seen] == values
+    assert [row["mixed"] for row in seen] == [row["mixed"] for row in both.first[name]["contents"]["table"]]
 
 
 def test_its_models_entries_pass_the_spot_check_when_a_picture_is_added(both, src, cache, saved):

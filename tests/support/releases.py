@@ -104,11 +104,11 @@ def write_alpha(folder):
 def write_metadata(folder):
     fill(folder, 7, (20, 20), captions=False)
     fields = [
-        {"count": 1, "score": 0.5, "good": True, "by": "Ann", "tags": ["a", "b"], "mixed": 1, "widened": 1},
-        {"count": 2, "score": 1.5, "good": False, "by": "Zoë", "tags": [], "mixed": "two", "widened": 2.5},
-        {"count": None, "good": None, "box": {"x": 1, "y": [2, 3]}, "mixed": [3], "nothing": None},
-        {"count": 1 << 40, "pixels": "taken by a column", "weight": 3, "text_mask": 1, "huge": 1 << 70},
-        {"score": -2, "by": "", "mixed": True, "sizes": [1.5, 2]},
+        {"count": 1, "score": 0.5, "good": True, "by": "Ann", "tags": ["a", "b"], "widened": 1},
+        {"count": 2, "score": 1.5, "good": False, "by": "Zoë", "tags": [], "widened": 2.5},
+        {"count": None, "good": None, "box": {"x": 1, "y": [2, 3]}, "nothing": None},
+        {"count": 1 << 40, "pixels": "taken by a column", "weight": 3, "text_mask": 1},
+        {"score": -2, "by": "", "sizes": [1.5, 2.0]},
         {},
     ]
     records = [
@@ -117,6 +117,22 @@ def write_metadata(folder):
     ]
     again = {"file_name": "001.png", "text": "a second caption", "count": 9}
     write_lines(folder / "metadata.jsonl", [*reversed(records), again, {"file_name": "absent.png", "text": "gone"}])
+
+
+MIXED = {
+    "mixed": [1, "two", [3], True],
+    "huge": [1 << 70, 1, None, 2],
+    "box": [{"x": 1}, {"y": 2}, None, {}],
+}
+
+
+def write_mixed_metadata(folder):
+    files = fill(folder, 4, (20, 20), captions=False)
+    records = [
+        {"file_name": file.name, "text": "a photo"} | {name: values[row] for name, values in MIXED.items()}
+        for row, file in enumerate(files)
+    ]
+    write_lines(folder / "metadata.jsonl", records)
 
 
 def write_csv(folder):
@@ -136,10 +152,10 @@ def labelled(labels):
 
 def write_late_metadata(folder):
     files = fill(folder, 60, (8, 8), captions=False)
-    records = [{"file_name": file.name, "text": f"photo {file.stem}", "widened": 1, "mixed": 1} for file in files]
+    records = [{"file_name": file.name, "text": f"photo {file.stem}", "widened": 1} for file in files]
     records[-4] |= {"late": 7, "label": "zebra"}
     records[-3] |= {"widened": 0.5, "label": "ant"}
-    records[-2] |= {"mixed": "one", "tags": ["a"]}
+    records[-2] |= {"tags": ["a"]}
     records.append({"file_name": files[-1].name, "text": "a second caption"})
     write_lines(folder / "metadata.jsonl", records)
     put(files[-5], 100, (16, 4))  # a bucket that only a late row has
@@ -317,6 +333,7 @@ CASES = {
         lambda folder, _: pixels_and_text(sources.Folder(folder, masks="alpha"), encoders=[encoders.Mask(), colour()]),
     ),
     "metadata": Case(write_metadata, of_folder()),
+    "mixed metadata": Case(write_mixed_metadata, of_folder()),
     "csv": Case(write_csv, of_folder()),
     "labels as texts": Case(labelled(["dog", "cat", None, "dog", "Ant"]), of_folder()),
     "labels as numbers": Case(labelled([3, 0, 10, None, 3]), of_folder()),

@@ -211,7 +211,9 @@ class Dataset(Source):
         for name, kind in as_text:
             if (name, kind) not in warned:
                 warned.add((name, kind))
-                scan.warn(name, f"a cache cannot hold a {kind}, so its text is stored. Convert it in the data set")
+                scan.warn(
+                    name, f"a cache cannot hold the type {kind}, so its text is stored. Convert it in the data set"
+                )
 
 
 def _summary(sample: Sample) -> bytes:
@@ -234,7 +236,7 @@ def _summary(sample: Sample) -> bytes:
 def _as_text(name: str, noted: dict[tuple[str, str], None], value: object) -> str:
     kind, text = type(value).__name__, str(value)
     if _ADDRESS.search(text):  # which tells nothing, and differs in every run
-        raise Unusable(f"its {name} has a {kind}, which a cache cannot hold. Convert or remove it in the data set")
+        raise Unusable(f"its {name} has an object of type {kind}, which a cache cannot hold. Convert or remove it")
     noted[name, kind] = None
     return text
 
