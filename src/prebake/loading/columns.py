@@ -11,7 +11,7 @@ import torch
 
 from prebake.errors import InputError, listed
 from prebake.loading.dropout import is_zeroed
-from prebake.loading.metadata import JoinedMetadata, batch_dtype, is_sparse, metadata_names, read_values
+from prebake.loading.metadata import JoinedMetadata, batch_dtype, is_sparse, list_reader, metadata_names
 from prebake.store.format.index import Index, distinct_rows
 from prebake.store.format.schema import Column, Content, EncoderRecord
 from prebake.store.format.snapshot import Snapshot
@@ -249,14 +249,15 @@ class _TableColumns:
         table = self._rows.table()
         if (dtype := batch_dtype(table[name])) is not None:
             return partial(self._numbers, name, dtype)
-        return partial(self._objects, name, encoding_of(table.schema.field(name)) is not None)
+        field = table.schema.field(name)
+        return partial(self._objects, name, list_reader(field.type, encoding_of(field) is not None))
 
     def _numbers(self, name: str, dtype: np.dtype[Any], draws: Draws) -> SpanValues:
         return in_spans(self._rows.pick(name, draws.rows).astype(dtype))
 
-    def _objects(self, name: str, is_json: bool, draws: Draws) -> SpanValues:
+    def _objects(self, name: str, as_list: Callable[[Any], list[Any]], draws: Draws) -> SpanValues:
         """Python objects are taken a batch at a time, which is quicker: they stay in the processor's cache."""
-        return lambda span: read_values(self._rows.select(name, draws.rows[span]), is_json)
+        return lambda span: as_list(self._rows.select(name, draws.rows[span]))
 
     def _selected(self, name: str, rows: Array, elements: Array | None = None) -> Callable[[slice], list[str]]:
         """For many batches at once, since even one batch reads from most parts of a large table."""

@@ -1,7 +1,7 @@
 """Metadata as batches and tables give it. In a mix, each name is one column over all the caches' rows."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from prebake.store.format.documents import understanding
 from prebake.store.format.schema import Content
 from prebake.store.format.snapshot import Snapshot
-from prebake.store.format.values import SPARSE, encoding_of, from_text, python_values, text_column
+from prebake.store.format.values import SPARSE, encoding_of, from_text, python_values, text_column, values_reader
 from prebake.store.tensor import Array
 
 _FLOAT32_ERROR = 0.001  # which no value below 32,768 exceeds
@@ -45,12 +45,14 @@ def _fits_float32(values: Array) -> bool:
         return not ((np.abs(narrow - values) > _FLOAT32_ERROR) | ((narrow == 0) & (values != 0))).any()
 
 
-def read_values(array: Any, is_json: bool) -> list[Any]:
-    values = python_values(array)
-    if not is_json:
-        return values
+def list_reader(kind: Any, is_json: bool) -> Callable[[Any], list[Any]]:
+    """What gives the values of a column's arrays."""
+    return _parsed if is_json else values_reader(kind)
+
+
+def _parsed(texts: Any) -> list[Any]:
     with understanding("The cache's metadata"):
-        return list(map(from_text, values))
+        return list(map(from_text, python_values(texts)))
 
 
 class _JsonScalar(pa.ExtensionScalar):  # type: ignore[misc]
@@ -105,7 +107,7 @@ def _sparse_chunks(snapshot: Snapshot) -> list[Any]:
 def _sparse_values(dicts: Any, name: str) -> Any:
     """As JSON text. Only the rows that mention the name are parsed."""
     mentions = pc.match_substring(dicts, json.dumps(name))
-    found = text_column(own.get(name) for own in read_values(dicts.filter(mentions), True))
+    found = text_column(own.get(name) for own in _parsed(dicts.filter(mentions)))
     return pc.replace_with_mask(pa.nulls(len(dicts), pa.large_string()), mentions, found)
 
 
@@ -152,6 +154,7 @@ class JoinedMetadata:
     def __init__(self, snapshots: Sequence[Snapshot], name: str) -> None:
         pieces = [piece for snapshot in snapshots for piece in _pieces(snapshot, name)]
         self._array, self._is_json = _joined(pieces, name)
+        self._as_list = list_reader(self._array.type, self._is_json)
         dtype = batch_dtype(pa.chunked_array([self._array]))
         self._numbers = None if dtype is None else self._array.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
 
@@ -159,7 +162,7 @@ class JoinedMetadata:
         if self._numbers is not None:
             numbers: Array = self._numbers.take(rows)
             return numbers
-        return read_values(self._array.take(rows), self._is_json)
+        return self._as_list(self._array.take(rows))
 
     def column(self, rows: Array) -> Any:
         """For a table."""

@@ -178,15 +178,16 @@ _TAGGED = json.JSONDecoder(object_hook=_untagged)
 
 def python_values(array: Any) -> list[Any]:
     """`to_pylist`, but a map is a dict, and nanoseconds are kept whether or not pandas is installed."""
-    kind = array.type
-    values: list[Any]
+    return values_reader(array.type)(array)
+
+
+def values_reader(kind: Any) -> Callable[[Any], list[Any]]:
+    """`python_values` for many arrays of one type, since looking into a type takes as long as reading a batch."""
     if pa.types.is_large_string(kind):  # pyarrow 17's `to_pylist` takes twenty times as long
-        values = array.to_numpy(zero_copy_only=False).tolist()
-    elif _needs_care(kind):
-        values = [_python_value(scalar) for scalar in array]
-    else:
-        values = array.to_pylist()
-    return values
+        return lambda array: array.to_numpy(zero_copy_only=False).tolist()
+    if _needs_care(kind):
+        return lambda array: [_python_value(scalar) for scalar in array]
+    return lambda array: array.to_pylist()
 
 
 def python_records(table: Any) -> list[dict[str, Any]]:
