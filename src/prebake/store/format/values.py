@@ -23,6 +23,9 @@ JSON = "json"
 SPARSE = "sparse"  # JSON too: an object of the row's values under the names that have no column
 
 _AS_THEY_ARE = frozenset({str, float, bool, type(None)})
+_LISTS = (list, tuple)
+_SETS = (set, frozenset)
+_CONTAINERS = (*_LISTS, dict, Mapping, *_SETS)
 _DECIMAL_BITS = 2000  # Python may be set to refuse a number of more than 640 decimal digits
 _NANOSECONDS = re.compile(r"\.\d{6}(\d{3})")
 
@@ -41,16 +44,16 @@ def tagged(value: Any, levels: int = -1, unknown: Callable[[Any], str] = str) ->
         return value
     if isinstance(value, int):
         return value if value.bit_length() <= _DECIMAL_BITS else {"$int": hex(value)}
-    if not isinstance(value, list | tuple | Mapping | set | frozenset):
+    if not isinstance(value, _CONTAINERS):
         if hasattr(value, "tolist") and not isinstance(value, np.generic):
             return tagged(value.tolist(), levels, unknown)
         return _tagged_scalar(value, unknown)
     if not levels:
         raise RecursionError
-    if isinstance(value, set | frozenset):
+    if isinstance(value, _SETS):
         # Sorted, since a set's order differs from one process to the next.
         return {"$set": sorted((tagged(member, levels - 1, unknown) for member in value), key=json.dumps)}
-    if not isinstance(value, Mapping):
+    if isinstance(value, _LISTS):
         if _AS_THEY_ARE.issuperset(map(type, value)):
             return value
         return [tagged(member, levels - 1, unknown) for member in value]
