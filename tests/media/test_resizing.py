@@ -143,24 +143,23 @@ def test_a_jpeg_has_pillows_pixels_at_every_reduction_without_pillows_decoder(op
             assert_crops(images.decode_picture(content, placements), expected, placements)
 
 
-def test_a_damaged_jpeg_is_read_or_refused_as_pillow_would():
+def test_a_damaged_jpeg_is_refused_or_has_pillows_pixels():
     random = np.random.default_rng(2)
     whole = saved(Image.fromarray(noise(0, (48, 40))), "JPEG")
     placements = placed(whole, None)
     scan = whole.index(b"\xff\xda") + 14
-    refused = 0
+    refused = [0, 0, 0]
     for case in range(150):
         at = int(random.integers(scan, len(whole)))
         content = (whole[:at], whole[:at] + b"\xff\xd9", whole[:at] + random.bytes(2) + whole[at + 2 :])[case % 3]
         try:
-            expected = Image.open(io.BytesIO(content)).convert("RGB")
-        except OSError:
-            refused += 1
-            with pytest.raises(Unusable):
-                images.decode_picture(content, placements)
+            found = images.decode_picture(content, placements)
+        except Unusable:
+            refused[case % 3] += 1
         else:
-            assert_crops(images.decode_picture(content, placements), expected, placements)
-    assert 40 < refused < 100
+            assert_crops(found, Image.open(io.BytesIO(content)).convert("RGB"), placements)
+    assert refused[0] == 50 > refused[1] > 40  # a cut in the last block, before an end mark, is let pass
+    assert refused[2] < 25
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])

@@ -1,11 +1,37 @@
 """Small videos whose frames say which they are."""
 
+import shutil
+import subprocess
 from fractions import Fraction
 
 import av
 import numpy as np
+import pytest
 
 CODECS = {".mp4": "libx264", ".mov": "mpeg4", ".mkv": "libx264", ".webm": "libvpx-vp9"}
+needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")
+
+
+def ffmpeg(*arguments):
+    """Runs the real program. A string is several arguments, and a path is one."""
+    words = [word for given in arguments for word in (given.split() if isinstance(given, str) else [given])]
+    result = subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-y", *words], capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout
+
+
+def pattern(frames=30, size="64x48", rate=25):
+    """ffmpeg's arguments for an input in which no frame is like another.
+
+    It is pale, since ffmpeg's releases differ in where they place chroma.
+    """
+    return f"-f lavfi -i testsrc2=s={size}:r={rate},scroll=h=0.0285,hue=s=0.1,trim=end_frame={frames}"
+
+
+def played(path, size=(64, 48), before="", after="-fps_mode passthrough"):
+    """The frames that ffmpeg itself gives, as (F, H, W, 3)."""
+    output = "-an -sws_flags lanczos+full_chroma_int+accurate_rnd -pix_fmt rgb24 -f rawvideo -"
+    return np.frombuffer(ffmpeg(before, "-i", path, after, output), np.uint8).reshape(-1, size[1], size[0], 3)
 
 
 def numbered(number, size=(64, 32)):

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from prebake._problems import Kind, Problem
-from prebake.builder.plan import EncoderPlan, Plan
+from prebake.builder.plan import EncoderPlan, Plan, entry_keys
 from prebake.builder.rows import RowPart, id_hashes
 from prebake.encoders.base import InputSpec
 from prebake.errors import CorruptCacheError, IncompleteCacheError, NotFoundError, counted, listed, printable
+from prebake.media.traits import CORRECTIONS, KEYED, Trait
 from prebake.store.format.index import key_values
 from prebake.store.format.schema import SPLITS, Column
 from prebake.store.format.snapshot import Snapshot, open_snapshot
@@ -185,6 +186,7 @@ class Changes:
         reasons[:] = "size, crop, flip or clip changed"
         rows = np.minimum(own.owners(slots), len(self._plan.rows) - 1)
         olds = self._predecessors[rows]
+        self._name_new_timing(reasons, own, rows, last)
         for spec in reversed(own.encoder.reads):
             now, before = self._contents(spec, rows), np.zeros(len(rows), KEY)
             for places, table in last.take(olds):
@@ -196,10 +198,56 @@ class Changes:
         reasons[olds < 0] = "new"
         reasons[slots >= own.starts[-1]] = "lost or damaged"
         wanted = KeyTable(own.keys[slots])
+        places, former_keys, words = self._corrected(own, slots, rows)
+        former = KeyTable(former_keys)
         for _, part in last.snapshot.rows.in_parts():
-            had = wanted.find(key_values(part[f"keys:{own.encoder.name}"].flatten()))
+            keys = key_values(part[f"keys:{own.encoder.name}"].flatten())
+            had = former.find(keys)
+            reasons[places[had[had >= 0]]] = words[had[had >= 0]]
+            had = wanted.find(keys)
             reasons[had[had >= 0]] = "lost or damaged"
         return reasons
+
+    def _traits(self, own: EncoderPlan, rows: Array) -> Array:
+        """Of all the pictures that an encoder reads of each of these rows, which are in order."""
+        traits = np.zeros(len(rows), np.uint16)
+        for name in {spec.input for spec in own.encoder.reads if spec.form == "picture"}:
+            traits |= np.concatenate([part.inputs[name].traits[some] for part, some in self._plan.rows.in_parts(rows)])
+        return traits
+
+    def _corrected(self, own: EncoderPlan, slots: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """The places among `slots` of those with a correction, their keys without it, and what it is."""
+        traits = self._traits(own, rows) & KEYED
+        places = np.flatnonzero((traits != 0) & (slots < own.starts[-1]))
+        keys = np.zeros(len(places), KEY)
+        if len(places):
+            for span, part in self._plan.rows:
+                here = (rows[places] >= span.start) & (rows[places] < span.stop)
+                if here.any():
+                    former = entry_keys(own.encoder, _uncorrected(part))
+                    keys[here] = former[slots[places[here]] - own.starts[span.start]]
+        return places, keys, np.array([_correction_words(own) for own in traits[places].tolist()], object)
+
+    def _name_new_timing(self, reasons: Array, own: EncoderPlan, rows: Array, last: LastSnapshot) -> None:
+        """Corrections that change a row's clip, and so show in its rate."""
+        clips = last.content.recipe.get("clips")
+        if not clips or not own.encoder.framed or "clip_fps" not in last.content.metadata:
+            return
+
+        def of_part(part: RowPart, some: Array) -> list[tuple[int, float]]:
+            target = next(iter(part.inputs.values()))
+            if target.placements is None or target.placements.clips is None:
+                return [(0, 0.0)] * len(some)
+            return list(zip(target.traits[some].tolist(), target.placements.clips["rate"][some].tolist(), strict=True))
+
+        now = self._plan.rows.pick(rows, of_part)
+        for places, table in last.take(self._predecessors[rows]):
+            for place, former_rate in zip(places.tolist(), table["meta:clip_fps"].to_pylist(), strict=True):
+                traits, rate = now[place]
+                if traits & Trait.ANIMATED and not former_rate:
+                    reasons[place] = CORRECTIONS[Trait.ANIMATED]
+                elif traits & Trait.RETIMED and not clips["fps"] and rate != former_rate:
+                    reasons[place] = "frame rate changed"
 
     def _contents(self, spec: InputSpec, rows: Array) -> Array:
         """A digest of what an encoder reads of each of these rows, which are in order."""
@@ -211,6 +259,19 @@ class Changes:
             return digests
 
         return np.concatenate([of_part(part, some) for part, some in self._plan.rows.in_parts(rows)])
+
+
+def _uncorrected(part: RowPart) -> RowPart:
+    """As release 1 saw it."""
+    inputs = {
+        name: replace(own, traits=np.zeros_like(own.traits), placements=own.placements and part.placements)
+        for name, own in part.inputs.items()
+    }
+    return replace(part, inputs=inputs)
+
+
+def _correction_words(traits: int) -> str:
+    return " and ".join(words for trait, words in CORRECTIONS.items() if traits & trait)
 
 
 def _caption_digests(captions: Any) -> Array:

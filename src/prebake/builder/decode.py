@@ -9,11 +9,13 @@ import numpy as np
 
 from prebake.builder.placing import RowInput
 from prebake.errors import EncoderError, printable
+from prebake.media.animations import decode_animation
 from prebake.media.coverage import faintness
-from prebake.media.images import Content, decode_picture
+from prebake.media.images import Content, check_picture, decode_picture
 from prebake.media.limits import Unavailable, Unusable
 from prebake.media.masks import mask_cells, mask_shares
 from prebake.media.records import content_digest
+from prebake.media.traits import Trait
 from prebake.media.video import Video, as_video, decode_clip
 from prebake.sources.inputs import Home, Input, InputColumn, InputSpec, Promised, failure, preloaded
 from prebake.sources.paths import stamp_of
@@ -261,14 +263,19 @@ def _decode(
 ) -> tuple[list[Array], str]:
     assert known.placements is not None
     placements, turn = known.placements.of_row(row, variants), int(known.turns[row]) or None
+    background, traits = known.placements.background, Trait(int(known.traits[row]))
     if isinstance(content := as_video(content) or content, Video):
         if spec.form == "mask" or placements[0].clip is None:
             raise Unusable("it is a video, where a still is needed")
-        return decode_clip(content, placements), ""
+        return decode_clip(content, placements, background, traits), ""
     if content is None or spec.form == "mask":
+        if isinstance(content, bytes):
+            check_picture(content)
         shares = None if content is None else mask_shares(content)
         # Only the pixels tell, since a thin shape gives faint cells too.
         note = faintness(shares) if shares is not None and judged else ""
         return mask_cells(shares, placements, spec.stride, turn), note
-    pictures = decode_picture(content, placements, known.placements.background, turn)
+    if Trait.ANIMATED in traits and isinstance(content, bytes):
+        return decode_animation(content, placements, background, turn), ""
+    pictures = decode_picture(content, placements, background, turn)
     return [picture[None] for picture in pictures] if placements[0].clip else pictures, ""

@@ -12,11 +12,13 @@ import pyarrow as pa
 from prebake._cores import Cores
 from prebake._threads import ahead
 from prebake.media.limits import Unusable
-from prebake.media.records import ABSENT, Records, content_digest, make_record
+from prebake.media.records import ABSENT, Records, content_digest, make_record, record_keys
 from prebake.sources.base import BATCH_ITEMS, Items
 from prebake.sources.inputs import File, Held, Home, Input, InputColumn, beyond_reach, failure, preloaded
+from prebake.store.format.shard import shard_paths
 from prebake.store.keys import is_set
 from prebake.store.memo import Memo
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 _RUN_BYTES = 4 << 20  # that one call reads, as far as the files so far tell
@@ -26,6 +28,7 @@ _KEPT_BYTES = 256 << 20  # of all contents that are kept for decoding
 _SMALL_FILE = 16 << 10  # above which a local file is as quickly read again as kept
 _TURNS = 8  # runs of items for each builder, so that new items in one place are shared out too
 _PATIENCE_SECONDS = 10.0
+_ALL_CHECKED = b"JPEGs were whole"  # the memo's key for a cache that release 1 did not begin
 
 
 class _Hashed(NamedTuple):
@@ -34,9 +37,23 @@ class _Hashed(NamedTuple):
     size: int  # of all that was read
 
 
+def may_hold_cut_jpegs(storage: Storage, memo: Memo) -> bool:
+    """Release 1 stored such files. A stored file is not decoded again, so there hashing has to look for them."""
+    if memo.get(_ALL_CHECKED):
+        return False
+    if next(shard_paths(storage), None):
+        return True
+    memo.put(_ALL_CHECKED, b"yes")
+    return False
+
+
 class Hasher:
-    def __init__(self, memo: Memo, cores: Cores, total: int, keeps: bool) -> None:
-        """`total` inputs are to come. With `keeps`, small and remote files are read once for the whole build."""
+    def __init__(self, memo: Memo, cores: Cores, total: int, keeps: bool, thorough: bool = True) -> None:
+        """`total` inputs are to come. With `keeps`, small and remote files are read once for the whole build.
+
+        `thorough` is as for `make_record`.
+        """
+        self._thorough = thorough
         self._memo, self._cores, self._left = memo, cores, total
         self._room = _KEPT_BYTES if keeps else 0
         self._files = self._bytes = 0
@@ -49,7 +66,7 @@ class Hasher:
             advance(len(column))
             return known, column
         stamps = column.stamps()
-        packed = self._memo.get_many(stamps)
+        packed = self._memo.get_many(record_keys(stamps))
         if known:
             packed = pa.array([own or other for own, other in zip(known, packed.to_pylist(), strict=True)], packed.type)
         unknown = np.flatnonzero(column.present() & packed.is_null().to_numpy(zero_copy_only=False))
@@ -66,9 +83,9 @@ class Hasher:
         return Records.unpack(pa.array(records, packed.type)), column.keeping(kept) if any(kept) else column
 
     def _remember(self, stamps: Array, records: list[bytes]) -> None:
-        found = zip(stamps.tolist(), records, is_set(stamps).tolist(), strict=True)
+        found = zip(record_keys(stamps).tolist(), records, is_set(stamps).tolist(), strict=True)
         self._memo.put_many(
-            (stamp, record) for stamp, record, stamped in found if stamped and not record.startswith(ABSENT)
+            (key, record) for key, record, stamped in found if stamped and not record.startswith(ABSENT)
         )
 
     def _hash(self, column: InputColumn, rows: Array) -> Generator[tuple[Array, _Hashed], None, None]:
@@ -93,9 +110,9 @@ class Hasher:
         def hash_run(run: Array) -> tuple[Array, _Hashed]:
             inputs, keeps = column.take(run), self._room > 0
             if not processes:
-                return run, _hash_inputs(inputs, keeps)
+                return run, _hash_inputs(inputs, keeps, self._thorough)
             sent = preloaded({"": inputs}, beyond_reach(self._cores))[""]
-            hashed = self._cores.call(_hash_inputs, sent, keeps)
+            hashed = self._cores.call(_hash_inputs, sent, keeps, self._thorough)
             if keeps and sent is not inputs:  # it was this process that read them
                 pairs = zip(inputs.inputs(), sent.inputs(), strict=True)
                 hashed.kept[:] = [
@@ -118,7 +135,7 @@ class Hasher:
         return self._bytes // self._files if self._files else 0
 
 
-def _hash_inputs(column: InputColumn, keeps: bool) -> _Hashed:
+def _hash_inputs(column: InputColumn, keeps: bool, thorough: bool) -> _Hashed:
     """An input that cannot be loaded gets a digest of zeros, and a reason."""
     records, kept, total = [], list[bytes | None](), 0
     for source in column.inputs():
@@ -126,7 +143,7 @@ def _hash_inputs(column: InputColumn, keeps: bool) -> _Hashed:
         kept.append(None)
         try:
             content = source.load()
-            records.append(make_record(content, content_digest(content)))
+            records.append(make_record(content, content_digest(content), thorough))
         except (OSError, Unusable) as error:
             records.append(ABSENT + failure(error).encode(errors="replace"))
             continue
@@ -151,13 +168,15 @@ def share_length(count: int, builders: int) -> int:
     return min(BATCH_ITEMS, max(1, count // (builders * _TURNS)))
 
 
-def hash_together(items: Items, names: Sequence[str], memo: Memo, cores: Cores, rank: int, world_size: int) -> None:
+def hash_together(
+    items: Items, names: Sequence[str], memo: Memo, cores: Cores, rank: int, world_size: int, thorough: bool = True
+) -> None:
     """Hash this builder's share into the memo, and take in the others' for as long as theirs keep coming.
 
     Nobody is relied on: what is still unknown afterwards is hashed as a lone builder would.
     """
     length, started = share_length(items.count, world_size), time.monotonic()
-    hasher = Hasher(memo, cores, items.count * len(names) // world_size, keeps=False)
+    hasher = Hasher(memo, cores, items.count * len(names) // world_size, keeps=False, thorough=thorough)
     memo.flush_seconds = 1.0
     for first, column in _stamped_columns(items, names):
         mine = (first + np.arange(len(column))) // length % world_size == rank
@@ -167,7 +186,7 @@ def hash_together(items: Items, names: Sequence[str], memo: Memo, cores: Cores, 
     patience = min(heard - started, _PATIENCE_SECONDS)
     for _, column in _stamped_columns(items, names):
         stamps = column.stamps()
-        while memo.get_many(stamps[is_set(stamps)]).null_count:
+        while memo.get_many(record_keys(stamps[is_set(stamps)])).null_count:
             if memo.refresh():
                 heard = time.monotonic()
             elif time.monotonic() - heard > patience:

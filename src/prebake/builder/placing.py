@@ -7,15 +7,19 @@ import numpy as np
 
 from prebake.media.clips import Clip, Timing, choose_clips
 from prebake.media.colour import WHITE, Colour
+from prebake.media.formats import CUT
 from prebake.media.limits import Unusable
 from prebake.media.records import DIGEST, Records
 from prebake.media.sizing import Framing, Placement, Size
+from prebake.media.traits import Trait
 from prebake.store.tensor import Array
 
 IS_VIDEO = "it is a video. Say how many frames to take (--frames)"
 _Header: TypeAlias = tuple[Size, int]  # an upright size and an EXIF orientation
 _CLIP = np.dtype([("start", "<u4"), ("frames", "<u4"), ("rate", "<f8"), ("lead", "<f8")])
 _MOST_REMEMBERED = 1 << 15
+_FROM_SOME_TIME_ON = int(Trait.INTERLACED | Trait.TRANSPARENT | Trait.RESHAPED)
+_SLACK = 0.001  # seconds, for a record's times, which have few digits
 
 
 @dataclass(frozen=True)
@@ -86,10 +90,31 @@ class RowInput:
 
     digests: Array  # zeros where a row lacks it
     turns: Array  # the orientation that a mask or control borrows from the picture, or 0
+    traits: Array  # those of its file that bear on each row
     placements: Placements | None
 
     def take(self, rows: Array) -> "RowInput":
-        return RowInput(self.digests[rows], self.turns[rows], self.placements and self.placements.take(rows))
+        placements = self.placements and self.placements.take(rows)
+        return RowInput(self.digests[rows], self.turns[rows], self.traits[rows], placements)
+
+
+def row_traits(records: Array, clips: Array | None) -> Array:
+    """Each row's file's traits, less those that its clip does not reach, so that such a clip keeps its key."""
+    traits: Array = records["traits"].copy()
+    if clips is None:
+        return traits & ~np.uint16(Trait.ANIMATED)
+    first = clips["start"] / clips["rate"] + clips["lead"]
+    last = first + (clips["frames"] - 1) / clips["rate"]
+    traits[last < records["since"] - _SLACK] &= ~np.uint16(_FROM_SOME_TIME_ON)
+    traits[first >= records["until"] + _SLACK] &= ~np.uint16(Trait.LATE_START)
+    traits[is_still(clips)] &= ~np.uint16(Trait.ANIMATED)
+    return traits
+
+
+def is_still(clips: Array) -> Array:
+    """Which are a picture, or an animation's first frame."""
+    found: Array = clips == np.array(tuple(Clip()), _CLIP)
+    return found
 
 
 class Placer:
@@ -132,17 +157,22 @@ class Placer:
         size, digest = tuple(record["size"].tolist()), record["digest"].tobytes()
         return [
             b"".join(placement.code() for placement in self._framing.place(size, digest, clip))
-            for clip in self._clips(records.timing(item))
+            for clip in self._clips(records.timing(item), records.traits(item))
         ]
 
-    def _clips(self, timing: Timing) -> list[Clip] | list[None]:
+    def _clips(self, timing: Timing, traits: Trait) -> list[Clip] | list[None]:
         if self._framing.clips is None:
-            if timing.frames:
+            if timing.frames and Trait.ANIMATED not in traits:
                 raise Unusable(IS_VIDEO)
             return [None]
         if not timing.frames and not self._framing.stills:
             raise Unusable("it is a still, and this model takes no clip of one frame")
-        return choose_clips(self._framing.clips, timing)
+        if Trait.CUT in traits:
+            raise Unusable(CUT)
+        clips = choose_clips(self._framing.clips, timing)
+        if Trait.ANIMATED in traits and len(clips) == 1 and (clips[0].start, clips[0].frames) == (0, 1):
+            return [Clip()]  # its first frame alone has a still's key
+        return clips
 
 
 def borrowed_turn(name: str, own: _Header, picture: _Header) -> int | None:

@@ -8,10 +8,12 @@ import numpy as np
 
 from prebake._problems import Kind, Problem
 from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Wanted, Work
+from prebake.builder.placing import RowInput
 from prebake.builder.rows import RowPart, Rows
 from prebake.encoders.base import PreparedEncoder
 from prebake.encoders.models.loading import LARGE_MODEL
 from prebake.encoders.simple import EMPTY_MASK
+from prebake.media.traits import KEYED, Trait
 from prebake.sources.base import Scan
 from prebake.store.format.index import KeyIndex, read_key_indexes
 from prebake.store.format.shard import Shard
@@ -24,7 +26,10 @@ Missing: TypeAlias = Mapping["EncoderPlan", Array]  # slots, in order
 
 
 def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
-    """One for each slot: the fingerprint, the inputs' digests, the placement and the caption, hashed in that order."""
+    """One for each slot: the fingerprint, the inputs' digests, the placement and the caption, hashed in that order.
+
+    An input's turn and corrections, if it has any, follow its digest.
+    """
     heads = [bytes.fromhex(encoder.fingerprint)] * len(part)
     for spec in encoder.reads:
         if spec.form != "caption":
@@ -32,6 +37,9 @@ def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
             heads = list(map(bytes.__add__, heads, known.digests.tolist()))
             for row in np.flatnonzero(known.turns).tolist():
                 heads[row] += bytes([known.turns[row]])
+            if spec.form == "picture":
+                for row in np.flatnonzero(known.traits & KEYED).tolist():
+                    heads[row] += _corrections(known, row)
     if encoder.varies == "row":
         return digests_of(heads)
     if encoder.varies == "caption":
@@ -42,6 +50,16 @@ def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
     if encoder.varies == "picture":
         return digests_of([head + code for head, own in zip(heads, codes, strict=True) for code in own])
     return digests_of([heads[row] + code + text for row, text in _captions(part) for code in codes[row]])
+
+
+def _corrections(known: RowInput, row: int) -> bytes:
+    traits = int(known.traits[row]) & KEYED
+    code = b"\0" + traits.to_bytes(2, "little")  # no turn is 0
+    if traits & Trait.PAIRED:  # its clip is not that of the row's other inputs
+        assert known.placements is not None
+        assert known.placements.clips is not None
+        code += known.placements.clips[row].tobytes()
+    return code
 
 
 def _captions(part: RowPart) -> Iterator[tuple[int, bytes]]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,23 +16,32 @@ import xxhash
 from prebake._problems import Kind
 from prebake._progress import Progress
 from prebake._spool import Spool
+from prebake._threads import ahead
+from prebake.builder.controls import follow, mismatch
 from prebake.builder.hashing import Hasher
-from prebake.builder.placing import IS_VIDEO, Placements, Placer, RowInput, borrowed_turn
+from prebake.builder.placing import IS_VIDEO, Placements, Placer, RowInput, borrowed_turn, is_still, row_traits
 from prebake.builder.recipe import check_size
 from prebake.builder.report import check_rejections, log_problems
 from prebake.encoders.base import InputSpec, PreparedEncoder
 from prebake.errors import InputError, counted, listed, printable
-from prebake.media.clips import Clip
+from prebake.media.clips import Clip, Timing
 from prebake.media.limits import Unusable
 from prebake.media.records import Records
 from prebake.media.sizing import Framing, Size
-from prebake.sources.base import NO_LABEL, ItemBatch, Items, Scan, Source, is_resident
-from prebake.sources.inputs import InputColumn, Inputs
+from prebake.media.traits import Trait
+from prebake.sources.base import NO_LABEL, ItemBatch, Items, Scan, Source, derived_stamp, is_resident
+from prebake.sources.inputs import Input, InputColumn, Inputs, VideoFile
 from prebake.store.format.schema import Slots
-from prebake.store.keys import digests_of, is_set
+from prebake.store.keys import digests_of, is_set, keys_of
+from prebake.store.memo import Memo
 from prebake.store.tensor import Array
 
 _log = logging.getLogger("prebake")
+_WARNINGS = {
+    Trait.HDR: "is HDR, which is not tone-mapped and will look pale",
+    Trait.ODD_COLOURS: "states colours that are not converted, so they will be off. Convert it to sRGB or BT.709",
+    Trait.RESHAPED: "changes shape part of the way, so later frames are cropped to the first one's shape",
+}
 
 
 @dataclass(frozen=True)
@@ -181,12 +191,31 @@ def _without_videos(items: Items, scan: Scan) -> Iterator[ItemBatch]:
     ignored: list[str] = []
     for batch in items:
         videos = np.flatnonzero(batch.inputs["image"].videos()) if "image" in batch.inputs else np.zeros(0, np.int64)
+        if len(videos):
+            videos = videos[~_are_pictures(batch.inputs["image"].take(videos), scan.memo)]
         ignored += batch.ids.take(videos).to_pylist()
         if len(videos) < len(batch):
             yield batch.without(videos)
     if len(ignored) == items.count:
         raise InputError(f"{printable(ignored[0])}: {IS_VIDEO}.")
     scan.warn_all(ignored, f"ignored: {IS_VIDEO}")
+
+
+def _are_pictures(named_as_videos: InputColumn, memo: Memo) -> Array:
+    def look(source: Input | None) -> bytes | None:
+        with suppress(OSError):
+            return b"picture" if isinstance(source, VideoFile) and source.is_picture() else b"video"
+        return None
+
+    sources = named_as_videos.inputs()
+    keys = [derived_stamp(source.stamped() if source else None, "picture or video") for source in sources]
+    kinds = memo.get_many(keys_of(keys)).to_pylist()
+    unknown = [row for row, kind in enumerate(kinds) if kind is None]
+    for row, kind in zip(unknown, ahead(look, [sources[row] for row in unknown], 16), strict=True):
+        kinds[row] = kind
+        if kind and (key := keys[row]):
+            memo.put_many([(key, kind)])
+    return np.array([kind == b"picture" for kind in kinds], bool)
 
 
 class _RowMaker:
@@ -223,13 +252,38 @@ class _RowMaker:
         for name in self._masks:
             lacking = batch.ids.filter(~batch.inputs[name].present()).to_pylist()
             self._scan.warn_all(lacking, f"its {name} is missing, so zeros are used", Kind.MISSING_MASK)
-        inputs = {
-            name: RowInput(
-                own.values["digest"][owners], turns[name][owners], placements if name in self._framed else None
-            )
-            for name, own in records.items()
-        }
+        inputs = {name: self._row_input(name, batch, records, owners, turns[name], placements) for name in records}
         return RowPart(replace(batch, inputs={}), inputs, self._identities(batch, inputs)), batch.inputs
+
+    def _row_input(
+        self,
+        name: str,
+        batch: ItemBatch,
+        records: Mapping[str, Records],
+        owners: Array,
+        turns: Array,
+        placements: Placements | None,
+    ) -> RowInput:
+        """`batch` and `placements` have a row for each of `owners`, which number the records and the turns."""
+        values = records[name].values[owners]
+        if placements is None or name not in self._framed:
+            return RowInput(values["digest"].copy(), turns[owners], np.zeros(len(owners), np.uint16), None)
+        paired = np.zeros(len(owners), bool)
+        is_mask = self._specs[name].form == "mask"
+        if name != self._framed[0] and placements.clips is not None:
+            own, target = records[name], records[self._framed[0]]
+            if not is_mask:
+                placements, paired = follow(placements, owners, own, target)
+            for row in np.flatnonzero(values["frames"]).tolist():
+                if reason := mismatch(name, own.timing(owners[row]), target.timing(owners[row]), is_mask):
+                    self._scan.warn(batch.ids[row].as_py(), reason)
+        traits = row_traits(values, placements.clips)
+        traits[paired] |= np.uint16(Trait.PAIRED)
+        if not is_mask and traits.any():
+            subject = "it" if name == self._framed[0] else f"its {name}"
+            for trait, words in _WARNINGS.items():
+                self._scan.warn_all(batch.ids.filter(traits & int(trait) != 0).to_pylist(), f"{subject} {words}")
+        return RowInput(values["digest"].copy(), turns[owners], traits, placements)
 
     def _faults(self, batch: ItemBatch, records: Mapping[str, Records]) -> dict[int, str]:
         """Why some items cannot be used, by their place in the batch."""
@@ -267,8 +321,9 @@ class _RowMaker:
         in_chunks = self._framing.clips.take == "chunks"
         ids, metadata = batch.id_list(), batch.metadata()
         numbers = np.arange(len(owners)) - np.searchsorted(owners, owners)
+        stills = is_still(clips)
         for row, clip in enumerate(map(Clip._make, clips.tolist())):
-            timing = records.timing(owners[row])
+            timing = Timing() if stills[row] else records.timing(owners[row])
             if in_chunks and timing.frames:
                 ids[row] += f"#{numbers[row]}"
             metadata[row] = (metadata[row] or {}) | {
@@ -279,8 +334,9 @@ class _RowMaker:
             if timing.frames and timing.rate < 0.95 * clip.rate:
                 reason = f"it has {timing.rate:.3g} frames a second, so some are repeated to make {clip.rate:.3g}"
                 self._scan.warn(ids[row], reason, Kind.REPEATED_FRAMES)
-            if timing.hdr:
-                self._scan.warn(ids[row], "it is HDR, which is not tone-mapped and will look pale")
+            elif timing.steady and abs(timing.average / timing.steady - 1) > 0.1:
+                reason = f"its frames are unevenly spaced, so some are repeated or left out to make {clip.rate:.3g} fps"
+                self._scan.warn(ids[row], reason, Kind.REPEATED_FRAMES)
         if in_chunks:
             expected = len(self._clip_ids) + len(ids)
             self._clip_ids.update(ids)

@@ -91,7 +91,7 @@ class _Inputs:
         else:
             items, options = self._pictures, Options.described(self._snapshot.content.recipe)
         scan = Scan(self._scan.memo)
-        hasher = Hasher(scan.memo, self._scan.cores, items.count, keeps=False)
+        hasher = Hasher(scan.memo, self._scan.cores, items.count, keeps=False, thorough=False)
         rows = make_rows(items, [encoder], options.framing([encoder]), scan, hasher)
         check_rejections(scan.rejected, 1, len(rows))
         return Plan(rows, [encoder], self._snapshot.storage, scan, retry=False)

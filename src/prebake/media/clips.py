@@ -4,10 +4,18 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from prebake.errors import InputError, one_of, whole_number
 from prebake.media.limits import Unusable
+
+_ROUNDING = 0.002  # seconds, which cover times that were rounded to milliseconds
+_USUAL_GAP = 1.55  # times the median, or its inverse. Film on a DVD alternates between gaps of 2 and 3 fields
+_MOST_DRIFT = 0.4  # of a frame
+_FASTEST_STEADY = 250  # frames a second. Beyond that they came in bursts, as over a network
 
 
 class Timing(NamedTuple):
@@ -15,11 +23,33 @@ class Timing(NamedTuple):
 
     frames: int = 0
     span: float = 0.0  # seconds from the first to the last
-    hdr: bool = False
+    steady: float = 0.0  # the rate between gaps and held frames, if it has any
+    jittery: bool = False  # whether frames then come later than that rate says
+
+    @property
+    def average(self) -> float:
+        return (self.frames - 1) / self.span if self.span else 1.0
 
     @property
     def rate(self) -> float:
-        return (self.frames - 1) / self.span if self.span else 1.0
+        return self.steady or self.average
+
+
+def timing_of(stamps: Sequence[int], tick: Fraction) -> Timing:
+    """From the time at which each frame appears, in ticks and in order."""
+    even = Timing(len(stamps), float((stamps[-1] - stamps[0]) * tick))
+    times = (np.array(stamps, np.float64) - stamps[0]) * float(tick)
+    if not even.span or np.abs(times * even.rate - np.arange(len(times))).max() < _MOST_DRIFT:
+        return even
+    gaps = np.diff(times)
+    median = np.quantile(gaps[gaps > 0], 0.5, method="lower")
+    usual = gaps[(gaps < median * _USUAL_GAP) & (gaps > median / _USUAL_GAP)]
+    # From whole ticks, so that every machine gets the same number for the keys.
+    steady = float(len(usual) / (int(np.rint(usual / float(tick)).astype(np.int64).sum()) * tick))
+    if round(even.span * steady) == len(gaps) or steady > _FASTEST_STEADY:
+        return even
+    lateness = times - np.rint(times * steady) / steady
+    return even._replace(steady=steady, jittery=bool(lateness.max() > _ROUNDING))
 
 
 class Clip(NamedTuple):
@@ -35,6 +65,13 @@ class Clip(NamedTuple):
 
     def code(self) -> bytes:
         return struct.pack("<2I2d", *self)
+
+
+def check_reaches(clip: Clip, beyond: float, gap: float) -> None:
+    """Raises Unusable if a time `beyond` the last frame's is past the end. `gap` is the one before that frame."""
+    last_frame_lasts = min(max(gap, 0.01), 1 / clip.rate) * 0.99
+    if beyond > clip.lead + last_frame_lasts:
+        raise Unusable(f"the video ends before {clip.times()[-1]:.2f} s, which the clip needs")
 
 
 @dataclass(frozen=True)
@@ -63,13 +100,17 @@ def frame_counts(clips: Clips) -> list[int]:
     return sorted({whole_number("frames", count) for count in several})
 
 
+def _lead(rate: float, timing: Timing, asked: bool) -> float:
+    """At the video's own rate, half a frame's lead absorbs jitter that would drop or repeat frames."""
+    own_rates = [timing.average, timing.rate] if timing.jittery or not asked else [timing.average]
+    return 0.5 / rate if any(abs(rate / own - 1) < 0.01 for own in own_rates) else _ROUNDING
+
+
 def choose_clips(clips: Clips, timing: Timing) -> list[Clip]:
     if not timing.frames:
         return [Clip()]
     rate = float(clips.fps or timing.rate)
-    # At the video's own rate, half a frame's lead absorbs jitter that would drop or repeat frames.
-    # Otherwise the lead only covers times that were rounded to milliseconds.
-    lead = 0.5 / rate if abs(rate / timing.rate - 1) < 0.01 else 0.002
+    lead = _lead(rate, timing, asked=clips.fps is not None)
     available = math.floor((timing.span + lead) * rate) + 1
     counts = frame_counts(clips)
     if available < counts[0]:

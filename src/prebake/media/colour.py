@@ -71,7 +71,7 @@ def _deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     if not 0 <= values.min() <= values.max() <= full:
         raise Unusable(f"its samples run outside 0 to {full}, so their scale is unknown. Save it with 8 or 16 bits")
     peak = values.max()
-    wide = image.mode == "I" and image.format != "PNG"
+    wide = image.mode == "I" and image.format not in ("PNG", "PPM")
     if wide and peak <= 255:
         full = 255  # 32 bits are only ever a container, here of 8
     elif full > 1 and 0 < peak < (4096 if wide else 256):

@@ -1,33 +1,31 @@
 """Opening picture files: their upright size, and their pixels."""
 
 import io
-from contextlib import suppress
 from functools import cache
 from typing import TypeAlias
 
 import numpy as np
-import simplejpeg  # type: ignore[import-untyped]
 from PIL import Image, UnidentifiedImageError
 
 from prebake.errors import MissingExtraError, PrebakeError, gist, import_extra
-from prebake.media import limits
+from prebake.media import formats, jpeg, limits
+from prebake.media.cicp import picture_tags
 from prebake.media.colour import WHITE, Colour, is_opaque_rgb, is_srgb, to_srgb
 from prebake.media.limits import Unavailable, Unusable
 from prebake.media.orientation import TRANSPOSES, turned, upright, upright_box
 from prebake.media.pillow import hold_switches, release_switches
-from prebake.media.resizing import Box, Decoded, cut_crops
+from prebake.media.resizing import Box, cut_crops
 from prebake.media.sizing import Placement, Size
 from prebake.store.tensor import Array, RawTensor
 
 Content: TypeAlias = bytes | RawTensor  # a file's bytes, or pixels that a source holds
 
-# Part of every picture encoder's fingerprint: raise it when a change here alters any pixel.
+# Part of every picture encoder's fingerprint: raise it when a change here alters the pixels of ordinary pictures.
+# A correction for only some files is a `Trait`.
 PREPROCESSING = 1
-EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "tif", "tiff", "bmp", "gif"})
-EXTENSIONS |= {"heic", "heif"}
-# Named, because some of Pillow's other readers start outside programs. Past the first four, it imports all of them.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF")
-_HEIF_BRANDS = (b"hei", b"hev", b"mif1", b"msf1")
+EXTENSIONS = frozenset({"jpg", "jpeg", "jpe", "jfif", "jif", "pjpeg", "pjp", "mpo", "png", "apng", "webp", "gif"})
+EXTENSIONS |= {"avif", "avifs", "heic", "heif", "hif", "tif", "tiff", "bmp", "jp2", "j2k", "j2c", "jpf", "jpx"}
+EXTENSIONS |= {"ppm", "pgm", "pbm", "pnm", "tga", "qoi", "pcx", "sgi", "dds"}
 _ORIENTATION = 0x0112
 _ORIENTATION_HOLDERS = frozenset({"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"})  # keys of `info`
 
@@ -46,7 +44,7 @@ class opened:
     def __enter__(self) -> tuple[Image.Image, int]:
         hold_switches()
         try:
-            image = Image.open(io.BytesIO(self._content), formats=_formats(self._content))
+            image = Image.open(io.BytesIO(self._content), formats=[_reader(self._content)])
             width, height = image.size
             if width * height > limits.PICTURE_PIXELS:
                 raise Unusable(f"it has more than {limits.PICTURE_PIXELS:,} pixels. Scale it down")
@@ -63,25 +61,27 @@ class opened:
 
 
 def _fault(error: Exception, content: bytes) -> str:
-    if isinstance(error, UnidentifiedImageError):
-        return "is not a picture in a known format" if content else "is empty"
+    if isinstance(error, UnidentifiedImageError) and (format := formats.identify(content)):
+        return f"is {format.name} whose header cannot be decoded"
     if "truncated" in str(error).lower():
         return "ends early (half a download?)"
     return f"cannot be decoded ({gist(error)})"
 
 
-def _formats(content: bytes) -> tuple[str, ...]:
-    if content[4:8] != b"ftyp":
-        return _FORMATS
-    box_size = int.from_bytes(content[:4], "big")
-    brands = content[8 : min(box_size, 72)]
-    if b"avi" in brands or not any(brand in brands for brand in _HEIF_BRANDS):
-        return _FORMATS
+def _reader(content: bytes) -> str:
+    """Pillow is told the format, because some of its other readers start outside programs."""
+    format = formats.identify(content)
+    if format is None:
+        raise Unusable(formats.UNKNOWN if content else formats.EMPTY)
+    if format.kind != "picture":
+        raise Unusable(format.refusal)
+    if format.reader != "HEIF":
+        return format.reader
     try:
         _register_heif()
     except MissingExtraError as error:
         raise Unavailable('it is a HEIC file. To read it, run: pip install "prebake[heic]"') from error
-    return ("HEIF",)
+    return format.reader
 
 
 @cache
@@ -112,6 +112,13 @@ def picture_header(content: Content) -> tuple[Size, int]:
         return turned(image.size, orientation), orientation
 
 
+def check_picture(content: bytes) -> None:
+    """Raises Unusable for the damage that Pillow alone would let pass. `decode_picture` checks for itself."""
+    if content.startswith(b"\xff\xd8"):
+        with opened(content) as (image, _):
+            jpeg.check_whole(content, image)
+
+
 def decode_picture(
     content: Content, placements: list[Placement], background: Colour = WHITE, turn: int | None = None
 ) -> list[Array]:
@@ -124,7 +131,20 @@ def decode_picture(
     with opened(content) as (image, orientation):
         orientation = turn or orientation
         box = _draft(image, placements[0].resized, orientation)
-        return cut_crops(_decode_upright(content, image, orientation, background), placements, box)
+        if image.format not in jpeg.FORMATS:
+            adopt_tags(content, image)
+        elif (decoded := jpeg.decode_jpeg(content, image)) is not None:
+            if orientation == 1 and is_srgb(image):
+                return cut_crops(decoded, placements, box)
+            info, image = image.info, Image.fromarray(decoded)
+            image.info = info
+        return cut_crops(decode_upright(image, orientation, background), placements, box)
+
+
+def adopt_tags(content: bytes, image: Image.Image) -> None:
+    """Give it a profile for the colours that it states by number."""
+    if (tags := picture_tags(content, image)) and tags.profile:
+        image.info["icc_profile"] = tags.profile
 
 
 def _draft(image: Image.Image, resized: Size, orientation: int) -> Box | None:
@@ -139,16 +159,7 @@ def _draft(image: Image.Image, resized: Size, orientation: int) -> Box | None:
     return upright_box(drafted[1], image.size, orientation) if drafted else None
 
 
-def _decode_upright(content: bytes, image: Image.Image, orientation: int, background: Colour) -> Decoded:
-    if image.format in ("JPEG", "MPO") and orientation == 1 and is_srgb(image):
-        # simplejpeg gives Pillow's pixels, straight into an array. It refuses any flaw, and Pillow judges those.
-        width, height = image.size
-        with suppress(ValueError):
-            pixels: Array = simplejpeg.decode_jpeg(
-                content, fastdct=False, fastupsample=False, min_width=width, min_height=height, strict=True
-            )
-            if pixels.shape == (height, width, 3):
-                return pixels
+def decode_upright(image: Image.Image, orientation: int, background: Colour) -> Image.Image:
     image.load()
     if is_opaque_rgb(image):
         return upright(image, orientation)  # its profile is applied later, to the part that is needed

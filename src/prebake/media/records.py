@@ -8,16 +8,38 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
+from prebake.media.animations import animation_timing
+from prebake.media.cicp import picture_tags
 from prebake.media.clips import Timing
-from prebake.media.images import Content, picture_header
+from prebake.media.images import Content, opened, picture_header
+from prebake.media.jpeg import check_whole
 from prebake.media.limits import Unavailable, Unusable
+from prebake.media.orientation import turned
+from prebake.media.sizing import Size
+from prebake.media.traits import ORDINARY, Trait
 from prebake.media.video import Video, as_video, probe
+from prebake.store.keys import KEY, halves
 from prebake.store.tensor import Array, RawTensor
 
-# The size is upright. After these bytes comes the reason why it is no picture, if it is none.
+# Part of the key of whatever remembers a record: raise it when a file would get another record than before.
+RECORD_VERSION = 2
+# The size is upright, and the rest is as in `Timing` and `Probed`. After these bytes comes the reason why it is no
+# picture, if it is none.
 RECORD = np.dtype(
-    [("digest", "V16"), ("size", "<u4", 2), ("frames", "<u4"), ("span", "<f8"), ("hdr", "?"), ("orientation", "u1")]
+    [
+        ("digest", "V16"),
+        ("size", "<u4", 2),
+        ("orientation", "u1"),
+        ("traits", "<u2"),
+        ("frames", "<u4"),
+        ("span", "<f8"),
+        ("steady", "<f8"),
+        ("since", "<f4"),
+        ("until", "<f4"),
+    ]
 )
+_AFTER_DIGEST = struct.Struct("<2IBHI2d2f")
+_MEMO_SALT = halves(np.frombuffer(xxhash.xxh3_128_digest(b"record %d" % RECORD_VERSION), KEY))
 DIGEST, REASON = slice(16), slice(RECORD.itemsize, None)
 ABSENT = bytes(RECORD.itemsize)
 
@@ -40,7 +62,17 @@ class Records:
 
     def timing(self, position: int) -> Timing:
         record = self.values[position]
-        return Timing(int(record["frames"]), float(record["span"]), bool(record["hdr"]))
+        jittery = Trait.JITTERY in self.traits(position)
+        return Timing(int(record["frames"]), float(record["span"]), float(record["steady"]), jittery)
+
+    def traits(self, position: int) -> Trait:
+        return Trait(int(self.values["traits"][position]))
+
+
+def record_keys(stamps: Array) -> Array:
+    """Where the memo keeps these files' records. Release 1 keeps its own under the stamps themselves."""
+    keys: Array = (halves(stamps) ^ _MEMO_SALT).view(KEY)[:, 0]
+    return keys
 
 
 def content_digest(content: Content | Video) -> bytes:
@@ -53,14 +85,28 @@ def content_digest(content: Content | Video) -> bytes:
     return hasher.digest()
 
 
-def make_record(content: Content | Video, digest: bytes) -> bytes:
-    orientation, timing = 1, Timing()
+def make_record(content: Content | Video, digest: bytes, thorough: bool = False) -> bytes:
+    """`thorough` also refuses a JPEG whose data stops early, which otherwise shows only when it is decoded."""
     try:
+        if isinstance(content, RawTensor):
+            return digest + _packed(*picture_header(content), Timing(), ORDINARY)
         if isinstance(content := as_video(content) or content, Video):
-            size, timing = probe(content)
-        else:
-            size, orientation = picture_header(content)
+            found = probe(content)
+            return digest + _packed(found.size, 1, found.timing, found.traits, found.since, found.until)
+        with opened(content) as (image, orientation):
+            if thorough:
+                check_whole(content, image)
+            size, tags = turned(image.size, orientation), picture_tags(content, image)
+            timing, traits = animation_timing(content, image)
+        return digest + _packed(size, orientation, timing, traits | tags.traits if tags else traits)
     except Unusable as error:
         head = ABSENT if isinstance(error, Unavailable) else digest.ljust(len(ABSENT), b"\0")
         return head + str(error).encode(errors="replace")
-    return digest + struct.pack("<3Id?B", *size, *timing, orientation)
+
+
+def _packed(size: Size, orientation: int, timing: Timing, traits: Trait, since: float = 0, until: float = 0) -> bytes:
+    if timing.steady:
+        traits |= Trait.RETIMED
+    if timing.jittery:
+        traits |= Trait.JITTERY
+    return _AFTER_DIGEST.pack(*size, orientation, traits, timing.frames, timing.span, timing.steady, since, until)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from prebake._cores import Cores
-from prebake.media import limits
+from prebake.media import formats, limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, Records
@@ -119,8 +119,12 @@ class VideoFile(Input):
     def stamped(self) -> bytes | None:
         return self.stamp
 
-    def load(self) -> Video:
-        return Video(self.path, open_file)
+    def is_picture(self) -> bool:
+        """Whatever its name says."""
+        return formats.is_picture(read_range(self.path, 0, formats.HEAD_BYTES))
+
+    def load(self) -> bytes | Video:
+        return File(self.path, self.stamp).load() if self.is_picture() else Video(self.path, open_file)
 
 
 @dataclass(slots=True)

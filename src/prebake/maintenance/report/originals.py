@@ -1,9 +1,12 @@
 """The source's pictures and the VAE, where they are at hand."""
 
 import logging
+import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +18,21 @@ from prebake.encoders.models.finding import in_hub_cache
 from prebake.encoders.models.loading import Model
 from prebake.encoders.vaes import inspect_vae, load_vae
 from prebake.errors import InputError, PrebakeError, gist
+from prebake.media.animations import decode_animation
 from prebake.media.clips import Clip
 from prebake.media.colour import parse_colour
 from prebake.media.images import decode_picture
 from prebake.media.limits import Unusable
-from prebake.media.records import content_digest
+from prebake.media.records import content_digest, record_keys
 from prebake.media.sizing import Placement
-from prebake.media.video import Video, as_video, decode_clip
+from prebake.media.video import Video, as_video, decode_clip, probe
 from prebake.sources.base import Scan, all_items
 from prebake.sources.detect import detect_source
 from prebake.sources.walk import file_at
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot
-from prebake.store.memo import Hints
+from prebake.store.keys import keys_of
+from prebake.store.memo import Hints, Memo, stamp_now
 
 _log = logging.getLogger("prebake")
 _DECODING_SECONDS = 60.0
@@ -46,7 +51,7 @@ class Originals:
         if not bucket.size:
             return None
         name = row["id"].rpartition("#")[0] if rate and "#" in row["id"][-8:] else row["id"]
-        path = None if self._inputs is not None else self._hints.known_file("", name)
+        path = None if self._inputs is not None else self._known_file(name)
         source = file_at(path) if path else (self._inputs or {}).get(name)
         with suppress(OSError, Unusable):
             if source is None or content_digest(content := source.load()) != row.get("digest:image"):
@@ -55,13 +60,28 @@ class Originals:
             resized = row["resized_size"][1], row["resized_size"][0]
             clip = Clip(round(row["meta:clip_start"] * rate), bucket.frames or 1, rate, 0.002) if rate else None
             placements = [Placement(resized, (bucket.size[1], bucket.size[0]), left, top, False, clip)]
+            background = parse_colour(self._snapshot.content.recipe.get("background", "white"))
             if isinstance(content := as_video(content) or content, Video):
-                frames = decode_clip(content, placements)[0]
+                frames = decode_clip(content, placements, background, probe(content).traits)[0]
+            elif clip and isinstance(content, bytes):
+                frames = decode_animation(content, placements, background, None)[0]
             else:
-                background = parse_colour(self._snapshot.content.recipe.get("background", "white"))
                 frames = decode_picture(content, placements, background)[0][None]
             return torch.from_numpy(np.array(frames)).movedim(-1, 0)
         return None
+
+    def _known_file(self, name: str) -> Path | None:
+        """As `Hints.known_file`, which finds only the records that release 1 noted."""
+        with suppress(OSError, ValueError):
+            if folder := self._hints.place(""):
+                path = os.path.abspath(folder / name)
+                if (stamp := stamp_now(path)) and self._memo.get(record_keys(keys_of([stamp])).tobytes()):
+                    return Path(path)
+        return self._hints.known_file("", name)
+
+    @cached_property
+    def _memo(self) -> Memo:
+        return Memo.load(self._snapshot.storage)
 
 
 class Decoder:
