@@ -46,6 +46,7 @@ WRITTEN = {
     "opaque.mov": "-c:v qtrle -pix_fmt argb",
     "top.mp4": f"{H264} {FIELDS.format('tff')}",
     "bottom.ts": f"{MPEG2} {FIELDS.format('bff')}",
+    "intra.mov": f"-c:v prores_ks {FIELDS.format('tff')}",
     "gap.mp4": f"{H264} {GAP}",
     "gap.mkv": f"{H264} {GAP}",
     "gap.avi": f"-c:v mpeg4 -q:v 3 {GAP}",
@@ -63,7 +64,7 @@ COPIED = {
     "trimmed.mp4": ("h264.mp4", "", "-t 0.85"),
 }
 STEADY = "-vf fps=25:round=near"  # what is on screen at each step
-READ_WITH = dict.fromkeys(["top.mp4", "bottom.ts"], "-vf bwdif=send_frame -fps_mode passthrough")
+READ_WITH = dict.fromkeys(["top.mp4", "bottom.ts", "intra.mov"], "-vf bwdif=send_frame -fps_mode passthrough")
 READ_WITH |= dict.fromkeys(["gap.mp4", "gap.mkv", "gap.avi", "trimmed.mp4"], STEADY)
 NAMES = [*WRITTEN, *COPIED, "joined.ts", "notes.mp4", "mid-packet.ts"]
 

@@ -226,28 +226,26 @@ class Changes:
                 if here.any():
                     former = entry_keys(own.encoder, _uncorrected(part))
                     keys[here] = former[slots[places[here]] - own.starts[span.start]]
-        return places, keys, np.array([_correction_words(own) for own in traits[places].tolist()], object)
+        return places, keys, np.array([_correction_words(row) for row in traits[places].tolist()], object)
 
     def _name_new_timing(self, reasons: Array, own: EncoderPlan, rows: Array, last: LastSnapshot) -> None:
         """Corrections that change a row's clip, and so show in its rate."""
         clips = last.content.recipe.get("clips")
         if not clips or not own.encoder.framed or "clip_fps" not in last.content.metadata:
             return
-
-        def of_part(part: RowPart, some: Array) -> list[tuple[int, float]]:
+        pieces = []
+        for part, some in self._plan.rows.in_parts(rows):
             target = next(iter(part.inputs.values()))
             if target.placements is None or target.placements.clips is None:
-                return [(0, 0.0)] * len(some)
-            return list(zip(target.traits[some].tolist(), target.placements.clips["rate"][some].tolist(), strict=True))
-
-        now = self._plan.rows.pick(rows, of_part)
+                return
+            pieces.append((target.traits[some], target.placements.clips["rate"][some]))
+        traits, rates = map(np.concatenate, zip(*pieces, strict=True))
+        former = rates.copy()
         for places, table in last.take(self._predecessors[rows]):
-            for place, former_rate in zip(places.tolist(), table["meta:clip_fps"].to_pylist(), strict=True):
-                traits, rate = now[place]
-                if traits & Trait.ANIMATED and not former_rate:
-                    reasons[place] = CORRECTIONS[Trait.ANIMATED]
-                elif traits & Trait.RETIMED and not clips["fps"] and rate != former_rate:
-                    reasons[place] = "frame rate changed"
+            former[places] = table["meta:clip_fps"].to_numpy()
+        if not clips["fps"]:
+            reasons[(traits & int(Trait.RETIMED) != 0) & (rates != former)] = "frame rate changed"
+        reasons[(traits & int(Trait.ANIMATED) != 0) & (former == 0)] = CORRECTIONS[Trait.ANIMATED]
 
     def _contents(self, spec: InputSpec, rows: Array) -> Array:
         """A digest of what an encoder reads of each of these rows, which are in order."""

@@ -34,8 +34,8 @@ def _stretch(own: Timing, target: Timing) -> float:
     return own.span / target.span if abs(own.span - target.span) * target.rate >= 0.5 else 1.0
 
 
-def mismatch(name: str, own: Timing, target: Timing, is_mask: bool) -> str | None:
-    """A warning, if `own` is a video that does not fit its target as it stands."""
+def mismatch(name: str, own: Timing, target: Timing, rate: float, is_mask: bool) -> str | None:
+    """A warning, if `own` is a video that does not fit its target as it stands. Clips are taken at `rate`."""
     if not own.frames:
         return None
     if not target.frames or is_mask:
@@ -45,6 +45,6 @@ def mismatch(name: str, own: Timing, target: Timing, is_mask: bool) -> str | Non
         return f"its {name} has {lengths}, so they are matched frame for frame"
     lasts_as_long = abs(own.span - target.span) * min(own.rate, target.rate) <= _SPARE_FRAMES
     paced_otherwise = own.frames == target.frames and abs(own.rate - target.rate) * target.span >= 0.5
-    if not lasts_as_long or paced_otherwise or own.rate < 0.95 * target.rate:
+    if not lasts_as_long or paced_otherwise or own.rate < 0.95 * min(target.rate, rate):
         return f"its {name} has {lengths}, so they are matched by time and may not fit"
     return None

@@ -272,11 +272,12 @@ class _RowMaker:
         is_mask = self._specs[name].form == "mask"
         if name != self._framed[0] and placements.clips is not None:
             own, target = records[name], records[self._framed[0]]
+            for row in np.flatnonzero(values["frames"]).tolist():
+                timings = own.timing(owners[row]), target.timing(owners[row])
+                if reason := mismatch(name, *timings, placements.clips["rate"][row], is_mask):
+                    self._scan.warn(batch.ids[row].as_py(), reason)
             if not is_mask:
                 placements, paired = follow(placements, owners, own, target)
-            for row in np.flatnonzero(values["frames"]).tolist():
-                if reason := mismatch(name, own.timing(owners[row]), target.timing(owners[row]), is_mask):
-                    self._scan.warn(batch.ids[row].as_py(), reason)
         traits = row_traits(values, placements.clips)
         traits[paired] |= np.uint16(Trait.PAIRED)
         if not is_mask and traits.any():

@@ -103,6 +103,7 @@ _PATTERNS = [(re.compile(signature, re.DOTALL), format) for signature, format in
 DEMUXERS = sorted({format.reader for format in _SIGNATURES.values() if format.kind == "video"})
 
 _SUBFILE_TYPE, _PHOTOMETRIC, _MAKE, _SUB_PICTURES, _DNG_VERSION = 254, 262, 271, 330, 50706  # TIFF's tags
+_THUMBNAIL = 1  # a subfile type
 _SENSOR_DATA = (32803, 34892)  # photometric interpretations
 
 
@@ -136,5 +137,5 @@ def _is_raw(head: bytes) -> bool:
         for place in range(start + 2, start + 2 + 12 * count, 12):
             tag, kind = struct.unpack_from(order + "HH", head, place)
             (tags[tag],) = struct.unpack_from(order + ("H" if kind == 3 else "I"), head, place + 8)
-    is_thumbnail = tags.get(_SUBFILE_TYPE) == 1 and _MAKE in tags and _SUB_PICTURES in tags
-    return is_thumbnail or _DNG_VERSION in tags or tags.get(_PHOTOMETRIC) in _SENSOR_DATA
+    has_more = _DNG_VERSION in tags or (_MAKE in tags and _SUB_PICTURES in tags)
+    return (tags.get(_SUBFILE_TYPE) == _THUMBNAIL and has_more) or tags.get(_PHOTOMETRIC) in _SENSOR_DATA

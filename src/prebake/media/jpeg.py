@@ -15,7 +15,8 @@ FORMATS = ("JPEG", "MPO")  # as Pillow names them
 _SPACES = {"RGB": "RGB", "L": "GRAY"}
 _MARKER = re.compile(rb"\xff[^\0\x01\xd0-\xd8\xff]")  # that starts a segment, or ends the picture
 _SCAN, _END = 0xDA, 0xD9
-_FILLER = bytes(number * 167 % 251 for number in range(4096))  # with no 0xff, so all of it reads as data
+_DATA = bytes(number * 167 % 251 for number in range(1024))  # with no 0xff, which would be a marker
+_FILLER = b"".join(_DATA + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8)) + _DATA
 
 
 def decode_jpeg(content: bytes, image: Image.Image) -> Array | None:
@@ -43,9 +44,9 @@ def check_whole(content: bytes, image: Image.Image) -> None:
     _check_scans(content, image)
     try:
         simplejpeg.decode_jpeg(content, "CMYK" if image.mode == "CMYK" else "GRAY", min_width=1, min_height=1)
-    except ValueError as error:
+    except ValueError:
         # libjpeg tells only its first complaint, and a harmless one may hide the one that matters.
-        if "marker 0xd9 instead of RST" in str(error) or _wants_more(content):
+        if _wants_more(content):
             raise Unusable(CUT) from None
 
 

@@ -24,7 +24,7 @@ _ORIENTATIONS: dict[tuple[int, ...], int] = {
     (0, -1, 1, 0): 8,
 }
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # ffmpeg's own leave out the alpha channel
-_JUMP_BACK, _JUMP_AHEAD = 0.1, 10.0  # seconds, past which a stream's clock is taken to have been reset
+_JUMP_BACK, _JUMP_AHEAD = 0.25, 10.0  # seconds, past which a stream's clock is taken to have been reset
 _SAME_SHAPE = 0.02
 _MOST_REORDERED = 16  # frames
 
@@ -88,24 +88,28 @@ class Player:
         """From here on. Recordings that were joined end to end get one clock, and bare streams get any."""
         container = self.stream.container
         may_jump = bool(container.format.flags & import_av().format.Flags.ts_discont.value)
-        offset = following = 0
-        before = None
+        offset = 0
+        next_shown = next_decoded = 0  # when another packet would be due
+        begun = False
         for packet in container.demux(self.stream):
             if not packet.size:  # it repeats a frame, or marks the end
                 continue
             if packet.pts is None and packet.dts is None:
-                packet.pts = packet.dts = following
+                packet.pts = packet.dts = next_decoded
                 self.stitched = True
             elif packet.pts is None:
-                packet.pts = packet.dts + offset
+                packet.pts = packet.dts = packet.dts + offset
             elif may_jump and packet.dts is not None:
-                if before is not None and not -_JUMP_BACK <= (packet.dts - before) * self.tick <= _JUMP_AHEAD:
-                    offset = following - packet.pts
+                jump = (packet.dts + offset - next_decoded) * self.tick
+                if begun and not -_JUMP_BACK - self.step * self.tick <= jump <= _JUMP_AHEAD:
+                    offset = next_shown - packet.pts
                     self.stitched = True
-                before = packet.dts
                 packet.pts += offset
                 packet.dts += offset
-            following = max(following, packet.pts + (packet.duration or self.step))
+            duration = packet.duration or self.step
+            next_shown = max(next_shown, packet.pts + duration)
+            if packet.dts is not None:
+                next_decoded, begun = packet.dts + duration, True
             yield packet
 
     def play(self, packets: Iterable[Any]) -> Iterator[Shown]:
@@ -198,9 +202,9 @@ def frames_from(video: Video, traits: Trait, time: float) -> Generator[tuple[flo
                 break
             frames = player.play(player.seek(first.stamp + int((time - margin) / player.tick)))
             landed = list(islice(frames, 1))
-            if landed and landed[0].frame.interlaced_frame:  # deinterlacing needs the frame before, too
-                landed += islice(frames, 1)
-            if landed and timed(landed[-1])[0] <= time:
+            needed = 2 if landed and landed[0].frame.interlaced_frame else 1  # deinterlacing needs the frame before
+            landed += islice(frames, needed - 1)
+            if len(landed) == needed and timed(landed[-1])[0] <= time:
                 yield from map(timed, chain(landed, frames))
                 return
     with playing(video, traits) as player:
