@@ -42,9 +42,9 @@ def hashed(monkeypatch):
     """The names of the files that are hashed."""
     names, hash_inputs = [], hashing._hash_inputs
 
-    def noted(column, keeps):
+    def noted(column, *options):
         names.extend(Path(file.path).name for file in column.inputs())
-        return hash_inputs(column, keeps)
+        return hash_inputs(column, *options)
 
     monkeypatch.setattr(hashing, "_hash_inputs", noted)
     return names
@@ -137,7 +137,7 @@ def test_an_interrupted_first_plan_keeps_its_hashing(src, cache, monkeypatch, ha
     def interrupted(column, keeps):
         if len(hashed) >= 4:
             raise KeyboardInterrupt
-        return hash_inputs(column, keeps)
+        return hash_inputs(column, *options)
 
     with monkeypatch.context() as patch:
         patch.setattr(hashing, "_hash_inputs", interrupted)
@@ -163,10 +163,10 @@ def test_builders_share_the_hashing(src, cache, monkeypatch):
     names, hash_inputs, meeting = [], hashing._hash_inputs, threading.Barrier(2)
     together = hashing.hash_together
 
-    def slowly(column, keeps):
+    def slowly(column, *options):
         names.extend(file.path for file in column.inputs())
         time.sleep(0.1 * len(column))  # builders wait for one another about as long as their own share took
-        return hash_inputs(column, keeps)
+        return hash_inputs(column, *options)
 
     monkeypatch.setattr(hashing, "_hash_inputs", slowly)
     monkeypatch.setitem(prebake.build.__globals__, "hash_together", lambda *given: (meeting.wait(60), together(*given)))

@@ -62,6 +62,14 @@ def test_a_variable_rate_gives_what_is_on_screen(src, cache, suffix):
     assert stored(cache)[f"a{suffix}"] == [0, 3, 3, 3, 3, 3, 3, 5, 6, 6, 7]
 
 
+def test_a_wild_timestamp_makes_no_flood_of_clips(src, cache):
+    film(src / "a.mkv", 6, times=[0, 40, 80, 120, 160, 1 << 28])
+    build(src, cache, 5)
+    assert stored(cache) == {"a.mkv": [0, 1, 2, 3, 4]}
+    with pytest.raises(InputError, match="a timestamp is damaged"):
+        build(src, cache, 5, take="chunks")
+
+
 def test_jitter_drops_and_repeats_nothing_and_a_slow_video_warns(src, cache):
     film(src / "a.mp4", 30, 30, times=[round(step * 1000 / 30) + (step % 3 == 1) * 6 for step in range(30)])
     assert build(src, cache, 30, 30).warnings == []

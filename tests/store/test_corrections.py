@@ -15,6 +15,9 @@ from support.videos import ffmpeg, film, needs_ffmpeg, numbered, pattern
 
 import prebake
 from prebake import Clips, encoders, sources
+from prebake.builder.hashing import may_hold_cut_jpegs
+from prebake.store.memo import Memo
+from prebake.store.storage.locate import storage_at
 
 pytestmark = needs_ffmpeg
 
@@ -26,7 +29,8 @@ def build(root, name, cache):
     wanted, source = prebake.encoders.Pixels(), root / name
     clips = {"pictures": None, "at 25": prebake.Clips(10, fps=25)}.get(name, prebake.Clips(5, take="chunks"))
     if name == "controls":
-        wanted, source = prebake.encoders.Pixels(input="control"), prebake.sources.Folder(source, control=root / "guides")
+        wanted = prebake.encoders.Pixels(input="control")
+        source = prebake.sources.Folder(source, control=root / "guides")
     return prebake.build(source, cache, encoders=wanted, size=(64, 48), clips=clips, max_rejected=1)
 
 root = Path(sys.argv[1])
@@ -148,6 +152,14 @@ def test_a_key_changes_where_the_values_do_and_the_plan_says_why(first, name, ca
 def test_half_a_jpeg_that_was_stored_is_rejected(first, cache):
     assert "half.jpg" in rows(first.root / "first/pictures")
     assert [(id, "ends early" in why) for id, why in rebuild(first, "pictures", cache).rejected] == [("half.jpg", True)]
+
+
+def test_only_a_cache_that_release_1_may_have_begun_is_searched_for_them(first, cache):
+    inherited, storage = storage_at(first.root / "first/pictures"), storage_at(cache)
+    assert may_hold_cut_jpegs(inherited, Memo.load(inherited))
+    assert not may_hold_cut_jpegs(storage, memo := Memo.load(storage))
+    build(first.root, "pictures", cache)
+    assert not may_hold_cut_jpegs(storage, memo)
 
 
 def test_a_rejection_that_a_shard_remembers_does_not_outlive_its_cause(first, cache):

@@ -14,6 +14,7 @@ from prebake.media.limits import Unusable
 
 _ROUNDING = 0.002  # seconds, which cover times that were rounded to milliseconds
 _USUAL_GAP = 1.55  # times the median, or its inverse. Film on a DVD alternates between gaps of 2 and 3 fields
+_MOST_REPEATS = 1000  # of each frame, on average. One wild timestamp could otherwise make a billion clips
 _MOST_DRIFT = 0.4  # of a frame
 _FASTEST_STEADY = 250  # frames a second. Beyond that they came in bursts, as over a network
 
@@ -112,6 +113,8 @@ def choose_clips(clips: Clips, timing: Timing) -> list[Clip]:
     rate = float(clips.fps or timing.rate)
     lead = _lead(rate, timing, asked=clips.fps is not None)
     available = math.floor((timing.span + lead) * rate) + 1
+    if clips.take != "head" and available > _MOST_REPEATS * max(timing.frames, 100):
+        raise Unusable(f"its {timing.frames} frames span {timing.span:,.0f} s, so a timestamp is damaged. Replace it")
     counts = frame_counts(clips)
     if available < counts[0]:
         raise Unusable(f"it is too short: {available} frames at {rate:.4g} fps, and a clip needs {counts[0]}")
