@@ -134,7 +134,7 @@ def test_an_interrupted_first_plan_keeps_its_hashing(src, cache, monkeypatch, ha
     monkeypatch.setattr(base, "BATCH_ITEMS", 4)
     hash_inputs = hashing._hash_inputs
 
-    def interrupted(column, keeps):
+    def interrupted(column, *options):
         if len(hashed) >= 4:
             raise KeyboardInterrupt
         return hash_inputs(column, *options)
