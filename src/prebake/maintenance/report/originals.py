@@ -58,7 +58,7 @@ class Originals:
                 return None
             top, left = row["crop_top_left"][:2]
             resized = row["resized_size"][1], row["resized_size"][0]
-            clip = Clip(round(row["meta:clip_start"] * rate), bucket.frames or 1, rate, 0.002) if rate else None
+            clip = self._clip(row["meta:clip_start"], bucket.frames or 1, rate) if rate else None
             placements = [Placement(resized, (bucket.size[1], bucket.size[0]), left, top, False, clip)]
             background = parse_colour(self._snapshot.content.recipe.get("background", "white"))
             if isinstance(content := as_video(content) or content, Video):
@@ -69,6 +69,11 @@ class Originals:
                 frames = decode_picture(content, placements, background)[0][None]
             return torch.from_numpy(np.array(frames)).movedim(-1, 0)
         return None
+
+    def _clip(self, start: float, frames: int, rate: float) -> Clip:
+        """A row does not record its lead, but at a video's own rate that is always half a frame."""
+        is_own_rate = not (self._snapshot.content.recipe.get("clips") or {}).get("fps")
+        return Clip(round(start * rate), frames, rate, 0.5 / rate if is_own_rate else 0.002)
 
     def _known_file(self, name: str) -> Path | None:
         """As `Hints.known_file`, which finds only the records that release 1 noted."""
