@@ -26,6 +26,7 @@ from prebake import Loader, encoders, mix, sources
 from prebake.builder import metadata as layout
 from prebake.sources import base
 from prebake.sources.captions.delimited import Cell, typed
+from prebake.sources.captions.files import read_entries
 from prebake.store.format import values as stored_values
 
 PARIS = ZoneInfo("Europe/Paris")
@@ -352,3 +353,22 @@ def test_any_values_come_back(tmp_path_factory, drawn):
     cache = built(tmp_path_factory.mktemp("drawn"), columns)
     for name, values in columns.items():
         assert_gives(cache, name, values)
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_a_parquet_files_maps_are_dicts(src, cache, beside):
+    columns = {"text": ["a", "b"], "scores": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int64()))}
+    if beside:
+        names = [file.name for file in fill(src, 2, captions=False)]
+        write_parquet(src / "metadata.parquet", columns | {"file_name": names})
+    else:
+        write_parquet(src / "a.parquet", columns | {"image": [png(0), png(1)]})
+    prebake.build(src, cache, encoders=encoders.Pixels())
+    assert_gives(prebake.open(cache), "scores", [{"a": 1}, {}])
+
+
+def test_a_tables_rare_names_stay_with_their_rows(src):
+    records = [{"file_name": f"{row}.png", "text": "a", f"tag{row}": row} for row in range(300)]
+    (src / "metadata.json").write_text(json.dumps(records))
+    entries = read_entries(src / "metadata.json", base.Scan(), None)
+    assert [entry.metadata for entry in entries] == [{f"tag{row}": row} for row in range(300)]

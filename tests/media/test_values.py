@@ -1,7 +1,10 @@
 """Masks, samples, sizes and text whose meaning the file does not state."""
 
+import json
+
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from support.archives import png, write_parquet, write_tar
 from support.files import cli, put, reasons, rows
@@ -12,6 +15,7 @@ from prebake.media.colour import to_srgb
 from prebake.media.limits import Unusable
 from prebake.media.sizing import Framing
 from prebake.media.text import decode_text
+from prebake.sources import Dataset
 
 VOC = [0, 0, 0, 128, 0, 0, 0, 128, 0, *[0] * 756, 224, 224, 192]
 
@@ -157,3 +161,56 @@ def test_control_characters():
     assert "U+001B" in decode_text(b"a cat on a mat\x1b in the sun")[1]
     with pytest.raises(Unusable, match="not text"):
         decode_text(bytes(range(1, 8)) * 3)
+
+
+WHITE_FIRST = [255, 255, 255, 0, 0, 0]
+STATED = [
+    (bands([0, 1, 5]), {"values": "weights"}, [0, 1 / 255, 5 / 255]),
+    (bands([0, 51, 13107], np.uint16), {"values": "weights"}, [0, 51 / 65535, 0.2]),
+    (indexed([0, 1, 1], WHITE_FIRST), {"values": "weights"}, [1, 0, 0]),
+    (np.dstack([bands([0, 0, 0]), bands([0, 51, 255])]), {"values": "weights"}, [0, 0.2, 1]),
+    (bands([0, 90, 150]), {"values": "labels"}, [0, 1, 1]),
+    (bands([0, 90, 900], np.uint16), {"background": 900}, [1, 1, 0]),
+    (bands([1, 2, 3]), {"background": 2}, [1, 0, 1]),
+    (indexed([0, 1, 255], VOC), {"background": [0, 255]}, [0, 1, 0]),
+    (indexed([0, 1, 255], VOC).convert("RGB"), {"background": [0, "#e0e0c0"]}, [0, 1, 0]),
+    (indexed([0, 1, 1], WHITE_FIRST), {"values": "labels"}, [1, 0, 0]),
+    (bands([0, 255, 7]), {"background": "white"}, [1, 0, 1]),
+    (np.dstack([bands([9, 9, 0]), bands([0, 255, 255])]), {"values": "labels"}, [0, 1, 0]),
+]
+
+
+@pytest.mark.parametrize("form", ["file", "data set"])
+@pytest.mark.parametrize(("mask", "meaning", "cells"), STATED)
+def test_a_stated_meaning_overrules_the_guess(src, cache, form, mask, meaning, cells):
+    picture, mask = put(src / "a.png", 0, (24, 8)), put(src / "a-masklabel.png", mask)
+    with Image.open(mask) as opened:
+        source = src if form == "file" else Dataset([{"image": picture.read_bytes(), "mask": opened.copy()}], "1")
+    prebake.build(source, cache, encoders=encoders.Mask())
+    assert prebake.build(source, cache, encoders=encoders.Mask(**meaning)).warnings == []
+    assert prebake.open(cache)[0]["mask"][0].tolist() == pytest.approx(cells, abs=1e-6)
+
+
+def test_a_stated_meaning_holds_for_every_file_and_the_plan_says_so(src, cache):
+    for name, levels in {"a": [0, 3], "b": [0, 120]}.items():
+        put(src / f"{name}.png", 0, (16, 8))
+        put(src / "masks" / f"{name}.png", bands(levels))
+    assert "--mask-values" in cli("build", src, cache, "--pixels").stderr
+    result = cli("build", src, cache, "--pixels", "--mask-background", "0, 255", "--json")
+    assert json.loads(result.stdout)["reasons"]["mask"] == {"values and background changed": 2}
+    assert [row["mask"].tolist() for row in prebake.open(cache)] == [[[0, 1]]] * 2
+
+
+@pytest.mark.parametrize(
+    "meaning",
+    [{"values": "label"}, {"values": "weights", "background": 0}, {"background": []}, {"background": [0, "blurple"]}],
+)
+def test_a_meaning_that_makes_no_sense_is_refused(meaning):
+    with pytest.raises(InputError, match=r"values|background"):
+        encoders.Mask(**meaning)
+
+
+def test_weights_outside_their_range_are_rejected(cache):
+    samples = [{"image": png(0), "mask": torch.full((16, 16), level)} for level in (0.5, 3.0)]
+    report = prebake.build(Dataset(samples), cache, encoders=encoders.Mask(name="m", values="weights"), max_rejected=1)
+    assert "must be 0 to 1" in reasons(report.rejected, "1")

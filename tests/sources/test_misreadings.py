@@ -5,6 +5,7 @@ import json
 import pytest
 from support.archives import png, scanned, write_parquet, write_tar
 from support.files import cli, put, reasons
+from support.videos import film
 
 from prebake import InputError
 from prebake.media.limits import Unusable
@@ -296,3 +297,27 @@ def test_a_caption_extension_of_several_parts(src, extension, name):
     (lay_out(src, "a.png") / name).write_text("tags")
     (src / "a.txt").write_text("other")
     assert scanned(Folder(src, caption_extension=extension)).captions == {"a.png": ["tags"]}
+
+
+def test_content_decides_where_the_extension_is_unusual(src):
+    for name in ("a.jpg_large", "b.php", "a.png.bak", "a.png~", "clip.THM"):
+        (src / name).write_bytes(png(0))
+    for name in ("c.download", "d.ts"):
+        film(src / "x.mp4", 2).rename(src / name)
+    (src / "code.ts").write_text("export const a = 1;")
+    (src / "e.jxl").write_bytes(b"\xff\x0a" + bytes(30))
+    scan = scanned(src)
+    assert {id: type(item.inputs["image"]).__name__ for id, item in scan.by_id.items()} == {
+        "a.jpg_large": "File",
+        "b.php": "File",
+        "c.download": "VideoFile",
+        "d.ts": "VideoFile",
+    }
+    assert sorted(id for id, _ in scan.warnings) == ["a.png.bak", "a.png~", "clip.THM", "code.ts", "e.jxl"]
+    assert "JPEG XL" in reasons(scan.warnings, "e.jxl")
+
+
+def test_a_list_of_names_without_extensions(src):
+    (touch(src, "a.mp4", "b.mp4") / "videos.txt").write_text("b\na")
+    (src / "prompts.txt").write_text("bee\nant")
+    assert scanned(Folder(src, src / "prompts.txt")).captions == {"a.mp4": ["ant"], "b.mp4": ["bee"]}

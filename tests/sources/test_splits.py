@@ -128,4 +128,6 @@ def test_a_split_column(src):
     assert "restval" in reasons(scanned(src).warnings, "Split")
     assert set(splits(Folder(src, splits=False)).values()) == {"train"}
     shard = write_parquet(src / "x" / "0.parquet", columns | {"image": [png(0)] * 4})
-    assert list(splits(shard).values()) == ["train", "val", "test", "train"]
+    samples = [{"image": png(0), "split": name} for name in columns["Split"]]
+    for source in (shard, Dataset(samples)):
+        assert list(splits(source).values()) == ["train", "val", "test", "train"]

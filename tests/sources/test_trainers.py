@@ -166,15 +166,15 @@ def test_musubi_lists(config, src, tmp_path, monkeypatch):
             "control_path_0": "c.png",
             "control_path_1": "e.png",
         },
-        {"image_path": f"{src.name}/d/b.png", "caption": "from the working folder"},
+        {"image_path": f"{src.name}/d/be\u0301.png", "caption": "from the working folder"},
         {"image_path": "gone.png", "caption": "x"},
         {"image_path": str(put(tmp_path / "far" / "f.png", 9)), "caption": "far"},
     ]
-    files = dict.fromkeys(["d/a.png", "d/b.png", "d/c.png", "d/e.png"]) | {"d/rows.jsonl": records}
+    files = dict.fromkeys(["d/a.png", "d/b\u00e9.png", "d/c.png", "d/e.png"]) | {"d/rows.jsonl": records}
     path = config("[general]\nnum_repeats = 4\n[[datasets]]\nimage_jsonl_file = 'd/rows.jsonl'", files)
     monkeypatch.chdir(src.parent)
     scan = scanned(path)
-    assert scan.captions == {"d/a.png": ["one\ntwo"], "d/b.png": ["from the working folder"]}
+    assert scan.captions == {"d/a.png": ["one\ntwo"], "d/b\u00e9.png": ["from the working folder"]}
     assert (scan.items[0].inputs["control"].path, scan.items[0].repeats) == (str(src / "d/c.png"), 4)
     assert "control_path_1" in reasons(scan.warnings, "e.png")
     assert re.search("no such file.*allow-outside", " ".join(reason for _, reason in scan.rejected))
@@ -242,7 +242,7 @@ def test_every_option_that_a_message_names_can_be_given(config, cache, text):
         ("size = 3", "--config"),
         ("dataset = 'sets/dog.toml'", "dataset config that it names, sets/dog.toml"),
         ("[[datasets]]\nimage_dir = 'gone'", "gone does not exist"),
-        (SUBSET + "is_reg = 'false'", "is_reg must be bool"),
+        (SUBSET + "is_reg = 'false'", "is_reg must be true or false"),
         ("datasets = 3", "not a dataset config"),
         ("[datasets]\nimage_directory = 'd'", r"not written as \[\[datasets\]\]"),
         ("[[datasets]]\ncache_directory = 'd'", "image_directory, image_jsonl_file"),

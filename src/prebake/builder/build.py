@@ -15,7 +15,7 @@ from prebake.builder.commit import commit
 from prebake.builder.destination import Destination
 from prebake.builder.executors import make_executor
 from prebake.builder.executors.base import Executor
-from prebake.builder.hashing import Hasher, hash_together
+from prebake.builder.hashing import Hasher, hash_together, may_hold_cut_jpegs
 from prebake.builder.metadata import Metadata
 from prebake.builder.plan import Plan
 from prebake.builder.recipe import Options, Recipe, check_names, flat_encoders, settle_recipe
@@ -25,6 +25,7 @@ from prebake.builder.splits import assign_splits
 from prebake.builder.summary import Summary
 from prebake.builder.team import Seat, Team, find_seat
 from prebake.encoders.base import Encoder, PreparedEncoder
+from prebake.encoders.simple import states_meaning
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Scan, Source
@@ -106,6 +107,8 @@ def build(
     # In this order, since the workers must end before the lock is let go.
     with terminate_gently(), destination, closing(runner), ExitStack() as resources:
         scan = Scan(destination.memo, storage.root, runner.cores, resources)
+        scan.checks_jpegs = may_hold_cut_jpegs(storage, destination.memo)
+        scan.keeps_masks = any(map(states_meaning, wanted))
         context = _Context(options, destination, runner, seat, scan, dry_run)
         rows, recipe, prepared = _find_rows(context, origin, wanted)
         metadata = Metadata(rows, scan)
@@ -147,10 +150,11 @@ def _find_rows(
     executor.bind(recipe, context.destination.storage)
     names, cores = list(wanted_inputs(items, encoders)), executor.hashing_cores()
     if seat.world_size > 1 and not context.dry_run:
-        hash_together(items, names, scan.memo, cores, seat.rank, seat.world_size)
+        hash_together(items, names, scan.memo, cores, seat.rank, seat.world_size, scan.checks_jpegs)
     # Contents are kept only for decoding in this process.
     keeps = not context.dry_run and seat.world_size == 1 and executor.decodes_here
-    rows = make_rows(items, encoders, recipe.framing, scan, Hasher(scan.memo, cores, items.count * len(names), keeps))
+    hasher = Hasher(scan.memo, cores, items.count * len(names), keeps, scan.checks_jpegs)
+    rows = make_rows(items, encoders, recipe.framing, scan, hasher)
     check_rejections(scan.rejected, options.max_rejected, len(rows))
     return rows, recipe, encoders
 

@@ -271,9 +271,9 @@ def _decode(
     if content is None or spec.form == "mask":
         if isinstance(content, bytes):
             check_picture(content)
-        shares = None if content is None else mask_shares(content)
+        shares = None if content is None else mask_shares(content, spec.meaning)
         # Only the pixels tell, since a thin shape gives faint cells too.
-        note = faintness(shares) if shares is not None and judged else ""
+        note = faintness(shares) if shares is not None and judged and spec.meaning is None else ""
         return mask_cells(shares, placements, spec.stride, turn), note
     if Trait.ANIMATED in traits and isinstance(content, bytes):
         return decode_animation(content, placements, background, turn), ""

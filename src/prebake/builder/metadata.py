@@ -11,12 +11,12 @@ from uuid import UUID
 import pyarrow as pa
 
 from prebake.builder.rows import RowPart, Rows
+from prebake.media import limits
 from prebake.media.text import storable
 from prebake.sources.base import Scan
 from prebake.store.format.values import ENCODING, JSON, SPARSE, python_values, text_column
 
-_RARE = 32  # Arrow keeps a cell for every gap, so it is used for at most this many cells a value
-_MOST_RARE_NAMES = 256
+_MOST_CELLS = 32  # Arrow keeps a cell for every gap, so it is used for at most this many cells a value
 _ARROW_DEPTH = 60  # Arrow refuses to write a column of 64 levels
 _KINDS = (bool, int, float, str, bytes, list, dict, datetime, date, time, timedelta, Decimal, UUID)  # subclasses first
 _MISFITS = (pa.ArrowException, ArithmeticError, ValueError, TypeError, LookupError)
@@ -28,8 +28,9 @@ class Metadata:
     def __init__(self, rows: Rows, scan: Scan) -> None:
         places = _survey(rows)
         # Every batch has `is_reg`, and a name with no values at all costs nothing.
-        rare = [name for name, place in places.items() if 0 < place.count * _RARE < len(rows) and name != "is_reg"]
-        self._rare = set(rare if len(rare) > _MOST_RARE_NAMES else ())
+        counts = {name: place.count for name, place in places.items() if name != "is_reg"}
+        rare = [name for name, count in counts.items() if 0 < count * limits.RARE_NAME < len(rows)]
+        self._rare = set(rare if len(rare) > limits.RARE_COLUMNS else ())
         self._types = {name: place.column_type(len(rows)) for name, place in places.items() if name not in self._rare}
         self._names = list(places)
         self.columns = list(self._types)
@@ -153,7 +154,7 @@ class _Place:
 
     def column_type(self, rows: int) -> Any:
         """None stands for JSON text."""
-        if not self._fits or self._cells(rows) > _RARE * (rows + self._values()):
+        if not self._fits or self._cells(rows) > _MOST_CELLS * (rows + self._values()):
             return None
         try:
             kind = self._type()

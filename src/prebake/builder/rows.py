@@ -152,7 +152,10 @@ def wanted_inputs(items: Items, encoders: Sequence[PreparedEncoder]) -> dict[str
     specs = {"image": InputSpec("image", "picture")} if "image" in items.input_names and not is_tensor else {}
     for encoder, spec in sorted(wanted, key=lambda pair: ("picture", "mask", "tensor").index(pair[1].form)):
         if spec.input not in items.input_names:
-            hint = {"mask": " Give the source its masks (--masks).", "control": " Give it a --control folder."}
+            hint = {
+                "mask": " Give the source masks: --masks for a folder, and otherwise as its layout names them.",
+                "control": " Give the source controls: --control for a folder, and otherwise as its layout names them.",
+            }
             have = listed(list(items.input_names)) or "text"
             raise InputError(
                 f"{encoder.name} reads {spec.input!r}, but the items have only {have}.{hint.get(spec.input, '')}"

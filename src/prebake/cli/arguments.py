@@ -45,6 +45,7 @@ def build_arguments(settings: Settings) -> dict[str, Any]:
     if clips := _for(Target.CLIPS, settings):
         arguments["clips"] = Clips(clips.pop("frames", "auto"), **clips)
     check_precision(settings.get("precision", "auto"), settings.get("dtype"))
+    encoders.Mask(**_mask_meaning(settings))
     one_of("executor", settings.get("executor", "local"), EXECUTORS)
     find_seat(settings.get("rank"), settings.get("world_size"))
     return arguments
@@ -71,9 +72,16 @@ def make_encoders(settings: Settings) -> list[Any]:
     if not any(table.get("input") == "control" for table in tables):
         chosen += _for_controls(chosen)
     stores_anything = chosen or tables or "masks" in settings
-    if stores_anything and not any(table.get("type") == "mask" for table in tables):
-        chosen.append(IfPresent(encoders.Mask(), "mask"))
+    if not any(table.get("type") == "mask" for table in tables):
+        if meaning := _mask_meaning(settings):
+            chosen.append(encoders.Mask(**meaning))
+        elif stores_anything:
+            chosen.append(IfPresent(encoders.Mask(), "mask"))
     return chosen + [_from_table(table, settings) for table in tables]
+
+
+def _mask_meaning(settings: Settings) -> dict[str, Any]:
+    return {name: settings[f"mask_{name}"] for name in ("values", "background") if f"mask_{name}" in settings}
 
 
 def encoders_of_flags(settings: Settings) -> list[Any]:
@@ -110,6 +118,8 @@ def _from_table(table: dict[str, Any], settings: Settings) -> Any:
     kind = one_of("The type of an [[encoders]] table", arguments.pop("type", None), _ENCODERS)
     if kind in _WITH_MODELS:
         arguments = _for(Target.MODELS, settings) | arguments
+    elif kind == "mask":
+        arguments = _mask_meaning(settings) | arguments
     try:
         return _ENCODERS[kind](**arguments)
     except TypeError as error:

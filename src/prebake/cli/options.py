@@ -107,6 +107,15 @@ _DATA_SET = (
         parse=path_or_none,
         path="always",
     ),
+    Option("mask_values", str, "What masks hold: labels or weights. Default: a guess for each file.", "KIND"),
+    Option(
+        "mask_background",
+        str,
+        "The labels that cover nothing: numbers or colours. Default: 0.",
+        "N,...",
+        parse=parse_names,
+        config_type=int | str | list,
+    ),
     Option(
         "control",
         str,
@@ -129,7 +138,9 @@ _DATA_SET = (
     Option("classes", bool, "Label pictures by their folder.", to=Target.SOURCE),
     Option("no_classes", bool, "Never label them by folder.", to=Target.SOURCE, sets=("classes", False)),
     Option("repeats", bool, "Read 10_name folders as repeats and captions.", to=Target.SOURCE),
-    Option("no_splits", bool, "Read train and test folders as any others.", to=Target.SOURCE, sets=("splits", False)),
+    Option(
+        "no_splits", bool, "Train on all, whatever is called val or test.", to=Target.SOURCE, sets=("splits", False)
+    ),
     Option("allow_outside", bool, "Let tables name files outside SOURCE.", to=Target.SOURCE),
     VAL,
     SEED,

@@ -1,7 +1,9 @@
 """The encoders that need no model."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import torch
 
@@ -9,6 +11,7 @@ from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, O
 from prebake.encoders.models.precision import storage_dtype
 from prebake.errors import EncoderError, whole_number
 from prebake.geometry import gaussian_pyramid, laplacian_pyramid
+from prebake.media.meaning import parse_meaning
 from prebake.store.format.shard import MAIN
 
 SUPPLIED = "supplied"
@@ -37,28 +40,45 @@ class Pixels(Encoder):
 
 @dataclass(frozen=True)
 class Mask(Encoder):
-    """The share of each `stride` x `stride` cell that the mask covers, 0 to 1. A missing mask is zeros."""
+    """The share of each `stride` x `stride` cell that the mask covers, 0 to 1. A missing mask is zeros.
+
+    `values` says what the masks hold: "labels", of which all but the `background` cover fully; "weights", from 0 to
+    the largest value of their type; or "auto" for a guess at each file. `background` is one or several class numbers
+    or colours such as "#ffffff". It is 0 by default, and giving it means labels.
+    """
 
     stride: int = 8
     _: KW_ONLY
     name: str = "mask"
     input: str = "mask"
+    values: Literal["auto", "labels", "weights"] = "auto"
+    background: int | str | Sequence[int | str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_number("stride", self.stride)
+        parse_meaning(self.values, self.background)
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
+        meaning = parse_meaning(self.values, self.background)
+        settings: dict[str, Any] = {"stride": self.stride}
+        if meaning is not None:
+            settings["values"] = "labels" if meaning.is_labels else "weights"
+            settings["background"] = [*meaning.numbers, *(f"#{bytes(colour).hex()}" for colour in meaning.colours)]
         return PreparedEncoder(
             self.name,
             "mask",
-            {"stride": self.stride},
-            (InputSpec(self.input, "mask", self.stride),),
+            settings,
+            (InputSpec(self.input, "mask", self.stride, meaning),),
             lambda: nullcontext(_encode_mask),
             {MAIN: ColumnSpec("mask")},
             entry_bytes=lambda size, *_: 4 * size[0] * size[1] // self.stride**2,
             multiple=self.stride,
         )
+
+
+def states_meaning(encoder: Encoder) -> bool:
+    return isinstance(encoder, Mask) and parse_meaning(encoder.values, encoder.background) is not None
 
 
 def _encode_mask(cells: torch.Tensor) -> Output:

@@ -1,4 +1,4 @@
-"""What a mask's values mean: shares of each pixel, or the numbers or colours of classes."""
+"""A guess at what a mask's values mean: shares of each pixel, or the numbers or colours of classes."""
 
 import numpy as np
 from PIL import Image
@@ -74,5 +74,6 @@ def faintness(shares: Array) -> str:
             return ""
         level = float(dim.max())
     return (
-        f"its mask is faint, and is stored as weights of about {level:.2g}. To cover fully, save it in white on black"
+        f"its mask is faint, and is stored as weights of about {level:.2g}. "
+        "Say whether it has labels or weights (--mask-values)"
     )

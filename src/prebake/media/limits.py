@@ -5,6 +5,8 @@ PICTURE_BYTES = 1 << 30
 MEMBER_BYTES = 1 << 30  # of a file in an archive
 CAPTION_BYTES = 1 << 20
 JSON_DEPTH = 100
+RARE_NAME = 32  # a name of the metadata is rare if fewer than one row in so many has it
+RARE_COLUMNS = 256  # rare names that get a column each
 OUTLINE_PIXELS = 1_000_000  # the length of one polygon's outline
 
 

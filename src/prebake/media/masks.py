@@ -7,6 +7,7 @@ from prebake.media.colour import split_alpha
 from prebake.media.coverage import coloured_classes, coverage
 from prebake.media.images import Content, opened
 from prebake.media.limits import Unusable
+from prebake.media.meaning import Meaning, level_shares, picture_shares
 from prebake.media.orientation import upright
 from prebake.media.sizing import Placement
 from prebake.store.tensor import Array, RawTensor
@@ -20,19 +21,20 @@ def mask_cells(shares: Array | None, placements: list[Placement], stride: int, t
     return [_cells(values, placement, stride) for placement in placements]
 
 
-def mask_shares(content: Content) -> Array:
-    return coverage(_tensor_levels(content) if isinstance(content, RawTensor) else _file_levels(content))
+def mask_shares(content: Content, meaning: Meaning | None = None) -> Array:
+    """Without a meaning, the values decide."""
+    if isinstance(content, RawTensor):
+        levels = _tensor_levels(content)
+        return coverage(levels) if meaning is None else level_shares(levels, meaning)
+    with opened(content) as (image, orientation):
+        image = upright(image, orientation)
+        return coverage(mask_levels(image)) if meaning is None else picture_shares(image, meaning)
 
 
 def _tensor_levels(tensor: RawTensor) -> Array:
     if tensor.shape[:-2] not in ((), (1,)) or tensor.dtype == "bfloat16":
         raise Unusable(f"a mask must be (H, W) or (1, H, W), not {tensor.dtype} {tensor.shape}")
     return tensor.array().reshape(tensor.shape[-2:])
-
-
-def _file_levels(content: bytes) -> Array:
-    with opened(content) as (image, orientation):
-        return mask_levels(upright(image, orientation))
 
 
 def decode_alpha(content: object) -> Array:

@@ -14,7 +14,6 @@ from prebake.sources.base import NO_LABEL, ItemBatch, Items, Scan
 from prebake.sources.fields import column_key
 from prebake.sources.rules import Rule, all_metadata, applied, folder_counts, metadata_key, unchanged
 from prebake.sources.splits import SplitFolders, split_column
-from prebake.sources.splits import split_of as split_of
 from prebake.sources.walk import match_key
 
 _REPEATS = re.compile(r"(?:^|/)0*([1-9]\d{0,8})_([^/]*)/", re.ASCII)
@@ -114,9 +113,7 @@ def label_column(items: Items, scan: Scan, names: Sequence[str] = ()) -> Rule:
     return label
 
 
-def with_labels(
-    batches: Iterable[ItemBatch], scan: Scan, names: Sequence[str] = (), splits: bool = False
-) -> Iterator[ItemBatch]:
+def with_labels(batches: Iterable[ItemBatch], scan: Scan, names: Sequence[str], splits: bool) -> Iterator[ItemBatch]:
     """The rules of columns, for a source that has no folders. `names` are read once the batches have ended."""
     items = Items(batches, scan.cache)
     yield from applied([label_column(items, scan, names), split_column(items, scan) if splits else unchanged], items)

@@ -192,6 +192,9 @@ class Scan:
     cache: Path | None = None  # if it is local, since it must never be read as data
     cores: Cores = field(default_factory=lambda: Cores(1))
     resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
+    # For a source that makes its inputs' records itself:
+    checks_jpegs: bool = False  # look for JPEGs whose data stops early
+    keeps_masks: bool = False  # guess at no mask's meaning, since an encoder states it
 
     rejected: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)

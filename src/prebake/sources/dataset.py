@@ -5,7 +5,7 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,12 @@ from prebake.errors import InputError, PrebakeError, gist, listed
 from prebake.media import limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
-from prebake.media.records import ABSENT, content_digest, make_record
+from prebake.media.records import ABSENT, RECORD_VERSION, content_digest, make_record
 from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, ItemBatch, Scan, Source, batch_ranges, batched
 from prebake.sources.inputs import Home, Input
 from prebake.sources.samples import Sample, sort_sample
+from prebake.sources.splits import split_of
 from prebake.store.format.schema import role_by_name
 from prebake.store.format.values import from_text, tagged
 from prebake.store.keys import digests_of
@@ -115,6 +116,7 @@ class Dataset(Source):
     Pictures go to the encoders, tensors are stored as they are, and other values are the caption, the label
     and metadata. A tuple's parts are named by their types, or by `names`. Every sample is read by every build
     unless `version` is given: that promises that the samples are as they were under the same version.
+    With `splits`, a value called `split` says which split its sample is in.
     """
 
     def __init__(
@@ -127,15 +129,17 @@ class Dataset(Source):
         caption_column: str | None = None,
         mask_column: str | None = None,
         control_column: str | None = None,
+        splits: bool = True,
     ) -> None:
         self._splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
-        if unknown := [str(name) for name in self._splits if name and not arrangement.split_of(str(name))]:
+        if unknown := [str(name) for name in self._splits if name and not split_of(str(name))]:
             raise InputError(f"A dict of data sets has the keys train, validation and test, not {listed(unknown)}.")
         if not all(hasattr(each, "__iter__") or hasattr(each, "__len__") for each in self._splits.values()):
             raise InputError(f"A data set needs a length or must be iterable, unlike {type(dataset).__name__}.")
         columns = {"image": image_column, "mask": mask_column, "control": control_column}
         self._sort = partial(sort_sample, names=names, columns=columns)
         self._caption_column, self._label = caption_column, type(dataset).__name__
+        self._reads_splits = splits
         self._version = None if version is None else repr((version, names, columns))
 
     def __str__(self) -> str:
@@ -143,7 +147,7 @@ class Dataset(Source):
 
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         classes: list[str] = []
-        return arrangement.with_labels(batched(self._items(scan, classes)), scan, classes)
+        return arrangement.with_labels(batched(self._items(scan, classes)), scan, classes, self._reads_splits)
 
     def _items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
         """Fills `classes` with the names that the data set gives its labels."""
@@ -154,7 +158,7 @@ class Dataset(Source):
             names = getattr(features.get("label"), "names", None) if isinstance(features, Mapping) else None
             classes[:] = [str(name) for name in names or getattr(given, "classes", None) or classes]
             for index, reader, summary in self._summaries(_undecoded(given), split, scan):
-                item = Item(f"{split}/{index}".lstrip("/"), {}, split=arrangement.split_of(split) or "train")
+                item = Item(f"{split}/{index}".lstrip("/"), {}, split=split_of(split) or "train")
                 try:
                     self._fill(item, reader, index, from_text(summary().decode()), scan, warned)
                 except Unusable as error:
@@ -166,32 +170,35 @@ class Dataset(Source):
 
     def _summaries(self, dataset: Any, split: str, scan: Scan) -> Iterator[tuple[int, Any, Any]]:
         """For each sample its index, what reads it again, and a function that gives its summary."""
+        sort = partial(self._sort, keeps_masks=scan.keeps_masks)
+        summarise = partial(_summary, thorough=scan.checks_jpegs)
         if not hasattr(dataset, "__len__") or "IterableDataset" in [kind.__name__ for kind in type(dataset).__mro__]:
             spool = _Spooled(scan)
             for index, sample in enumerate(dataset):
-                yield index, spool, lambda at=index, given=sample: _summary(spool.keep(at, self._sort(given)))
+                yield index, spool, lambda at=index, given=sample: summarise(spool.keep(at, sort(given)))
             return
-        reader = _Indexed(dataset, self._sort)
+        reader = _Indexed(dataset, sort)
+        checked = partial(self._checked, reader, summarise)
         if self._version is None:
             for index in range(len(dataset)):
-                yield index, reader, partial(self._checked, reader, index)
+                yield index, reader, partial(checked, index)
             return
 
         def recall(index: int, key: bytes, summary: bytes | None) -> bytes:
             if summary is None:
-                scan.memo.put_many([(key, summary := self._checked(reader, index))])
+                scan.memo.put_many([(key, summary := checked(index))])
             return summary
 
-        identity = repr((type(dataset).__qualname__, split, len(dataset), _SUMMARY))
+        identity = repr((type(dataset).__qualname__, split, len(dataset), _SUMMARY, RECORD_VERSION, scan.keeps_masks))
         for indexes in batch_ranges(len(dataset)):
             keys = digests_of(f"{identity} {self._version} {index}".encode() for index in indexes.tolist())
             known = zip(indexes.tolist(), keys.tolist(), scan.memo.get_many(keys).to_pylist(), strict=True)
             for index, key, summary in known:
                 yield index, reader, partial(recall, index, key, summary)
 
-    def _checked(self, reader: _Indexed, index: int) -> bytes:
-        summary = _summary(reader.read(index))
-        if index < 8 and summary != _summary(reader.read(index)):
+    def _checked(self, reader: _Indexed, summarise: Callable[[Sample], bytes], index: int) -> bytes:
+        summary = summarise(reader.read(index))
+        if index < 8 and summary != summarise(reader.read(index)):
             raise InputError(
                 f"{self} gave sample {index} differently twice. Take the random augmentations out of it, "
                 "and use flip=, crops= or the loader's transforms."
@@ -216,10 +223,10 @@ class Dataset(Source):
                 )
 
 
-def _summary(sample: Sample) -> bytes:
+def _summary(sample: Sample, thorough: bool) -> bytes:
     """All that a plan needs of a sample."""
     inputs = [
-        (name, make_record(content, content_digest(content)).hex(), _size(content))
+        (name, make_record(content, content_digest(content), thorough).hex(), _size(content))
         for name, content in sample.inputs.items()
     ]
     as_text: dict[tuple[str, str], None] = {}  # the names and types of objects that a cache cannot hold

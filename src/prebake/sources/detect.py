@@ -13,10 +13,11 @@ from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
 from prebake.sources.cifar import Cifar, is_cifar
 from prebake.sources.coco import Coco, CocoTree
-from prebake.sources.fields import MEDIA, names_a_picture
+from prebake.sources.fields import names_a_picture
 from prebake.sources.folder.source import Folder
 from prebake.sources.parquet import Parquet, picture_rows
 from prebake.sources.paths import Place, place_at, read_range
+from prebake.sources.sniffing import SURELY_MEDIA
 from prebake.sources.tars import count_members
 from prebake.sources.trainers.dataset_toml import DatasetToml
 from prebake.sources.walk import Tree
@@ -82,7 +83,7 @@ def _layout_of_folder(folder: Place, options: Set[str]) -> str:
     pictures, texts = [], set()
     shards: dict[str, list[str]] = {layout: [] for layout in _SHARDS}
     for stem, extension, relative, path, _ in Tree(folder, Scan()).found():
-        if extension in MEDIA:
+        if extension in SURELY_MEDIA:
             pictures.append(stem)
             if len(pictures) >= _MANY_PICTURES:
                 return "folder"

@@ -14,6 +14,7 @@ from prebake._cores import Cores
 from prebake.media import formats, limits
 from prebake.media.images import Content
 from prebake.media.limits import Unusable
+from prebake.media.meaning import Meaning
 from prebake.media.records import ABSENT, Records
 from prebake.media.video import Video
 from prebake.sources.paths import open_file, read_range
@@ -33,6 +34,7 @@ class InputSpec(NamedTuple):
     input: str
     form: Literal["picture", "mask", "caption", "tensor"]
     stride: int = 1
+    meaning: Meaning | None = None  # of a mask, if it is stated
 
     @property
     def framed(self) -> bool:

@@ -22,6 +22,7 @@ from prebake.sources.paths import Outside, Place, full_name, inside, open_file, 
 from prebake.sources.patterns import Paths, find_shards, label_of
 from prebake.sources.splits import shard_splits
 from prebake.sources.walk import file_at
+from prebake.store.format.values import python_records
 from prebake.store.storage.objects import is_remote
 
 _lock = threading.Lock()
@@ -160,7 +161,8 @@ class Parquet(Source):
         first, location = 0, os.fspath(path)
         for group in range(file.num_row_groups):
             count = file.metadata.row_group(group).num_rows
-            records = file.read_row_group(group, columns=rest).to_pylist() if rest else [{} for _ in range(count)]
+            records: list[dict[Any, Any]]
+            records = python_records(file.read_row_group(group, columns=rest)) if rest else [{} for _ in range(count)]
             paths = {role: _paths(file, group, column) or [None] * count for role, column in roles.items()}
             empty = {role: _nulls(file, path, stamp, group, leaf, scan) for role, leaf in leaves.items()}
             for row, record in enumerate(records):

@@ -50,15 +50,19 @@ def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
     return named
 
 
-def sort_sample(sample: Any, names: Sequence[str] | None, columns: Mapping[str, str | None]) -> Sample:
+def sort_sample(
+    sample: Any, names: Sequence[str] | None, columns: Mapping[str, str | None], keeps_masks: bool
+) -> Sample:
     """`columns` has the names that the user gave for the roles image, mask and control."""
     named = _named(sample, names)
     roles = fields.picture_columns(_picture_names(named, columns), columns)
-    inputs = {role: _picture(named.pop(name), role == "mask") for role, name in roles.items()}
+    if "mask" in roles and isinstance(mask := named[roles["mask"]], Image.Image):
+        named[roles["mask"]] = _mask(ImageOps.exif_transpose(mask), keeps_masks)
+    inputs = {role: _picture(named.pop(name)) for role, name in roles.items()}
     tensors, values = [], {}
     for name, value in named.items():
         if _is_picture(value):
-            inputs[name] = _picture(value, False)  # an encoder may read it, whatever it holds
+            inputs[name] = _picture(value)  # an encoder may read it, whatever it holds
             if _is_other_bytes(value):
                 values[name] = value
         elif isinstance(value, np.generic):
@@ -90,16 +94,25 @@ def _is_other_bytes(value: Any) -> bool:
     return False
 
 
-def _picture(value: Any, mask: bool) -> Content:
+def _mask(image: Image.Image, as_given: bool) -> Content:
+    return _as_file(image) if as_given else RawTensor.of(mask_levels(image))
+
+
+def _picture(value: Any) -> Content:
     if isinstance(value, dict):
         return bytes(value["bytes"] or File(value["path"], None).load())
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | RawTensor):
         return value
     image = ImageOps.exif_transpose(value)
-    if mask:
-        return RawTensor.of(mask_levels(image))
-    if not image.has_transparency_data:
-        return RawTensor.of(np.asarray(to_srgb(image)).transpose(2, 0, 1))
-    file = io.BytesIO()  # the background is chosen later
-    image.save(file, "PNG", compress_level=1)
+    if image.has_transparency_data:
+        return _as_file(image)  # the background is chosen later
+    return RawTensor.of(np.asarray(to_srgb(image)).transpose(2, 0, 1))
+
+
+def _as_file(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    if image.mode in ("I", "F"):
+        image.save(file, "TIFF")
+    else:
+        image.save(file, "PNG", compress_level=1)
     return file.getvalue()

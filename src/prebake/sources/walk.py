@@ -100,8 +100,9 @@ class FileList:
         self._stems, self._stamps, self._videos = bytearray(), bytearray(), bytearray()
         self._odd_paths: dict[str, str] = {}
 
-    def add(self, found: Found) -> None:
+    def add(self, found: Found, is_video: bool = False) -> None:
         self._waiting.append(found)
+        self._videos.append(is_video)
         if len(self._waiting) == BATCH_ITEMS:
             self._pack()
 
@@ -115,11 +116,10 @@ class FileList:
 
     def _pack(self) -> None:
         if self._waiting:
-            stems, extensions, names, paths, stamps = zip(*self._waiting, strict=True)
+            stems, _, names, paths, stamps = zip(*self._waiting, strict=True)
             self._names.append(pa.array(names, pa.large_string()))
             self._stems += stem_keys(stems).tobytes()
             self._stamps += keys_of(stamps).tobytes()
-            self._videos += bytes(map(video.EXTENSIONS.__contains__, extensions))
             if "\\" in "".join(names):  # as in the escape of a byte that is not UTF-8
                 self._odd_paths |= {name: path for name, path in zip(names, paths, strict=True) if "\\" in name}
             self._waiting = []

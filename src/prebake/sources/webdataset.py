@@ -57,7 +57,7 @@ class WebDataset(Source):
         return label_of(self.paths)
 
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
-        return arrangement.with_labels(batched(self._items(scan)), scan, splits=self.splits)
+        return arrangement.with_labels(batched(self._items(scan)), scan, (), self.splits)
 
     def _items(self, scan: Scan) -> Iterator[Item]:
         shards, ids = find_shards(self.paths, ENDINGS, scan), UniqueIds()

@@ -22,6 +22,7 @@ from prebake.maintenance.report.stage import Stage, Tile, picture_stage
 from prebake.store.format.index import positions
 from prebake.store.format.schema import SPLITS, Column
 from prebake.store.format.snapshot import Snapshot
+from prebake.store.format.values import python_records
 
 # The numbers of axes that can be drawn, by role. The second is a clip's.
 _RANKS = {"pixels": (3, 4), "mask": (2,), "latents": (3, 4), "features": (2, 3)}
@@ -110,7 +111,7 @@ class Gallery:
 
     def cards(self, problems: Problems) -> list[Card]:
         table = self._snapshot.rows.table()
-        described = [table.slice(row, 1).to_pylist()[0] for row in self._rows]
+        described = [python_records(table.slice(row, 1))[0] for row in self._rows]
         flags = problems.of_rows([row["id"] for row in described])
         return [self._card(number, row, flags[row["id"]]) for number, row in zip(self._rows, described, strict=True)]
 

@@ -1,5 +1,6 @@
 """Files that describe many pictures: tables, JSON mappings and COCO's captions."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from prebake._problems import Kind
 from prebake.errors import InputError, NotFoundError, counted, gist, listed
+from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.text import decode_text
 from prebake.sources import fields
@@ -18,6 +20,7 @@ from prebake.sources.captions.delimited import parse_delimited, typed
 from prebake.sources.captions.json_text import parse_json_or_lines
 from prebake.sources.inputs import Input
 from prebake.sources.paths import Place, tidy
+from prebake.store.format.values import python_records
 
 DETECTED = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "metadata.tsv", "metadata.json", "captions.json")
 
@@ -90,7 +93,7 @@ def _parse(path: Place, scan: Scan) -> Any:
     if path.suffix.lower() == ".parquet":
         from pyarrow import parquet
 
-        return parquet.read_table(pa.py_buffer(read_bytes(path))).to_pylist()
+        return python_records(parquet.read_table(pa.py_buffer(read_bytes(path))))
     text = read_text(path, scan)
     if not text.strip():
         raise Unusable("the file is empty")
@@ -141,7 +144,8 @@ def _from_records(
     first = {key: name for name, key in reversed(spellings.items()) if name != fields.FAULT}
     if len(first) < len(spellings.keys() - {fields.FAULT}):  # rows that spell a column in different ways
         records = [{first.get(spellings[name], name): value for name, value in each.items()} for each in records]
-    columns = {name: [record.get(name) for record in records] for name in reversed(first.values())}
+    rare = _rare_names(records, caption_column)
+    columns = {name: [record.get(name) for record in records] for name in reversed(first.values()) if name not in rare}
     texts = [name for name, values in columns.items() if all(isinstance(each, str | None) for each in values)]
     paths = [name for name in texts if _names_files(columns[name])]
     companions = {
@@ -174,13 +178,31 @@ def _from_records(
         Entry(
             name="" if name is None else str(name),
             captions=captions[row],
-            metadata={column: values[row] for column, values in columns.items()},
+            metadata={column: values[row] for column, values in columns.items()}
+            | {column: value for column, value in records[row].items() if column in rare},
             companions={role: str(values[row]) for role, values in companions.items() if values[row]},
             fault=records[row].get(fields.FAULT),
             mentions={column: values[row] for column, values in mentioned.items()} or None,
         )
         for row, name in enumerate(names)
     ]
+
+
+def _rare_names(records: list[dict[str, Any]], caption_column: str | None) -> set[str]:
+    """Those that stay with their rows, if a list for each would take rows x names."""
+    known = {
+        *fields.FILE_COLUMNS,
+        *fields.CAPTION_COLUMNS,
+        "label",
+        "split",
+        "fault",
+        fields.column_key(caption_column),
+    }
+    known.update(*fields.COMPANION_COLUMNS.values())
+    counts = Counter(name for record in records for name in record)
+    rare = {name for name, count in counts.items() if limits.RARE_NAME * count < len(records)}
+    rare = {name for name in rare if fields.column_key(name) not in known}
+    return rare if len(rare) > limits.RARE_COLUMNS else set()
 
 
 def _file_column(columns: Mapping[str, list[Any]], paths: list[str], folder: Place) -> str:

@@ -24,8 +24,12 @@ def name_lists(folders: Iterable[Place]) -> list[Place]:
 
 def _lists_files(path: Place) -> bool:
     """`video.txt` may as well be the caption of `video.mp4`."""
-    names = list(filter(None, _lines(path, Scan()))) if path.is_file() else []
-    return 2 * sum(map(names_a_picture, names)) > len(names)
+    if not path.is_file():
+        return False
+    names = list(filter(None, _lines(path, Scan())))
+    if 2 * sum(map(names_a_picture, names)) > len(names):
+        return True
+    return not any(names_a_picture(other.name) for other in path.parent.glob(f"{path.stem}.*"))
 
 
 def paired_entries(captions: Place, lists: list[Place], scan: Scan) -> list[Entry]:

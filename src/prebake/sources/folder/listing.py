@@ -1,7 +1,6 @@
 """A folder's pictures as items, and what caption files say of them."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -12,7 +11,6 @@ import pyarrow.compute as pc
 
 from prebake._problems import Kind
 from prebake.errors import InputError, listed
-from prebake.media import images, video
 from prebake.media.limits import Unusable
 from prebake.media.text import storable
 from prebake.sources import fields
@@ -22,13 +20,13 @@ from prebake.sources.captions.lists import CAPTION_LISTS, NAME_LISTS, name_lists
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.folder.names import Names, natural_key
 from prebake.sources.inputs import Input
-from prebake.sources.paths import Outside, Place, full_name, read_range, tidy
+from prebake.sources.paths import Outside, Place, full_name, tidy
+from prebake.sources.sniffing import SURELY_MEDIA, VIDEOS, sniff
 from prebake.sources.walk import FileList, Found, Tree, file_at, match_key, stem_keys, video_stamp
 from prebake.store.tensor import Array
 
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(avif|heic)|II\*\0|MM\0\*", re.DOTALL)
-_SHARD_HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
-_HINTS = _SHARD_HINTS | dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions, name it (--captions)")
+_HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
+_HINTS |= dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions, name it (--captions)")
 _LISTS = {*CAPTION_LISTS, *NAME_LISTS}
 
 
@@ -44,35 +42,46 @@ class Listing:
 
     def walk(self, skip: Iterable[Place | None], sidecars: Sidecars | None, named: Iterable[Place]) -> None:
         """`named` are files that the user gave, which are therefore not strays."""
-        others = self.take_pictures(Tree(self.root, self.scan, skip).found(), named)
         lists: list[Found] = []
-        for found in others:
+
+        def claim(found: Found) -> bool:
             name = found[2].rpartition("/")[2].lower()
             if name in _LISTS:
                 lists.append(found)
-            elif sidecars is not None and sidecars.claim(found):
-                continue
-            elif name in DETECTED:
+            elif sidecars is None or not sidecars.claim(found):
+                if name not in DETECTED:
+                    return False
                 self.tables.append(self.root / found[2])
-            else:
-                self.scan.warn(found[2], f"ignored: not a picture or its caption{_HINTS.get(found[1], '')}")
-        for found in self._unpaired(lists):
-            if sidecars is None or not sidecars.claim(found):
-                self.scan.warn(found[2], "ignored: not a picture or its caption")
+            return True
 
-    def take_pictures(self, files: Iterable[Found], named: Iterable[Place]) -> Iterator[Found]:
-        """Yields the other files. The listing is ready once they have ended."""
-        known, pictures = {full_name(path) for path in named}, FileList(self.root)
+        others = self.take_pictures(Tree(self.root, self.scan, skip).found(), named, claim)
+        others += [found for found in self._unpaired(lists) if sidecars is None or not sidecars.claim(found)]
+        for _, extension, relative, _, _ in others:
+            self.scan.warn(relative, f"ignored: not a picture or its caption{_HINTS.get(extension, '')}")
+
+    def take_pictures(
+        self, files: Iterable[Found], named: Iterable[Place], claim: Callable[[Found], bool]
+    ) -> list[Found]:
+        """Other files are offered to `claim`. Returns those that it leaves, and that are no pictures after all."""
+        known, pictures, others = {full_name(path) for path in named}, FileList(self.root), []
         for found in files:
             stem, extension, relative, path, stamp = found
-            if extension in images.EXTENSIONS or (not extension and _is_picture(path)):
-                pictures.add(found)
-            elif extension in video.EXTENSIONS:
-                pictures.add((stem, extension, relative, path, video_stamp(path, stamp)))
-            elif path not in known:
-                yield found
+            if extension in SURELY_MEDIA:
+                is_video = extension in VIDEOS
+            elif path in known or claim(found):
+                continue
+            elif (format := sniff(path, extension)) and format.is_read:
+                is_video = format.kind == "video"
+            elif format and format.kind == "unread picture":
+                self.scan.warn(relative, f"ignored: {format.refusal}")
+                continue
+            else:
+                others.append(found)
+                continue
+            pictures.add((stem, extension, relative, path, video_stamp(path, stamp)) if is_video else found, is_video)
         self._files, self._stem_keys = pictures.finish()
         self._order = pc.sort_indices(self._files.names).to_numpy()
+        return others
 
     def _unpaired(self, lists: list[Found]) -> list[Found]:
         """prompts.txt beside videos.txt is a table. Gives the files of such names that are not."""
@@ -261,9 +270,3 @@ class Listing:
 
 def _stem(id: str) -> str:
     return match_key(os.path.splitext(id)[0])
-
-
-def _is_picture(path: str) -> bool:
-    with suppress(OSError):
-        return bool(_SIGNATURE.match(read_range(path, 0, 16)))
-    return False

@@ -12,6 +12,7 @@ from prebake.sources.captions.json_text import parse_json
 from prebake.sources.paths import Place, Remote, full_name, place_at, tidy
 
 _Value = TypeVar("_Value", str, bool, int, float)
+_KINDS = {str: "text in quotes", bool: "true or false", int: "a whole number", float: "a number"}
 
 
 class Table:
@@ -40,7 +41,7 @@ class Table:
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind:
-            raise InputError(f"{self.file}: {key} must be {kind.__name__}, not {value!r}.")
+            raise InputError(f"{self.file}: {key} must be {_KINDS[kind]}, not {value!r}.")
         return value
 
     def table(self, key: str) -> "Table":
@@ -77,11 +78,11 @@ class Table:
 
 
 def read_config(path: Place, scan: Scan) -> Table:
+    text = ""
     try:
         text = read_text(path, scan)
         values = parse_json(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
     except (tomllib.TOMLDecodeError, Unusable, RecursionError) as error:
-        raise InputError(
-            f"{path}: not a dataset config ({gist(error)}). A path with backslashes goes in 'single quotes'."
-        ) from error
+        advice = " A path with backslashes goes in 'single quotes'." if "\\" in text else ""
+        raise InputError(f"{path}: not a dataset config ({gist(error)}).{advice}") from error
     return Table(path, "", values if isinstance(values, dict) else {})

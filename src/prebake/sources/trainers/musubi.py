@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from prebake.errors import InputError, listed, whole_number
 from prebake.sources.captions.sidecars import Sidecars, endings_for
-from prebake.sources.fields import names_a_video
 from prebake.sources.paths import Place
 from prebake.sources.trainers.config import Table
-from prebake.sources.trainers.subsets import Subset
+from prebake.sources.trainers.subsets import Subset, is_video
 
 # In the order in which the trainer prefers them.
 _PLACES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
@@ -38,7 +37,7 @@ def _read_folder(subset: Subset, dataset: Table, takes_videos: bool) -> None:
     subset.pass_over_all(subset.walk(sidecars, [control]))
     subset.attach("control", control, numbered=True)
     bare = subset.gather(sidecars)
-    others = {item.id for item in subset.items if names_a_video(item.id) != takes_videos}
+    others = {item.id for item in subset.items if is_video(item) != takes_videos}
     subset.drop(others, "a video_directory gives only videos" if takes_videos else "an image_directory gives no videos")
     if extension and not takes_videos:
         subset.drop(bare, f"it has no {extension} file, so musubi-tuner leaves it out")

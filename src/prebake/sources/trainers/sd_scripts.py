@@ -9,11 +9,10 @@ from prebake.errors import InputError
 from prebake.media.text import split_captions
 from prebake.sources.base import Item, Scan
 from prebake.sources.captions.sidecars import Sidecars, endings_for
-from prebake.sources.fields import names_a_video
 from prebake.sources.folder.companions import Alpha
 from prebake.sources.paths import Place
 from prebake.sources.trainers.config import Table
-from prebake.sources.trainers.subsets import Subset
+from prebake.sources.trainers.subsets import Subset, is_video
 
 _WILDCARD = re.compile(r"\{[^{}]*\|[^{}]*\}")
 
@@ -60,9 +59,9 @@ def _read_folder(subset: Subset, table: Table, control: Place | None) -> None:
     lines = "alternatives" if table.get("enable_wildcard", False) else "first"
     sidecars = Sidecars(subset.folder, subset.scan, lines, endings)
     subset.pass_over_all(subset.walk(sidecars, [control]))
-    subset.leave_out(filter(names_a_video, subset.listing.items), "sd-scripts reads no videos")
     subset.attach("control", control)
     bare, class_tokens = subset.gather(sidecars), table.get("class_tokens", "")
+    subset.drop({item.id for item in subset.items if is_video(item)}, "sd-scripts reads no videos")
     for item in subset.items:
         item.captions = (class_tokens if item.id in bare else "\n".join(item.captions),)
 
@@ -73,9 +72,9 @@ def _read_metadata(subset: Subset, table: Table, metadata: Place, control: Place
     if walks:
         subset.pass_over_all(subset.walk(None, [metadata, control], below=True))
         unlisted = subset.listing.describe([(metadata.name, subset.folder, entries)])
-        subset.leave_out(unlisted, f"it has no entry in {metadata.name}")
         subset.attach("control", control)
         subset.gather(None)
+        subset.drop(set(unlisted), f"it has no entry in {metadata.name}")
     else:
         subset.gather_named(entries, metadata.name)
     separator, has_alternatives = table.get("caption_separator", ", "), table.get("enable_wildcard", False)

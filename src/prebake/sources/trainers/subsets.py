@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unicodedata import normalize
 
 from prebake._problems import Kind, Problem
 from prebake.media.limits import Unusable
@@ -13,7 +15,7 @@ from prebake.sources.captions.files import Entry, read_entries
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.folder import companions
 from prebake.sources.folder.listing import Listing
-from prebake.sources.inputs import Input
+from prebake.sources.inputs import Input, VideoFile
 from prebake.sources.paths import Outside, Place, Remote, full_name, inside, place_at, tidy
 from prebake.sources.walk import Found, Tree, existing_folder, file_at
 
@@ -36,8 +38,8 @@ class Subset:
         """Lists the folder's own pictures or, with `below`, all. Returns the files that nothing took."""
         given = [place for place in named if place is not None]
         files = Tree(self.folder, self.scan, given).found()
-        others = self.listing.take_pictures(files if below else self._own_files(files), [self._config, *given])
-        rest = [found for found in others if not self._is_caption(found, sidecars)]
+        claim = partial(self._is_caption, sidecars)
+        rest = self.listing.take_pictures(files if below else self._own_files(files), [self._config, *given], claim)
         for role in ("mask", "control"):
             companions.detect(self.listing, role, attach=False)
         return rest
@@ -49,7 +51,7 @@ class Subset:
             else:
                 yield found
 
-    def _is_caption(self, found: Found, sidecars: Sidecars | None) -> bool:
+    def _is_caption(self, sidecars: Sidecars | None, found: Found) -> bool:
         if sidecars is None or not sidecars.claim(found):
             return False
         self.files.append(found[3])
@@ -62,11 +64,6 @@ class Subset:
     def pass_over_all(self, others: Iterable[Found]) -> None:
         for found in others:
             self.pass_over(found[2], "the trainer reads it as neither a picture nor a caption")
-
-    def leave_out(self, ids: Iterable[str], reason: str) -> None:
-        for id in list(ids):
-            self.listing.take(id)
-            self.pass_over(id, reason)
 
     def attach(self, role: str, folder: Place | None, numbered: bool = False) -> None:
         if folder is not None:
@@ -130,10 +127,14 @@ class Subset:
 
     def _named(self, name: str) -> Place:
         """From the working folder, as the trainers have it, or else from the list's or the config's."""
-        homes, name = (self.folder, self._config.parent), tidy(name)
-        places: list[Place] = [Path(name)] if not isinstance(self.folder, Remote) else []
-        places += [home / name for home in homes]
-        allowed = [path for path in places if self._allow_outside or self._is_at_home(path, name)]
+        homes: list[Place] = [self.folder, self._config.parent]
+        if not isinstance(self.folder, Remote):
+            homes.insert(0, Path())
+        name = tidy(name)
+        # macOS spells an accent as two characters, and most other tools as one.
+        spellings = dict.fromkeys([name, normalize("NFC", name), normalize("NFD", name)])
+        places = [home / spelling for spelling in spellings for home in homes]
+        allowed = [path for path in dict.fromkeys(places) if self._allow_outside or self._is_at_home(path, name)]
         path = next((path for path in allowed if path.exists()), None)
         if path is None:
             leads_outside = not allowed or any(path.exists() for path in places)
@@ -162,6 +163,10 @@ class Subset:
 
     def warnings(self) -> list[Problem]:
         return _under(self.prefix, self.scan.warnings) + self._elsewhere
+
+
+def is_video(item: Item) -> bool:
+    return isinstance(item.inputs["image"], VideoFile)
 
 
 def _under(prefix: str, problems: Iterable[Problem]) -> list[Problem]:
