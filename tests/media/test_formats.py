@@ -71,7 +71,7 @@ def test_what_cannot_be_read_is_refused_by_its_true_name(src, cache):
     }
     film(src / "good.mkv", 2)
     for name, content in contents.items():
-        for extension in ("jpg", "ts"):
+        for extension in ("jpg", "mp4"):
             (src / f"{name}.{extension}").write_bytes(content)
     report = build(src, cache, clips=Clips(2))
     assert (report.rows, len(report.rejected)) == (1, 2 * len(contents))

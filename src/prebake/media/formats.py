@@ -34,6 +34,7 @@ _RAW = Format("unread picture", "a camera's RAW picture")
 _TIFF = Format("picture", "a TIFF picture", "TIFF")
 _HEIF = Format("picture", "a HEIC picture", "HEIF")
 _AVIF = Format("picture", "an AVIF picture", "AVIF")
+_TRANSPORT = Format("video", "an MPEG transport stream", "mpegts")
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
 
 # The first that matches counts, so the commonest come first and the vaguest last.
@@ -57,7 +58,7 @@ _SIGNATURES = {
     rb"....(?:ftyp|moov|mdat|moof)|\0...(?:wide|free|skip|pnot|styp|sidx)": Format("video", "an MP4 video", "mov"),
     rb"\x1a\x45\xdf\xa3": Format("video", "a Matroska or WebM video", "matroska"),
     rb"RIFF....AVI[ X]": Format("video", "an AVI video", "avi"),
-    rb"G.{187}G.{187}G|....G.{191}G.{191}G": Format("video", "an MPEG transport stream", "mpegts"),
+    rb"G.{187}G.{187}G|....G.{191}G.{191}G": _TRANSPORT,
     rb"\0\0\x01\xba|RIFF....CDXA": Format("video", "an MPEG program stream", "mpeg"),
     rb"FLV\x01": Format("video", "a Flash video", "flv"),
     rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11": Format("video", "a Windows Media video", "asf"),
@@ -98,6 +99,7 @@ _SIGNATURES = {
     rb".(?:\0[\x02\x03\x0a\x0b]\0{4}.|\x01[\x01\x09]\0\0..[\x0f\x10\x18\x20])\0{4}(?:(?!\0\0)..){2}"
     rb"[\x01\x08\x10\x18\x20][\0-\x3f]": Format("picture", "a TGA picture", "TGA"),
     rb"\0\0\x01\0[^\0]\0": Format("unread picture", "a Windows icon"),
+    rb".{1,191}?G(?:(?:.{187}G){7}|(?:.{191}G){7})": _TRANSPORT,  # that begins part of the way through a packet
 }
 _PATTERNS = [(re.compile(signature, re.DOTALL), format) for signature, format in _SIGNATURES.items()]
 DEMUXERS = sorted({format.reader for format in _SIGNATURES.values() if format.kind == "video"})

@@ -80,7 +80,7 @@ def _covered(image: Image.Image, pixels: Array, meaning: Meaning) -> Array:
     colours, is_background = list(meaning.colours), np.zeros(pixels.shape[:2], bool)
     # A palette of distinct greys is only a way to store them, in any order.
     is_grey = not np.ptp(pixels, axis=2).any()
-    if image.mode == "P" and not (is_grey and len(np.unique(pixels)) == len(np.unique(image))):
+    if image.mode == "P" and not (is_grey and len(np.unique(pixels)) == len(image.getcolors() or ())):
         is_background = np.isin(np.asarray(image), meaning.numbers)
     else:
         colours += [(number, number, number) for number in meaning.numbers]

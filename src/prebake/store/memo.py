@@ -290,12 +290,16 @@ class Hints:
             return Path(os.path.abspath(os.path.join(self._storage.root or "", self._hints[hint])))
         return None
 
-    def known_file(self, hint: str, name: str) -> Path | None:
-        """For what will be shown. A hint may be a stranger's, so the memo must know the file by its inode and times."""
+    def known_file(self, hint: str, name: str, keys: Callable[[Array], Array] = np.asarray) -> Path | None:
+        """For what will be shown. A hint may be a stranger's, so the memo must know the file by its inode and times.
+
+        `keys` turns stamps into the memo's keys, if they are not the stamps themselves.
+        """
         with suppress(OSError, ValueError):
             if folder := self.place(hint):
                 path = os.path.abspath(folder / name)
-                return Path(path) if self._memo.get(stamp_now(path)) else None
+                if (stamp := stamp_now(path)) and self._memo.get(keys(keys_of([stamp])).tobytes()):
+                    return Path(path)
         return None
 
     @cached_property

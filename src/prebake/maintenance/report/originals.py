@@ -1,11 +1,9 @@
 """The source's pictures and the VAE, where they are at hand."""
 
 import logging
-import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +29,7 @@ from prebake.sources.detect import detect_source
 from prebake.sources.walk import file_at
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot
-from prebake.store.keys import keys_of
-from prebake.store.memo import Hints, Memo, stamp_now
+from prebake.store.memo import Hints
 
 _log = logging.getLogger("prebake")
 _DECODING_SECONDS = 60.0
@@ -76,17 +73,8 @@ class Originals:
         return Clip(round(start * rate), frames, rate, 0.5 / rate if is_own_rate else 0.002)
 
     def _known_file(self, name: str) -> Path | None:
-        """As `Hints.known_file`, which finds only the records that release 1 noted."""
-        with suppress(OSError, ValueError):
-            if folder := self._hints.place(""):
-                path = os.path.abspath(folder / name)
-                if (stamp := stamp_now(path)) and self._memo.get(record_keys(keys_of([stamp])).tobytes()):
-                    return Path(path)
-        return self._hints.known_file("", name)
-
-    @cached_property
-    def _memo(self) -> Memo:
-        return Memo.load(self._snapshot.storage)
+        """Release 1 noted its records under the stamps themselves."""
+        return self._hints.known_file("", name, record_keys) or self._hints.known_file("", name)
 
 
 class Decoder:

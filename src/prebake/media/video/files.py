@@ -68,7 +68,7 @@ def opened(video: Video) -> Iterator[Any]:
 
 
 def _demuxer(head: bytes) -> str | None:
-    """None leaves it to ffmpeg, which also knows a stream that begins part of the way through a packet."""
+    """None leaves it to ffmpeg, which can find a stream's start further in."""
     if not head:
         raise Unusable(formats.EMPTY)
     format = formats.identify(head)
