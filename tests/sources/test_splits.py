@@ -5,6 +5,7 @@ from datasets.data_files import SPLIT_KEYWORDS
 from support.archives import png, scanned, write_parquet, write_tar
 from support.files import reasons
 
+import prebake
 from prebake.sources import Dataset, Folder, Parquet
 
 HUB_NAMES = [
@@ -119,6 +120,14 @@ def test_one_shard_that_is_named_as_the_source_is_for_training(src):
     scan = scanned(lay_out(src, ["test.tar"]) / "test.tar")
     assert scan.items[0].split == "train"
     assert "in spite of its name" in reasons(scan.warnings, "test.tar")
+
+
+def test_a_cache_that_is_all_held_out_serves_nothing_for_training(src, cache, caplog):
+    prebake.build(lay_out(src, ["validation-0.parquet", "test-0.parquet"]), cache, encoders=prebake.encoders.Pixels())
+    assert [len(prebake.open(cache, split)) for split in ("train", "val", "test")] == [0, 1, 1]
+    assert "no train rows, only val (1), test (1)" in caplog.text
+    with pytest.raises(prebake.InputError, match="no train rows"):
+        prebake.Loader(prebake.open(cache), 1)
 
 
 def test_a_split_column(src):

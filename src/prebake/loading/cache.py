@@ -1,5 +1,6 @@
 """`prebake.open` and `Cache`, and what a cache has in common with a mix."""
 
+import logging
 import operator
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ import torch
 import xxhash
 from torch.utils.data import Dataset
 
-from prebake.errors import InputError, counted, listed, one_of
+from prebake.errors import InputError, counted, listed, one_of, printable
 from prebake.loading.batches import Combiner
 from prebake.loading.columns import Reading, default_names, mask_names
 from prebake.loading.metadata import for_table
@@ -26,6 +27,13 @@ from prebake.store.storage.disk_cache import LOCAL_BYTES
 from prebake.store.storage.locate import storage_at
 from prebake.store.tensor import Array
 from prebake.transforms.base import Batch
+
+_log = logging.getLogger("prebake")
+_ADVICE = {
+    "train": " Name a split, or build it with --no-splits to train on them.",
+    "val": " Build it with val= (--val) to make some.",
+    "test": "",
+}
 
 
 class Readable(Dataset[Batch]):
@@ -55,6 +63,13 @@ class Readable(Dataset[Batch]):
     @abstractmethod
     def _draws(self, seed: int, epoch: int) -> Array:
         """The rows of one epoch, with their repeats."""
+
+    def _lack(self) -> str:
+        return ""
+
+    def _require_split(self) -> None:
+        if lack := self._lack():
+            raise InputError(lack)
 
     @property
     def _reachable(self) -> Array:
@@ -150,6 +165,8 @@ def open(
 ) -> "Cache":
     """One split of a cache, or every row if `split` is None. Later builds do not change an open cache.
 
+    A cache that is all held out gives an empty `train`, with a warning. Any other split that it lacks is an error.
+
     Args:
         cache: A folder, or a URL such as s3://bucket/cache or https://host/cache.
         snapshot: An id, or its first few characters.
@@ -158,12 +175,12 @@ def open(
         local_bytes: The most that this folder may hold.
     """
     opened = open_snapshot(storage_at(cache, storage_options, local_cache, local_bytes), snapshot)
-    sizes = opened.content.split_sizes()
-    if split is not None and not sizes[one_of("split", split, SPLITS)]:
-        have = ", ".join(f"{name} ({count:,})" for name, count in sizes.items() if count)
-        advice = " Build it with val= (--val) to make some." if split == "val" else ""
-        raise InputError(f"{opened.storage.label} has no {split} rows, only {have}.{advice}")
-    return Cache(opened, split)
+    view = Cache(opened, split if split is None else one_of("split", split, SPLITS))
+    if split != "train":
+        view._require_split()
+    elif lack := view._lack():  # a cache of held-out data alone still opens by default, for its classes and columns
+        _log.warning("%s", printable(lack))
+    return view
 
 
 class Cache(Readable):
@@ -185,6 +202,14 @@ class Cache(Readable):
         if self._chosen is not None:
             return len(self._chosen)
         return len(self._snapshot.rows) if self._split is None else self._content.split_sizes()[self._split]
+
+    def _lack(self) -> str:
+        """What to say if the snapshot has no rows of this split."""
+        sizes = self._content.split_sizes()
+        if self._split is None or sizes[self._split]:
+            return ""
+        have = ", ".join(f"{name} ({count:,})" for name, count in sizes.items() if count)
+        return f"{self._snapshot.storage.label} has no {self._split} rows, only {have}.{_ADVICE[self._split]}"
 
     @property
     def snapshot(self) -> str:

@@ -84,6 +84,7 @@ class Loader:
     ) -> None:
         if not isinstance(cache, Readable):
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
+        cache._require_split()
         self.cache = cache
         self.batch_size = whole_number("batch_size", batch_size)
         self._shuffle = one_of("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else bool(shuffle)
