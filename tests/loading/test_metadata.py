@@ -41,12 +41,14 @@ def nested(levels, wrap=lambda value: [value]):
     return value
 
 
-def spelled(value):
-    """Equal only for equal types, key orders, decimal places and UTC offsets. NaN equals itself."""
+def spelled(value, exact=True):
+    """Equal only for equal types, decimal places and UTC offsets. NaN equals itself. Unless `exact`, 1 equals 1.0."""
     if isinstance(value, dict):
-        return "dict", [(spelled(key), spelled(member)) for key, member in value.items()]
+        return "dict", {repr(spelled(key)): spelled(member, exact) for key, member in value.items()}
     if isinstance(value, list):
-        return [spelled(member) for member in value]
+        return [spelled(member, exact) for member in value]
+    if not exact and type(value) is int and abs(value) <= 2**53:
+        value = float(value)
     if isinstance(value, datetime):
         return value.isoformat(), "datetime"
     return type(value), value if isinstance(value, int | set) else str(value)
@@ -68,9 +70,9 @@ def loaded(cache, name, batch_size=2):
     return [value for batch in batches for value in (batch if isinstance(batch, list) else batch.tolist())]
 
 
-def assert_gives(cache, name, values):
-    assert spelled(cache.table[name].to_pylist()) == spelled(values)
-    assert spelled(loaded(cache, name)) == spelled(values)
+def assert_gives(cache, name, values, exact=True):
+    assert spelled(cache.table[name].to_pylist(), exact) == spelled(values, exact)
+    assert spelled(loaded(cache, name), exact) == spelled(values, exact)
 
 
 # With batches of two items, the last value of each is seen apart from the others.
@@ -80,9 +82,8 @@ IN_JSON = {
     "bools_and_floats": [1.5, 0.0, True],
     "past_53_bits": [0.5, 1, 2**53 + 1],
     "past_63_bits": [1, 2, 2**63 + 5],
-    "whole_and_fraction_in_a_list": [[3, 4], [], [3, 0.5]],
+    "past_53_bits_in_a_list": [[3, 4], [], [2**53 + 1, 0.5]],
     "absent_or_none": [{"a": 1, "b": None}, {"a": 1, "b": 2}, {"a": 1}],
-    "key_order": [{"a": 1, "b": 2}, {"a": 1, "b": 2}, {"b": 2, "a": 1}],
     "empties": [{}, None, []],
     "sparse_in_lists": [[{"a": 1}], [], [{"b": 2}, {}]],
     "like_a_tag": [{"$bytes": "AA=="}, '{"$date": 1}', {"$": {"$int": None}}],
@@ -348,11 +349,19 @@ _COLUMNS = st.one_of([st.lists(st.none() | kind, min_size=3, max_size=3) for kin
 @settings(max_examples=15)
 @given(st.lists(_COLUMNS, min_size=8, max_size=8))
 def test_any_values_come_back(tmp_path_factory, drawn):
-    # Inside a list, where not even a number is converted.
+    # Inside a list, where a float is not rounded for a tensor.
     columns = {f"m{number}": [[value] for value in values] for number, values in enumerate(drawn)}
     cache = built(tmp_path_factory.mktemp("drawn"), columns)
     for name, values in columns.items():
-        assert_gives(cache, name, values)
+        assert_gives(cache, name, values, exact=False)
+
+
+def test_boxes_and_records_keep_the_types_that_arrow_can_work_on(cache):
+    columns = {"box": [[0, 10], [0, 10.5]], "exif": [{"iso": 100, "f": 2.8}, {"f": 4, "iso": 200}]}
+    table = built(cache, columns).table
+    assert table["box"].type == pa.list_(pa.float64())
+    assert table["exif"].type == pa.struct({"iso": pa.int64(), "f": pa.float64()})
+    assert table.select(list(columns)).to_pydict() == columns
 
 
 @pytest.mark.parametrize("beside", [False, True])

@@ -129,6 +129,15 @@ def test_the_comparison_tells_neighbouring_and_combed_frames(many):
         assert_frames(many.found["top.mp4"], played(many.source / "top.mp4"))
 
 
+def test_a_program_stream_of_small_frames_gives_the_same_frames_to_later_clips(src, cache):
+    ramp = "color=s=64x48:r=25:d=2,geq=lum=20+4*N:cb=128:cr=128"
+    ffmpeg("-f lavfi -i", ramp, "-c:v mpeg2video -bf 2 -q:v 2", src / "a.mpg")
+    build(src, cache)
+    found, expected = clips_by_video(cache)["a.mpg"], played(src / "a.mpg", after=STEADY)
+    assert len(found) > 40
+    assert np.abs(found.mean(axis=(1, 2, 3)) - expected[: len(found)].mean(axis=(1, 2, 3))).max() < 2
+
+
 def test_smears_before_the_first_keyframe_are_left_out(many, src, cache):
     ffmpeg("-i", many.source / "mpeg4.3gp", "-ss 0.1 -copyinkf -c copy", src / "a.mp4")
     build(src, cache)

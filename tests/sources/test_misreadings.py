@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.archives import png, scanned, write_parquet, write_tar
-from support.files import cli, put, reasons
+from support.files import cli, put, reasons, rows
 from support.videos import film
 
 from prebake import InputError
@@ -180,10 +180,40 @@ def test_a_tables_controls_under_other_trainers_names(src, column):
     assert (item.id, item.inputs["control"].path) == ("a.mp4", str(src / "edges.mp4"))
 
 
-def test_a_table_with_a_column_of_pictures_and_one_of_videos(src):
-    touch(src, "a.mp4", "a first.png", "b.png")
-    (src / "metadata.csv").write_text("image,video,prompt\na first.png,a.mp4,moving\nb.png,,still")
-    assert scanned(src).captions == {"a.mp4": ["moving"], "b.png": ["still"]}
+def test_a_table_with_a_column_of_pictures_and_one_of_videos(src, cache):
+    film(lay_out(src, "first.png", "b.png") / "a.mp4", 2)
+    (src / "metadata.csv").write_text("image,video,prompt\nfirst.png,a.mp4,moving\nb.png,,still")
+    for flags, target in (([], "first.png"), (["--frames", 2], "a.mp4")):
+        result = cli("build", src, cache, "--pixels", "--size", 8, *flags)
+        assert {id: row["caption"] for id, row in rows(cache).items()} == {target: "moving", "b.png": "still"}
+        assert ("give --frames" in result.stderr) == (not flags)
+
+
+@pytest.mark.parametrize("through", ["", "set.toml"])
+def test_one_target_with_two_controls_is_two_rows(src, through):
+    pairs = [("c1.png", "make it red"), ("c2.png", "remove the hat"), ("c1.png", "turn it red")]
+    lines = [json.dumps({"image_path": "t.png", "control_path": name, "caption": text}) for name, text in pairs]
+    (lay_out(src, "t.png", "c1.png", "c2.png") / "metadata.jsonl").write_text("\n".join(lines))
+    (src / "set.toml").write_text("[[datasets]]\nimage_jsonl_file = 'metadata.jsonl'")
+    found = [(item.inputs["control"].path, item.captions) for item in scanned(src / through).items]
+    assert found == [(str(src / "c1.png"), ("make it red", "turn it red")), (str(src / "c2.png"), ("remove the hat",))]
+
+
+def test_a_caption_that_ends_like_a_files_name_stays_a_caption(src):
+    (lay_out(src, "a.png", "b.png") / "metadata.csv").write_text("file_name,title\na.png,a cat\nb.png,Photo no. 1.264")
+    assert scanned(src).captions == {"a.png": ["a cat"], "b.png": ["Photo no. 1.264"]}
+
+
+@pytest.mark.parametrize(
+    ("names", "prompts", "own"),
+    [("a.png", "a sample prompt", "a cat"), ("1 a.png", "x\ny", ""), ("a.png", "a.png#0\ta cat", "")],
+)
+def test_lists_that_do_not_go_together_are_named_and_left(src, names, prompts, own):
+    for name, text in {"images.txt": names, "prompts.txt": prompts, "a.txt": own}.items():
+        (lay_out(src, "a.png") / name).write_text(text)
+    scan = scanned(src)
+    assert scan.captions == {"a.png": [own] if own else []}
+    assert sorted(id for id, _ in scan.warnings) == ["images.txt", "prompts.txt"]
 
 
 def test_other_trainers_working_folders_are_named_and_no_rows(src):
@@ -212,7 +242,9 @@ def test_an_archive_of_the_pictures_does_not_hide_them(src):
     write_tar(lay_out(src, "a.png", "b.png") / "backup.tar", {"a.png": png(0), "b.png": png(1)})
     assert list(scanned(src).by_id) == ["a.png", "b.png"]
     write_tar(src / "backup.tar", {f"{at}.png": png(at) for at in range(5)})
-    assert list(scanned(Folder(src)).by_id) == ["a.png", "b.png"]
+    write_tar(src / "all.tgz", {f"pets/{name}.png": png(0) for name in "xyzab"})
+    assert list(scanned(src).by_id) == ["a.png", "b.png"]
+    (src / "all.tgz").unlink()
     (src / "a.txt").write_text("a cat")
     assert list(scanned(src).by_id) == ["a.png", "b.png"]
 
@@ -265,7 +297,9 @@ def test_a_structured_caption_is_one_caption(src, text):
         ["[trigger] a cat", "[trigger] a tabby"],
         ["<sks> dog", "a photo of <sks>"],
         ["1girl, smile, d:", "a girl"],
-        ["photo: a cat", "photo: a tabby"],
+        ["short: a cat", "long: a tabby"],
+        ["**sks** cat", "sks tabby"],
+        ["[trigger, 1girl", "a girl"],
         ['{"scene": "a cat"}', '{"scene": "a tabby"}'],
     ],
 )
@@ -300,7 +334,7 @@ def test_a_caption_extension_of_several_parts(src, extension, name):
 
 
 def test_content_decides_where_the_extension_is_unusual(src):
-    for name in ("a.jpg_large", "b.php", "a.png.bak", "a.png~", "clip.THM"):
+    for name in ("a.jpg_large", "b.php", "a.png.1", "a.png~", "clip.THM", "f.mjpeg"):
         (src / name).write_bytes(png(0))
     for name in ("c.download", "d.ts"):
         film(src / "x.mp4", 2).rename(src / name)
@@ -313,7 +347,7 @@ def test_content_decides_where_the_extension_is_unusual(src):
         "c.download": "VideoFile",
         "d.ts": "VideoFile",
     }
-    assert sorted(id for id, _ in scan.warnings) == ["a.png.bak", "a.png~", "clip.THM", "code.ts", "e.jxl"]
+    assert sorted(id for id, _ in scan.warnings) == ["a.png.1", "a.png~", "clip.THM", "code.ts", "e.jxl", "f.mjpeg"]
     assert "JPEG XL" in reasons(scan.warnings, "e.jxl")
 
 

@@ -30,8 +30,8 @@ STRAYS = ["notes.pdf", "orphan.txt", "extra.png", "more/notes.json", "more/deep.
 
 
 def is_named(name, ids):
-    """By its own id, as a member of a sample, within a folder, or by a pattern."""
-    spellings = [name, name.partition(".")[0]]
+    """By its own id, as the key of a sample that has nothing else, within a folder, or by a pattern."""
+    spellings = [name, name.partition(".")[0]] if name in STRAYS else [name]
     for id in ids:
         whole = any(id == spelling or id.endswith(f"/{spelling}") for spelling in spellings)
         folder = id.rstrip("/").rpartition("/")[2]

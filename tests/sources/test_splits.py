@@ -93,6 +93,9 @@ def test_splits_are_never_classes(src, form):
         ["bus", "train"],
         ["valid", "invalid"],
         ["beaker", "bullet_train", "flask", "ox", "test_tube"],
+        ["cat", "dog", "train", "test_tube"],
+        ["val_kilmer", "dev_patel", "tom_hanks", "freight_train"],
+        ["flux", "flux-dev", "sdxl"],
         ["10_test", "5_dog"],
         ["train/cat", "train/test"],
     ],
@@ -128,6 +131,37 @@ def test_a_cache_that_is_all_held_out_serves_nothing_for_training(src, cache, ca
     assert "no train rows, only val (1), test (1)" in caplog.text
     with pytest.raises(prebake.InputError, match="no train rows"):
         prebake.Loader(prebake.open(cache), 1)
+
+
+@pytest.mark.parametrize(
+    "names", [["flux_dev_00001_.png", "test_00001_.png"], ["a_train_at_night.png", "a_test_tube.png", "a_cat.png"]]
+)
+def test_files_that_sound_like_splits(src, names):
+    assert set(splits(lay_out(src, names)).values()) == {"train"}
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "split"), [("train", "train/val", "val"), ("trainval", "held_out", "test")]
+)
+@pytest.mark.parametrize("wanted", [True, False])
+def test_classes_are_found_below_the_splits_whether_or_not_those_are_wanted(src, train, held_out, split, wanted):
+    names = [f"{folder}/{label}/a.png" for folder in (train, held_out) for label in ("cat", "dog")]
+    scan = scanned(Folder(lay_out(src, [*names, "unlabeled/a.png"]), splits=wanted))
+    assert scan.classes == ["cat", "dog"]
+    found = [(scan.by_id[name].split, scan.by_id[name].label) for name in [*names, "unlabeled/a.png"]]
+    held = split if wanted else "train"
+    assert found == [("train", 0), ("train", 1), (held, 0), (held, 1), ("train", None)]
+
+
+def test_a_shard_outside_the_splits_gets_a_warning(src):
+    scan = scanned(lay_out(src, ["train/0.parquet", "test/0.parquet", "extra/0.parquet"]))
+    assert "used for training" in reasons(scan.warnings, "extra/0.parquet")
+
+
+def test_a_split_that_only_late_samples_state(cache):
+    samples = [{"image": png(0), "n": at} | ({"split": "test"} if at else {}) for at in [0] * 120 + [1]]
+    assert list(splits(Dataset(samples)).values()) == ["train"] * 120 + ["test"]
+    assert "nothing to train on" in reasons(prebake.build(Dataset(samples[-1:]), cache).warnings, "train")
 
 
 def test_a_split_column(src):

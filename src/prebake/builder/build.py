@@ -106,7 +106,7 @@ def build(
     destination = Destination(storage, lone=seat.world_size == 1, dry_run=dry_run, rehash=rehash)
     # In this order, since the workers must end before the lock is let go.
     with terminate_gently(), destination, closing(runner), ExitStack() as resources:
-        scan = Scan(destination.memo, storage.root, runner.cores, resources)
+        scan = Scan(destination.memo, storage.root, runner.cores, resources, wants_clips=clips is not None)
         scan.checks_jpegs = may_hold_cut_jpegs(storage, destination.memo)
         scan.keeps_masks = any(map(states_meaning, wanted))
         context = _Context(options, destination, runner, seat, scan, dry_run)

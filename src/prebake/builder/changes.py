@@ -243,6 +243,7 @@ class Changes:
         former = rates.copy()
         for places, table in last.take(self._predecessors[rows]):
             former[places] = table["meta:clip_fps"].to_numpy()
+        reasons[traits & int(Trait.RETIMED | Trait.REORDERED) != 0] = "frame timing, size, crop, flip or clip changed"
         if not clips["fps"]:
             reasons[(traits & int(Trait.RETIMED) != 0) & (rates != former)] = "frame rate changed"
         reasons[(traits & int(Trait.ANIMATED) != 0) & (former == 0)] = CORRECTIONS[Trait.ANIMATED]

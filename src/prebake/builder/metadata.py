@@ -125,8 +125,8 @@ class _Place:
             self._children, self._examples = {}, []
 
     def _take(self, values: Sequence[Any], is_first: bool) -> bool:
-        if self._kinds == {int, float} and not self._depth:
-            # A column of scores is one tensor, although JSON writers drop the ".0".
+        if self._kinds == {int, float}:
+            # Scores and boxes stay numbers that Arrow can work on, although JSON writers drop the ".0".
             whole = [value for value in chain(self._examples, values) if isinstance(value, int)]
             self._examples = [0.5, min(whole), max(whole)]
             return True
@@ -138,13 +138,13 @@ class _Place:
                 self._children["item"] = _Place(self._depth + 1)
             self._children["item"].add(list(chain.from_iterable(values)))
         elif kind is dict:
-            # A struct cannot tell an absent key from None, and has one order for all rows.
-            keys, *others = set(map(tuple, values))
+            # A struct cannot tell an absent key from None.
+            keys, *others = set(map(frozenset, values))
             if others or not all(isinstance(key, str) and storable(key) == key for key in keys):
                 return False
             if is_first:
-                self._children = {key: _Place(self._depth + 1) for key in keys}
-            if keys != tuple(self._children):
+                self._children = {key: _Place(self._depth + 1) for key in values[0]}
+            if keys != self._children.keys():
                 return False
             for key, child in self._children.items():
                 child.add([value[key] for value in values])

@@ -46,6 +46,8 @@ def split_warnings(plan: Plan, splits: Array, val: float) -> list[Problem]:
     sides, found = splits[plan.alive], []
     if val and not (sides == VAL).any():
         found.append(Problem("val", f"no row fell in the validation split at {val}. Give a number of rows instead"))
+    if not (sides == TRAIN).any():
+        found.append(Problem("train", "every row is held out, so there is nothing to train on"))
     if sides.min() == sides.max():
         return found
     firsts = first_places(plan.rows.column(lambda part: part.identities)[plan.alive])

@@ -19,10 +19,14 @@ _PADDING = re.compile(r'(?<!\0)\0++(?=[\r\n\t,;|"]|\Z)')  # as fixed-width expor
 _DOS_END_OF_FILE = "\x1a"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f]")
-_OPENING = re.compile(r"[{\[]|```")
 _ELEMENT = re.compile(r"<([A-Za-z][\w-]*)[ >]")
-_HEADING = re.compile(r"#{1,6} \w.*|[*_]*[^\W\d][\w ]{2,40}[*_]*:[*_]*|\*\*[^*]+\*\*.*")
-_FIELD = re.compile(r"(?:[-*] )?[^\W\d][\w ]{1,24}: ")
+_HEADING = re.compile(r"#{1,6} \w.*|[*_]*[^\W\d][\w ]{2,40}[*_]*:[*_]*")
+# What captioning models call the parts of a description. Other labels, such as "short:", mark alternatives.
+_PART = re.compile(
+    r"[-* ]*(?:main )?(subject|scene|setting|background|foreground|style|light|camera|composition|colou?r|mood|action)"
+    r"[\w ]{0,16}\**:",
+    re.IGNORECASE,
+)
 _NOT_TEXT = "it is not text in UTF-8, UTF-16, Windows-1252, Shift-JIS or GBK. Save it as UTF-8"
 
 
@@ -72,33 +76,37 @@ def clean_caption(caption: str) -> str:
 
 
 def split_captions(text: str, lines: str) -> tuple[str, ...]:
-    """A sidecar's captions. Only \\n ends a line: U+2028 and its kind stay inside their caption."""
+    """A sidecar's captions. Only \\n ends a line: U+2028 and its kind stay inside their caption.
+
+    `lines` is one of a folder's rules, or "every" for alternatives among which no outline is looked for.
+    """
     text = text.strip()
     if not text:
         return ()
-    if lines == "whole" or "\n" not in text or _starts_a_block(text):
+    if lines == "whole" or "\n" not in text or _is_a_block(text):
         return (text,)
     captions = tuple(line.strip() for line in text.split("\n") if line.strip())
     if lines == "first":
         return captions[:1]
-    return (text,) if _is_outline(captions) else captions
+    return (text,) if lines == "alternatives" and _is_outline(captions) else captions
 
 
-def _starts_a_block(text: str) -> bool:
-    """Whether the first line opens JSON, XML or a fence that goes on below. The JSON need not be valid."""
+def _is_a_block(text: str) -> bool:
+    """Whether it is JSON, XML or a fenced block, of which a line alone is nothing. The JSON need not be valid."""
     first, _, rest = text.partition("\n")
     if element := _ELEMENT.match(first):
         return rest.endswith(">") and f"</{element[1]}>" in text and not rest.lstrip().startswith(element[0])
-    unclosed = sum(map(first.count, "{[")) > sum(map(first.count, "}]")) or first.count("```") == 1
-    return bool(_OPENING.match(first)) and unclosed
+    if first.startswith("```"):
+        return first.count("```") == 1 and rest.endswith("```")
+    is_open = sum(map(first.count, "{[")) > sum(map(first.count, "}]"))
+    return is_open and text[0] + text[-1] in ("{}", "[]")
 
 
 def _is_outline(lines: tuple[str, ...]) -> bool:
     """Whether the lines are the parts of one description, as in YAML or Markdown."""
     if any(map(_HEADING.fullmatch, lines[:-1])):
         return True
-    labels = {found[0] for line in lines if (found := _FIELD.match(line))}
-    return len(labels) == len(lines)
+    return len({found[1].lower() for line in lines if (found := _PART.match(line))}) > 1
 
 
 def storable(name: str) -> str:

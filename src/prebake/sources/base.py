@@ -101,6 +101,10 @@ class ItemBatch:
     def metadata(self) -> list[dict[str, Any] | None]:
         return [None] * len(self) if self.packed_metadata is None else pickle.loads(self.packed_metadata)
 
+    def may_have_metadata(self, name: str) -> bool:
+        """False if no item has this name, in any case. It unpacks nothing."""
+        return self.packed_metadata is not None and name.encode() in self.packed_metadata.lower()
+
     def with_metadata(self, metadata: list[dict[str, Any] | None]) -> "ItemBatch":
         return replace(self, packed_metadata=pickle.dumps(metadata) if any(metadata) else None)
 
@@ -192,6 +196,7 @@ class Scan:
     cache: Path | None = None  # if it is local, since it must never be read as data
     cores: Cores = field(default_factory=lambda: Cores(1))
     resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
+    wants_clips: bool = False  # by the build's own options, whatever its models take
     # For a source that makes its inputs' records itself:
     checks_jpegs: bool = False  # look for JPEGs whose data stops early
     keeps_masks: bool = False  # guess at no mask's meaning, since an encoder states it

@@ -11,7 +11,8 @@ from prebake.errors import InputError, listed
 from prebake.media.limits import Unusable
 from prebake.media.segments import draw_segments
 from prebake.sources.base import ItemBatch, Items, Scan, Source
-from prebake.sources.captions.files import Entry, coco_captions, fitting_memory, is_coco, read_text
+from prebake.sources.captions.entries import Entry
+from prebake.sources.captions.files import coco_captions, fitting_memory, is_coco, read_text
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Home, Input

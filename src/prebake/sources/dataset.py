@@ -23,7 +23,7 @@ from prebake.sources import arrangement, fields
 from prebake.sources.base import Item, ItemBatch, Scan, Source, batch_ranges, batched
 from prebake.sources.inputs import Home, Input
 from prebake.sources.samples import Sample, sort_sample
-from prebake.sources.splits import split_of
+from prebake.sources.split_words import split_of
 from prebake.store.format.schema import role_by_name
 from prebake.store.format.values import from_text, tagged
 from prebake.store.keys import digests_of

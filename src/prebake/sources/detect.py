@@ -6,6 +6,7 @@ import pathlib
 import re
 from collections.abc import Set
 from contextlib import suppress
+from itertools import accumulate, islice
 from typing import Any
 
 from prebake.errors import InputError, listed, one_of
@@ -18,9 +19,9 @@ from prebake.sources.folder.source import Folder
 from prebake.sources.parquet import Parquet, picture_rows
 from prebake.sources.paths import Place, place_at, read_range
 from prebake.sources.sniffing import SURELY_MEDIA
-from prebake.sources.tars import count_members
+from prebake.sources.tars import member_names
 from prebake.sources.trainers.dataset_toml import DatasetToml
-from prebake.sources.walk import Tree
+from prebake.sources.walk import Tree, match_key
 from prebake.store.storage.base import PathLike
 
 LAYOUTS: dict[str, Any] = {
@@ -97,18 +98,19 @@ def _layout_of_folder(folder: Place, options: Set[str]) -> str:
     if not pictures and len(present) == 1:
         return present[0]
     for layout in present:
-        if options <= _options(layout) and _holds_more(layout, shards[layout], loose):
+        if options <= _options(layout) and _holds_more(layout, sorted(shards[layout]), pictures, loose):
             return layout
     return present[0] if present and not pictures else "folder"
 
 
-def _holds_more(layout: str, paths: list[str], pictures: int) -> bool:
-    count = 0
-    for path in sorted(paths):
-        count += picture_rows(path) if layout == "parquet" else count_members(path, names_a_picture, pictures + 1)
-        if count > pictures:
-            return True
-    return False
+def _holds_more(layout: str, paths: list[str], stems: list[str], count: int) -> bool:
+    """Never an archive that the loose pictures, whose `stems` these are, were unpacked from."""
+    if layout == "parquet":
+        return any(total > count for total in accumulate(map(picture_rows, paths)))
+    names = (name.rpartition("/")[2] for path in paths for name in member_names(path))
+    pictures = (name for name in names if names_a_picture(name) and not name.startswith("."))
+    packed = [match_key(name.rpartition(".")[0]) for name in islice(pictures, 10 * count + 1)]
+    return len(packed) > count and {stem.rpartition("/")[2] for stem in stems}.isdisjoint(packed)
 
 
 def _coco_files(folder: Place) -> dict[str, list[Place]]:

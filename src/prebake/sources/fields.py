@@ -18,7 +18,7 @@ FAULT = "\0fault"  # in a record: why it cannot be trusted
 IMAGE_COLUMNS = ("image", "img", "target", "edited_image", "jpg", "png", "picture", "photo", "video")
 FILE_COLUMNS = (
     *("file_name", "filename", "image_path", "image_file_name", "image_file", "image_name", "file_path"),
-    *("filepath", "file", "path", "video_path", "image", "img", "video"),
+    *("filepath", "file", "path", "video_path", "image", "img", "video", "image_path_0"),
 )
 CAPTION_COLUMNS = ("caption", "captions", "text", "prompt", "txt", "description", "edit_prompt", "instruction", "tags")
 COMPANION_COLUMNS = {
@@ -26,7 +26,7 @@ COMPANION_COLUMNS = {
     "control": (
         *("control", "control_path", "control_file_name", "control_image", "conditioning_image"),
         *("conditioning_image_file_name", "conditioning", "cond", "input_image", "original_image", "source_image"),
-        *("control_video", "control_path_0"),
+        *("control_video", "control_path_0", "control_path_00", "control_path_000", "control_path_0000"),
     ),
 }
 

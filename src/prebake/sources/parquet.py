@@ -122,7 +122,9 @@ class Parquet(Source):
                     scan.reject(item.id, fault)
                 else:
                     yield item
-        scan.warn_all(shards.others.values(), "ignored: the source is read as Parquet, and no row names this file")
+        scan.warn_all(
+            shards.others.values(), "ignored: the source is read as Parquet, and no row names this file (see --layout)"
+        )
 
     def _read_through(
         self, file: Any, name: str, path: Place, stamp: bytes | None, scan: Scan

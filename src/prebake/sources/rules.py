@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TypeAlias
 
 from prebake.sources.base import ItemBatch, Items
@@ -34,6 +34,7 @@ def all_metadata(items: Items) -> Iterator[dict[str, Any] | None]:
 
 
 def metadata_key(items: Items, name: str) -> str | None:
-    """How the first few items that have metadata spell this column."""
-    described = (own for batch in items.without_inputs() if batch.packed_metadata for own in batch.metadata() if own)
-    return next((key for own in islice(described, 100) for key in own if key.lower() == name), None)
+    """How the items spell this column, if any has it."""
+    batches = (batch for batch in items.without_inputs() if batch.may_have_metadata(name))
+    keys = (key for batch in batches for own in batch.metadata() for key in own or ())
+    return next((key for key in keys if key.lower() == name), None)

@@ -1,10 +1,9 @@
 """Which items are held out, as the names of folders and files or a `split` column say."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,112 +12,21 @@ from prebake.errors import listed
 from prebake.sources.base import ItemBatch, Items, Scan
 from prebake.sources.patterns import Shards
 from prebake.sources.rules import Rule, folder_counts, metadata_key, unchanged
+from prebake.sources.split_words import (
+    ANY_WORD,
+    MENTION,
+    FoundSplits,
+    find_splits,
+    last_part,
+    parse_name,
+    place_in,
+    split_of,
+)
 from prebake.sources.walk import shared_folder
 from prebake.store.format.schema import SPLITS
 
-# All of Hugging Face's names, and two more.
-_WORDS = {
-    "train": "train|training",
-    "val": "val|valid|validation|dev",
-    "test": "test|testing|eval|evaluation|holdout|heldout",
-}
-_ANY_WORD = "|".join(_WORDS.values())
-_SPLIT = re.compile("(?:" + "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items()) + r")(?:set)?\d*")
-_MENTION = re.compile(_ANY_WORD, re.IGNORECASE)
-_IN_FILE_NAME = rf"(?i)(?:^|[/_. 0-9-])(?P<word>{_ANY_WORD})[_. 0-9-][^/]*$"
-_FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "videos", "shard", "part"}
+_IN_FILE_NAME = rf"(?i)(?:^|[/_. 0-9-])(?P<word>{ANY_WORD})(?:[_. -]*\d[^/]*|\.\w+)$"
 _HUB_SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
-_FEW_FOLDERS = 10  # among more, a name such as test_tube is surely a class
-
-
-def split_of(word: str) -> str | None:
-    found = _SPLIT.fullmatch(word.lower())
-    return found and found.lastgroup
-
-
-class _Name(NamedTuple):
-    split: str | None
-    rest: tuple[str, ...]  # the words that say something else
-
-
-def _parse(name: str) -> _Name:
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    rest = [word for word in words if not split_of(word) and word not in _FILLERS]
-    if re.match(r"\d+_", name):  # 10_test is ten repeats of a concept
-        rest.append("repeats")
-    kinds = set(filter(None, map(split_of, words)))
-    if not kinds or ("train" in kinds and len(kinds) > 1):
-        return _Name(None, tuple(rest))
-    return _Name(max(kinds, key=SPLITS.index), tuple(rest))
-
-
-def _splits_among(siblings: Collection[str]) -> dict[str, str]:
-    """A name with more in it than a split's word counts if a sibling has the same rest, or most have such a word."""
-    if not any(map(_MENTION.search, siblings)):
-        return {}
-    names = {name: _parse(name) for name in siblings}
-    kinds_by_rest = defaultdict(set)
-    for split, rest in names.values():
-        kinds_by_rest[rest].add(split)
-    worded = [split for split, _ in names.values() if split]
-    are_most = 2 * len(worded) >= len(names) and len(set(worded)) > 1
-    splits = {
-        name: split
-        for name, (split, rest) in names.items()
-        if split and (not rest or are_most or len(kinds_by_rest[rest]) > 1) and f"in{name}" not in names  # invalid
-    }
-    if set(splits.values()) == {"train"} and len(splits) < len(names):
-        return {}  # it is as likely the vehicle
-    return splits
-
-
-class _Found(NamedTuple):
-    splits: dict[str, str]  # by folder
-    doubtful: list[str]  # folders that have a held-out split's word, and do not count
-
-
-def _find(folders: Iterable[str], classes: Collection[str] = ()) -> _Found:
-    """At any depth. Within a split, folders are classes unless all of them are splits."""
-    children: dict[str, set[str]] = defaultdict(set)
-    for folder in folders:
-        parent = ""
-        for name in folder.split("/")[:-1]:
-            children[parent].add(name)
-            parent += f"{name}/"
-    found, pending = _Found({}, []), [""]
-    while pending:
-        parent = pending.pop()
-        siblings, outer = children[parent], found.splits.get(parent)
-        named = {} if siblings.issubset(classes) else _splits_among(siblings)
-        if outer and siblings == {_last_part(parent)}:  # as an archive leaves when it is unpacked under its own name
-            named = dict.fromkeys(siblings, outer)
-        if outer and len(named) < len(siblings):
-            continue
-        for name in siblings:
-            folder = f"{parent}{name}/"
-            if name in named:
-                found.splits[folder] = named[name] if outer in (None, "train") else outer
-            elif len(siblings) <= _FEW_FOLDERS and name not in classes and _parse(name).split in ("val", "test"):
-                found.doubtful.append(folder)
-            if folder in children:
-                pending.append(folder)
-    return found
-
-
-def _last_part(folder: str) -> str:
-    return folder[:-1].rpartition("/")[2]
-
-
-def _place(folder: str, splits: dict[str, str]) -> tuple[str, str]:
-    """A folder's split, and its path without the names of splits."""
-    split, walked, rest = "train", "", ""
-    for name in folder.split("/")[:-1]:
-        walked += f"{name}/"
-        if walked in splits:
-            split = splits[walked]
-        else:
-            rest += f"{name}/"
-    return split, rest
 
 
 def _tell(splits: dict[str, str], doubtful: Iterable[str], scan: Scan) -> None:
@@ -137,6 +45,7 @@ def _tell(splits: dict[str, str], doubtful: Iterable[str], scan: Scan) -> None:
 class SplitFolders:
     splits: dict[str, str]  # by folder
     above: str = ""  # the folder that all the splits are in
+    has_train: bool = False  # whether a folder right below that is called so
 
     def __call__(self, batch: ItemBatch) -> ItemBatch:
         if set(self.splits.values()) <= {"train"}:
@@ -149,20 +58,26 @@ class SplitFolders:
         """A folder's split, and the path in which its class is first."""
         if not self.splits:
             return "train", folder
-        split, rest = _place(folder, self.splits)
+        split, rest = place_in(folder, self.splits)
+        if self.has_train and rest == folder and folder.startswith(self.above):  # such as unlabeled/
+            return split, ""
         return split, rest.removeprefix(self.above)
 
 
 def split_folders(items: Items, scan: Scan, wanted: bool, classes: Collection[str] = ()) -> SplitFolders:
     """`classes` are names that the user gave as those of classes."""
     folders = folder_counts(items)
-    splits, doubtful = _find(folders, classes) if any(map(_MENTION.search, folders)) else _Found({}, [])
+    splits, doubtful = find_splits(folders, classes) if any(map(MENTION.search, folders)) else FoundSplits({}, [])
+    parents = {folder: place_in(folder, splits)[1] for folder in splits}
+    above = _holding(parents.values())
+    has_train = any(split == "train" and parents[folder] == above for folder, split in splits.items())
     if wanted:
         _tell(splits, doubtful, scan)
-    else:  # a split's folder that holds everything is still no class
-        everything = _holding(folders)
-        splits = {folder: "train" for folder in splits if everything.startswith(folder)}
-    return SplitFolders(splits, _holding(_place(folder, splits)[1] for folder in splits))
+    elif any(place_in(folder, splits)[1].count("/") and folder.startswith(tuple(splits)) for folder in folders):
+        splits = dict.fromkeys(splits, "train")  # they are still no classes
+    else:
+        splits = {}
+    return SplitFolders(splits, above, has_train)
 
 
 def _holding(folders: Iterable[str]) -> str:
@@ -177,7 +92,10 @@ def split_names(items: Items, folders: SplitFolders, scan: Scan) -> Rule:
         for batch in items.without_inputs():
             named = batch.ids.filter(pc.match_substring_regex(batch.ids, _IN_FILE_NAME))
             words.update(pc.extract_regex(named, _IN_FILE_NAME).field("word").to_pylist())
-    if 2 * words.total() < items.count or len(set(map(split_of, words))) < 2:
+    kinds = set(map(split_of, words))
+    if "train" not in kinds:  # then dev is more likely a model's name
+        kinds = {split_of(word) for word in words if word.lower() != "dev"}
+    if 2 * words.total() < items.count or len(kinds) < 2:
         return unchanged
     scan.note(f"splits from {listed(sorted(words))} in the files' names (see --no-splits)")
     return lambda batch: _with_splits(batch, pc.extract_regex(batch.ids, _IN_FILE_NAME).field("word").to_pylist())
@@ -193,7 +111,7 @@ def split_column(items: Items, scan: Scan) -> Rule:
         return [value if isinstance(value := (own or {}).get(key), str) else "" for own in batch.metadata()]
 
     distinct = {value for batch in items.without_inputs() for value in values(batch)} - {""}
-    unknown = sorted(value for value in distinct if not _parse(value).split)
+    unknown = sorted(value for value in distinct if not parse_name(value).split)
     if len(unknown) == len(distinct):
         return unchanged
     scan.note(f"splits from the column {key} (see --no-splits)")
@@ -204,7 +122,7 @@ def split_column(items: Items, scan: Scan) -> Rule:
 
 def _with_splits(batch: ItemBatch, names: list[str]) -> ItemBatch:
     """An item whose name is no split's keeps its own."""
-    named, splits = {name: _parse(name).split for name in set(names)}, batch.splits.copy()
+    named, splits = {name: parse_name(name).split for name in set(names)}, batch.splits.copy()
     for row, name in enumerate(names):
         if split := named[name]:
             splits[row] = SPLITS.index(split)
@@ -214,20 +132,23 @@ def _with_splits(batch: ItemBatch, names: list[str]) -> ItemBatch:
 def shard_splits(shards: Shards, scan: Scan) -> dict[str, str]:
     """The split of each file, such as train-00000.tar or validation/0.parquet. Its name counts as a folder's does."""
     folders = {name: f"{shards.within or ''}{_without_numbering(name)}/" for name in shards.files}
-    found = _find(folders.values())
-    splits = {name: _place(folder, found.splits)[0] for name, folder in folders.items()}
-    named = {name: splits[name] for name, folder in folders.items() if _place(folder, found.splits)[1] != folder}
+    found = find_splits(folders.values(), are_shards=True)
+    splits = {name: place_in(folder, found.splits)[0] for name, folder in folders.items()}
+    named = {name: splits[name] for name, folder in folders.items() if place_in(folder, found.splits)[1] != folder}
     if shards.within is None and len(set(splits.values())) == 1:
         reason = "it is used for training in spite of its name, since no other split was given"
         scan.warn_all((name for name, split in splits.items() if split != "train"), reason)
         return dict.fromkeys(splits, "train")
     # On the hub, whatever stands before a shard's number is the name of a split.
-    hub = {name: _parse(_last_part(folders[name])).split for name in splits if _HUB_SHARD.search(name)}
+    hub = {name: parse_name(last_part(folders[name])).split for name in splits if _HUB_SHARD.search(name)}
     homes = {name.rpartition("/")[0] for name, split in hub.items() if split == "train"}
     for name, split in hub.items():
         if split != "train" and splits[name] == "train" and name.rpartition("/")[0] in homes:
             splits[name] = split or "test"
             scan.warn(name, f"its split is not train, so it is held out as {splits[name]} (see --no-splits)")
+    if "train" in named.values():
+        unnamed = (name for name, split in splits.items() if split == "train" and name not in named)
+        scan.warn_all(unnamed, "it is not named as a split, as others are, and is used for training")
     doubtful = tuple(found.doubtful)
     _tell(named, [name for name in splits if splits[name] == "train" and folders[name].startswith(doubtful)], scan)
     return splits

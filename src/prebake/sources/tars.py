@@ -159,18 +159,14 @@ def read_tars(paths: Sequence[Place], scan: Scan, is_text: Callable[[str], bool]
             yield tar
 
 
-def count_members(path: str, counts: Callable[[str], bool], enough: int) -> int:
-    """Reads only as far as it takes to find `enough`."""
-    count = 0
+def member_names(path: str) -> Iterator[str]:
+    """As far as they are asked for, and can be read."""
     with suppress(OSError, *_DAMAGE), open_file(path) as raw:
         packed = raw.read(2) == _GZIP_START
         raw.seek(0)
         file: Any = _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw)
         with tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
-                if (count := count + counts(member.name)) >= enough:
-                    break
-    return count
+            yield from (member.name for member in archive)
 
 
 def _listing_key(stamp: bytes | None) -> bytes | None:

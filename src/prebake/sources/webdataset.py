@@ -62,7 +62,9 @@ class WebDataset(Source):
     def _items(self, scan: Scan) -> Iterator[Item]:
         shards, ids = find_shards(self.paths, ENDINGS, scan), UniqueIds()
         files, splits = shards.files, shard_splits(shards, scan) if self.splits else {}
-        scan.warn_all(shards.others.values(), "ignored: the source is read as WebDataset, and this is not a tar")
+        scan.warn_all(
+            shards.others.values(), "ignored: the source is read as WebDataset, and this is not a tar (see --layout)"
+        )
         unread: Counter[str] = Counter()  # members, by suffix
         scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
         for name, tar in zip(files, read_tars(list(files.values()), scan, is_text), strict=True):

@@ -196,9 +196,11 @@ def frames_from(video: Video, traits: Trait, time: float) -> Generator[tuple[flo
         if time < player.step * player.tick:
             yield from map(timed, frames)
             return
+        # A program stream's packet may hold several frames, whose times are wrong after a seek into it.
+        can_seek = Trait.STITCHED not in traits and player.demuxer != "mpeg"
         # A seek goes by decoding time, so it can land just after the wanted frame. Then it goes further back.
         for margin in (0, 1, 10):
-            if Trait.STITCHED in traits or margin > time:
+            if not can_seek or margin > time:
                 break
             frames = player.play(player.seek(first.stamp + int((time - margin) / player.tick)))
             landed = list(islice(frames, 1))

@@ -1,13 +1,15 @@
 """Two text files that go line by line: one names the files, and the other has their captions."""
 
+import re
 from collections.abc import Iterable
 
 from prebake.errors import InputError, counted
 from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
-from prebake.sources.captions.files import Entry, read_text
+from prebake.sources.captions.entries import Entry
+from prebake.sources.captions.files import read_text
 from prebake.sources.fields import names_a_picture
-from prebake.sources.paths import Place
+from prebake.sources.paths import Place, tidy
 
 # As finetrainers and CogVideoX call them. Where there are both kinds, the pictures are the videos' first frames.
 NAME_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
@@ -30,6 +32,15 @@ def _lists_files(path: Place) -> bool:
     if 2 * sum(map(names_a_picture, names)) > len(names):
         return True
     return not any(names_a_picture(other.name) for other in path.parent.glob(f"{path.stem}.*"))
+
+
+def go_together(captions: Place, names: Place) -> bool:
+    """For files that nobody named: the list starts with a file that is there, and the captions name none themselves."""
+    first = next(filter(None, _lines(names, Scan())), "")
+    if not first or not (names.parent / tidy(first)).is_file():
+        return False
+    cells = (re.split(r"[\t,;|#]", line) for line in _lines(captions, Scan())[:2])
+    return not any(len(row) > 1 and names_a_picture(row[0]) for row in cells)
 
 
 def paired_entries(captions: Place, lists: list[Place], scan: Scan) -> list[Entry]:

@@ -40,7 +40,7 @@ class Sidecars:
         self._endings = tuple(ending.lower() for ending in endings)
         self._found = FileList(root)
         self._scan, self._lines = scan, lines
-        self._captioned = self._multiline = 0
+        self._captioned = self._multiline = self._structured = 0
 
     def claim(self, found: Found) -> bool:
         """Takes the file if it has a caption file's name."""
@@ -97,7 +97,10 @@ class Sidecars:
                     continue
                 self._scan.warn(ids[row].as_py(), reason, Kind.TEXT_ENCODING)
             found = split_captions(text, self._lines)
-            self._multiline += "\n" in text and (self._lines == "whole" or found != (text,))
+            if "\n" in text:
+                is_structured = self._lines != "whole" and found == (text,)
+                self._structured += is_structured
+                self._multiline += not is_structured
             if not captions[row]:
                 captions[row] = found
                 self._captioned += bool(found)
@@ -150,7 +153,9 @@ class Sidecars:
         scan.warn_all(strays.to_pylist(), "ignored: a caption file without a picture")
         if self._captioned:
             scan.note(f"{counted(self._captioned, 'caption file')} with a picture's stem")
-        if self._multiline:
+        if self._structured:
+            scan.note(f"{counted(self._structured, 'structured caption')} of several lines, kept whole")
+        if self._multiline and self._lines in LINES:
             scan.note(f"in caption files of several lines, {LINES[self._lines]} (see --lines)")
 
 

@@ -11,12 +11,14 @@ import pyarrow.compute as pc
 
 from prebake._problems import Kind
 from prebake.errors import InputError, listed
+from prebake.media import video
 from prebake.media.limits import Unusable
 from prebake.media.text import storable
 from prebake.sources import fields
 from prebake.sources.base import Item, ItemBatch, Scan, batch_ranges, batched
-from prebake.sources.captions.files import DETECTED, Entry, one_line_each
-from prebake.sources.captions.lists import CAPTION_LISTS, NAME_LISTS, name_lists
+from prebake.sources.captions.entries import Entry, Pairings
+from prebake.sources.captions.files import DETECTED, one_line_each
+from prebake.sources.captions.lists import CAPTION_LISTS, NAME_LISTS, go_together, name_lists
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.folder.names import Names, natural_key
 from prebake.sources.inputs import Input
@@ -27,6 +29,7 @@ from prebake.store.tensor import Array
 
 _HINTS = dict.fromkeys(("tar", "tgz", "parquet"), ". To read it, give it as the source")
 _HINTS |= dict.fromkeys(("csv", "tsv", "json", "jsonl"), ". If it holds captions, name it (--captions)")
+_HINTS |= dict.fromkeys(("mjpeg", "mjpg"), ". If it is a bare Motion JPEG stream, put it in an AVI file")
 _LISTS = {*CAPTION_LISTS, *NAME_LISTS}
 
 
@@ -70,8 +73,10 @@ class Listing:
                 is_video = extension in VIDEOS
             elif path in known or claim(found):
                 continue
-            elif (format := sniff(path, extension)) and format.is_read:
+            elif (format := sniff(path, stem, extension)) and format.is_read:
                 is_video = format.kind == "video"
+                if extension and extension not in video.EXTENSIONS:
+                    self.scan.note(f"*.{extension} files are read for their content, which is {format.name}")
             elif format and format.kind == "unread picture":
                 self.scan.warn(relative, f"ignored: {format.refusal}")
                 continue
@@ -88,7 +93,7 @@ class Listing:
         rest, folders = {self.root / found[2]: found for found in lists}, set()
         for name in CAPTION_LISTS:
             for path in [path for path in rest if path.name == name and path.parent not in folders]:
-                if paired := name_lists([path.parent]):
+                if (paired := name_lists([path.parent])) and go_together(path, paired[0]):
                     self.tables.append(path)
                     folders.add(path.parent)
                     rest = {other: found for other, found in rest.items() if other != path and other not in paired}
@@ -164,11 +169,11 @@ class Listing:
     def describe(self, files: Iterable[tuple[str, Place, list[Entry]]]) -> list[str]:
         """Apply the entries of some files, each given with its label and its folder. Returns the ids that have none."""
         names, described, helpers = Names(self.root, self.items), set[str](), set()
-        mentions = []
+        mentions, pairings = [], Pairings()
         for label, folder, entries in files:
             names.compare_origins((entry.name for entry in entries), folder)
             for entry in entries:
-                ids = self._find(names, entry, folder, label)
+                ids = [self._row_for(id, entry, pairings) for id in self._find(names, entry, folder, label)]
                 for item in (self.items[id] for id in ids):
                     self._apply(item, entry, label)
                     helpers |= self._attach(item, entry, names, folder)
@@ -189,6 +194,12 @@ class Listing:
 
     def warn_of_missing_rows(self, ids: Iterable[str], labels: Iterable[str]) -> None:
         self.scan.warn_all(ids, f"it has no row in {listed(list(dict.fromkeys(labels)), 2)}")
+
+    def _row_for(self, id: str, entry: Entry, pairings: Pairings) -> str:
+        own = pairings.id_for(id, entry)
+        if own not in self.items:
+            self.items[own], self.stems[own] = Item(own, {"image": self.items[id].inputs["image"]}), self.stems[id]
+        return own
 
     def _take_inputs(
         self, names: Names, folder: Place, label: str, columns: dict[str, list[str]], described: set[str]

@@ -12,8 +12,9 @@ from prebake.sources import arrangement
 from prebake.sources.base import ItemBatch, Items, Scan, Source
 from prebake.sources.captions import sidecars
 from prebake.sources.captions.delimited import find_header
-from prebake.sources.captions.files import Entry, read_entries, read_text
-from prebake.sources.captions.lists import name_lists, paired_entries
+from prebake.sources.captions.entries import Entry
+from prebake.sources.captions.files import read_entries, read_text
+from prebake.sources.captions.lists import CAPTION_LISTS, name_lists, paired_entries
 from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.folder import companions
@@ -108,7 +109,8 @@ class Folder(Source):
             if place is not None and place is not False and place != "alpha"
         }
         texts = Sidecars(apart or root, scan, self.lines, endings_for(self.caption_extension))
-        lists = name_lists([given.parent, root]) if given and given.is_file() and not _has_table_suffix(given) else []
+        has_lines = given is not None and given.is_file() and _plain_lines(given, Scan()) is not None
+        lists = name_lists([given.parent, root]) if given and has_lines else []
         listing = Listing(root, scan, self.allow_outside)
         beside_pictures = None if apart or self.captions is False else texts
         listing.walk([given, *beside.values()], beside_pictures, [given, *lists] if given else [])
@@ -152,25 +154,38 @@ class Folder(Source):
             listing.warn_of_missing_rows(bare, [_DICT])
         elif callable(self.captions):
             listing.caption_by(self.captions)
+        elif given and lists:
+            bare = listing.describe([(given.name, lists[0].parent, paired_entries(given, lists, scan))])
+            listing.warn_of_missing_rows(bare, [lists[0].name])
         elif given and tables and (text := _plain_lines(given, scan)) is not None:
-            if lists:
-                bare = listing.describe([(given.name, lists[0].parent, paired_entries(given, lists, scan))])
-                listing.warn_of_missing_rows(bare, [lists[0].name])
-            else:
-                listing.caption_by_line(text, given.name, self.line_order)
+            listing.caption_by_line(text, given.name, self.line_order)
         elif tables:
-            ids, stems = listing.columns()
-            captioned = [listing.root / id for id in ids.filter(texts.match(ids, stems) >= 0).to_pylist()]
-            folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
-            # Beside real captions, a column of another name is more likely an author or a licence.
-            guess = {path: not folders if given else path.parent not in folders for path in tables}
-            bare = listing.describe((path.name, path.parent, self._entries(path, scan, guess[path])) for path in tables)
-            listing.warn_of_missing_rows(bare, (path.name for path in tables))
+            self._describe_by_tables(listing, tables, texts, are_given=given is not None)
 
-    def _entries(self, table: Place, scan: Scan, guess: bool) -> list[Entry]:
-        if not _has_table_suffix(table) and _plain_lines(table, scan) is not None:
-            return paired_entries(table, name_lists([table.parent]), scan)
-        return read_entries(table, scan, self.caption_column, guess)
+    def _describe_by_tables(self, listing: Listing, tables: list[Place], texts: Sidecars, are_given: bool) -> None:
+        scan, (ids, stems) = listing.scan, listing.columns()
+        captioned = [listing.root / id for id in ids.filter(texts.match(ids, stems) >= 0).to_pylist()]
+        folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
+        labels = []
+
+        def described() -> Iterator[tuple[str, Place, list[Entry]]]:
+            for path in tables:
+                # Beside real captions, a column of another name is more likely an author, and prompts are samples'.
+                guess = not folders if are_given else path.parent not in folders
+                if are_given or path.name not in CAPTION_LISTS:
+                    entries = read_entries(path, scan, self.caption_column, guess)
+                elif guess:
+                    entries = paired_entries(path, name_lists([path.parent]), scan)
+                else:
+                    names = [path.name, *(other.name for other in name_lists([path.parent]))]
+                    scan.warn_all(names, "ignored: the pictures have caption files of their own (see --captions)")
+                    continue
+                labels.append(path.name)
+                yield path.name, path.parent, entries
+
+        bare = listing.describe(described())
+        if labels:
+            listing.warn_of_missing_rows(bare, labels)
 
 
 def _is_mostly_described(items: Items) -> bool:
@@ -184,13 +199,9 @@ def _is_mostly_described(items: Items) -> bool:
     return 2 * described > items.count
 
 
-def _has_table_suffix(path: Place) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
-
-
 def _plain_lines(path: Place, scan: Scan) -> str | None:
     """The text of a file of one line for each picture, or None if it is a table."""
-    if _has_table_suffix(path):
+    if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"):
         return None
     try:
         text = read_text(path, scan)

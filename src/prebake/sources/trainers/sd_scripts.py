@@ -56,7 +56,7 @@ def _read_folder(subset: Subset, table: Table, control: Place | None) -> None:
     # Without the key it is .caption, or whatever the trainer's command line says, which is mostly .txt.
     extension = table.get("caption_extension", "")
     endings = endings_for(extension) if extension else (".caption", ".txt")
-    lines = "alternatives" if table.get("enable_wildcard", False) else "first"
+    lines = "every" if table.get("enable_wildcard", False) else "first"
     sidecars = Sidecars(subset.folder, subset.scan, lines, endings)
     subset.pass_over_all(subset.walk(sidecars, [control]))
     subset.attach("control", control)
@@ -88,7 +88,7 @@ def _read_metadata(subset: Subset, table: Table, metadata: Place, control: Place
 def _with_tags(caption: str, tags: str, separator: str, has_alternatives: bool) -> str:
     lines: tuple[str, ...] = (caption,)
     if has_alternatives:
-        lines, tags = split_captions(caption, "alternatives") or lines, tags.replace("\n", separator)
+        lines, tags = split_captions(caption, "every") or lines, tags.replace("\n", separator)
     return "\n".join(separator.join(filter(None, (line, tags))) for line in lines)
 
 
@@ -107,7 +107,7 @@ def _finish_captions(subset: Subset, table: Table) -> None:
         for caption in item.captions:
             text = " ".join(filter(None, (prefix, caption, suffix)))
             is_one = "\n" in caption and split_captions(caption, "first") == (caption,)  # a structured caption
-            texts += [text] if is_one else split_captions(text, "alternatives" if has_alternatives else "first")
+            texts += [text] if is_one else split_captions(text, "every" if has_alternatives else "first")
         if mark:
             texts = [", ".join(filter(None, (part.strip(" ,") for part in text.split(mark)))) for text in texts]
         for old, new in replacements.items():

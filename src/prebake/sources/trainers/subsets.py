@@ -1,6 +1,7 @@
 """What the trainers' readers share: listing one folder or one list of files, and joining the results."""
 
 import os
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,8 @@ from prebake._problems import Kind, Problem
 from prebake.media.limits import Unusable
 from prebake.sources import fields
 from prebake.sources.base import Item, Scan, UniqueIds
-from prebake.sources.captions.files import Entry, read_entries
+from prebake.sources.captions.entries import Entry, Pairings
+from prebake.sources.captions.files import read_entries
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.folder import companions
 from prebake.sources.folder.listing import Listing
@@ -101,11 +103,12 @@ class Subset:
     def gather_named(self, entries: Sequence[Entry], label: str) -> None:
         """Makes `items` of exactly the files that a list names. No folder is walked."""
         items: dict[str, Item] = {}
+        pairings = Pairings()
         for entry in entries:
             id = tidy(entry.name) or label
             try:
                 path = self._named(entry.name)
-                id = self._id_of(path)
+                id = pairings.id_for(self._id_of(path), entry)
                 captions = fields.caption_tuple(entry.captions)
                 inputs = {role: self._companion(role, given) for role, given in entry.companions.items()}
             except Unusable as error:
@@ -170,7 +173,7 @@ def is_video(item: Item) -> bool:
 
 
 def _under(prefix: str, problems: Iterable[Problem]) -> list[Problem]:
-    return [problem._replace(id=f"{prefix}/{problem.id}") for problem in problems]
+    return [problem._replace(id=posixpath.join(prefix, problem.id)) for problem in problems]
 
 
 def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
@@ -184,7 +187,7 @@ def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
             items.append(item)
         for id, reason, kind in subset.scan.rejected:
             used.add(full_name(subset.folder / id))
-            scan.reject(ids.claim(f"{subset.prefix}/{id}", f"subset {number}"), reason, kind)
+            scan.reject(ids.claim(posixpath.join(subset.prefix, id), f"subset {number}"), reason, kind)
     warnings = [warning for subset in subsets for warning in subset.warnings()]
     for subset in subsets:
         passed = (Problem(*why) for file, why in subset.passed.items() if file not in used)
