@@ -94,7 +94,7 @@ class _Field(Input):
     index: int
     name: str
     record: bytes
-    size: int | None
+    size: int
 
     @property
     def home(self) -> Home:
@@ -106,7 +106,7 @@ class _Field(Input):
     def known_record(self) -> bytes:
         return self.record
 
-    def known_bytes(self) -> int | None:
+    def known_bytes(self) -> int:
         return self.size
 
 

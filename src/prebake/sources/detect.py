@@ -12,6 +12,7 @@ from typing import Any
 from prebake.errors import InputError, listed, one_of
 from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
+from prebake.sources.captions import sidecars
 from prebake.sources.cifar import Cifar, is_cifar
 from prebake.sources.coco import Coco, CocoTree
 from prebake.sources.fields import names_a_picture
@@ -88,7 +89,7 @@ def _layout_of_folder(folder: Place, options: Set[str]) -> str:
             pictures.append(stem)
             if len(pictures) >= _MANY_PICTURES:
                 return "folder"
-        elif extension in ("txt", "caption"):
+        elif f".{extension}" in sidecars.ENDINGS:
             texts.add(stem)
         elif layout := _shard_layout(relative):
             shards[layout].append(path)

@@ -66,12 +66,12 @@ def picture_columns(names: Sequence[str], asked: Mapping[str, str | None]) -> di
 
 def caption_tuple(value: Any) -> tuple[str, ...]:
     """None, one caption or several, as a row's captions. Raises Unusable."""
+    if isinstance(value, dict) and value:  # a structured caption
+        value = json.dumps(value, ensure_ascii=False, default=str)
     texts = []
     for each in value if isinstance(value, list | tuple) else [value]:
-        if each and each is value and isinstance(each, dict):  # a structured caption
-            texts.append(clean_caption(json.dumps(each, ensure_ascii=False, default=str)))
-        elif isinstance(each, bool) or not isinstance(each, str | int | float | None):
+        if isinstance(each, bool) or not isinstance(each, str | int | float | None):
             raise Unusable(f"its caption must be text or a list of texts, not {value!r:.60}")
-        elif each is not None and not (isinstance(each, float) and math.isnan(each)):  # pandas writes NaN for none
+        if each is not None and not (isinstance(each, float) and math.isnan(each)):  # pandas writes NaN for none
             texts.append(clean_caption(str(each)))
     return tuple(filter(None, texts))

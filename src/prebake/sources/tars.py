@@ -25,7 +25,6 @@ from prebake.sources.paths import Place, open_file, read_range, stamp_of, state_
 
 _SPACING = 1 << 20
 _GZIP = 16 + zlib.MAX_WBITS
-_GZIP_START = b"\x1f\x8b"
 
 
 class GzipRanges:
@@ -126,6 +125,13 @@ class _Guarded:
         return self._file.read(size)
 
 
+def _unpacked(raw: IO[bytes]) -> tuple[Any, bool]:
+    """What tarfile may read, and whether the file is gzipped."""
+    packed = raw.read(2) == b"\x1f\x8b"
+    raw.seek(0)
+    return _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw), packed
+
+
 def read_tars(paths: Sequence[Place], scan: Scan, is_text: Callable[[str], bool]) -> Generator[Tar, None, None]:
     """Each one's listing, texts included, is remembered. Many new ones are listed in several processes."""
     new = 0
@@ -162,9 +168,7 @@ def read_tars(paths: Sequence[Place], scan: Scan, is_text: Callable[[str], bool]
 def member_names(path: str) -> Iterator[str]:
     """As far as they are asked for, and can be read."""
     with suppress(OSError, *_DAMAGE), open_file(path) as raw:
-        packed = raw.read(2) == _GZIP_START
-        raw.seek(0)
-        file: Any = _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw)
+        file, _ = _unpacked(raw)
         with tarfile.open(fileobj=file, mode="r:") as archive:
             yield from (member.name for member in archive)
 
@@ -190,8 +194,7 @@ def _list(path: Place, is_text: Callable[[str], bool]) -> tuple[bool, list[Membe
         raw.seek(0)
         if magic.startswith((b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
             raise InputError(f"{path}: only plain and gzipped tars can be read in place. Decompress it to a .tar.")
-        packed = magic.startswith(_GZIP_START)
-        file: Any = _Guarded(gzip.GzipFile(fileobj=raw) if packed else raw)
+        file, packed = _unpacked(raw)
         try:
             _read_members(file, is_text, members)
         except (*_DAMAGE, Unusable) as error:

@@ -28,6 +28,11 @@ class Entry:
     mentions: dict[str, list[str]] | None = None  # the names of other files, by column
 
 
+def unstored(label: str, column: str) -> str:
+    """The warning for a file that is only mentioned."""
+    return f"ignored: an input of a row of {label} ({column}), which is not stored"
+
+
 class Pairings:
     """Entries that give one picture different masks or controls are rows of their own, since each caption fits one."""
 

@@ -50,14 +50,14 @@ def read_text(path: Place, scan: Scan) -> str:
     return text
 
 
-def one_line_each(text: str, label: str, pictures: int) -> list[str]:
-    """Only a line feed ends a line: a caption may hold U+2028."""
+def one_line_each(text: str, label: str, count: int, wanted: str = "") -> list[str]:
+    """Only a line feed ends a line: a caption may hold U+2028. `wanted` is for a `count` not of pictures."""
     lines = text.removesuffix("\n").split("\n")
-    while len(lines) > pictures and not lines[-1].strip():
+    while len(lines) > count and not lines[-1].strip():
         lines.pop()
-    if len(lines) != pictures:
-        found = counted(len(lines), "line")
-        raise InputError(f"{label} has {found} for {counted(pictures, 'picture')}. Give one line for each.")
+    if len(lines) != count:
+        wanted = wanted or f" for {counted(count, 'picture')}"
+        raise InputError(f"{label} has {counted(len(lines), 'line')}{wanted}. Give one line for each.")
     return lines
 
 

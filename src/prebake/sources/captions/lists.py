@@ -7,7 +7,7 @@ from prebake.errors import InputError, counted
 from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
 from prebake.sources.captions.entries import Entry
-from prebake.sources.captions.files import read_text
+from prebake.sources.captions.files import one_line_each, read_text
 from prebake.sources.fields import names_a_picture
 from prebake.sources.paths import Place, tidy
 
@@ -43,25 +43,24 @@ def go_together(captions: Place, names: Place) -> bool:
     return not any(len(row) > 1 and names_a_picture(row[0]) for row in cells)
 
 
-def paired_entries(captions: Place, lists: list[Place], scan: Scan) -> list[Entry]:
+def paired_entries(captions: Place, text: str, lists: list[Place], scan: Scan) -> list[Entry]:
+    """`text` is that of `captions`."""
     names, *inputs = (list(filter(None, _lines(path, scan))) for path in lists)
-    texts = _lines(captions, scan)
-    while len(texts) > len(names) and not texts[-1]:
-        texts.pop()
-    if len(texts) != len(names):
-        raise InputError(
-            f"{captions} has {counted(len(texts), 'line')}, and {lists[0].name} names {counted(len(names), 'file')}. "
-            "Give one line for each."
-        )
+    wanted = f", and {lists[0].name} names {counted(len(names), 'file')}"
+    lines = one_line_each(text, str(captions), len(names), wanted)
     scan.note(f"{captions.name}: one line for each line of {lists[0].name}")
-    entries = [Entry(name, text) for name, text in zip(names, texts, strict=True)]
+    entries = [Entry(name, line.strip()) for name, line in zip(names, lines, strict=True)]
     if entries:
         entries[0].mentions = {path.name: others for path, others in zip(lists[1:], inputs, strict=True)}
     return entries
 
 
-def _lines(path: Place, scan: Scan) -> list[str]:
+def list_text(path: Place, scan: Scan) -> str:
     try:
-        return [line.strip() for line in read_text(path, scan).removesuffix("\n").split("\n")]
+        return read_text(path, scan)
     except Unusable as error:
         raise InputError(f"{path}: {error}.") from error
+
+
+def _lines(path: Place, scan: Scan) -> list[str]:
+    return [line.strip() for line in list_text(path, scan).split("\n")]

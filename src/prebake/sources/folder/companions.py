@@ -3,15 +3,14 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from prebake.errors import InputError, counted
-from prebake.media.limits import Unusable
+from prebake.media.images import picture_header
 from prebake.media.masks import decode_alpha
-from prebake.media.records import Records, make_record
+from prebake.media.video import Video, as_video, probe
 from prebake.sources.base import derived_stamp
 from prebake.sources.fields import MEDIA
 from prebake.sources.folder.listing import Listing
@@ -36,39 +35,39 @@ class _Candidate(NamedTuple):
 
 
 @dataclass(slots=True)
-class Alpha(Input):
+class _FromPicture(Input):
+    """A mask that is made from its own picture."""
+
     picture: Input
-    is_exact = True
+    kind: ClassVar[str]  # in its stamp
 
     @property
     def home(self) -> Home:
         return self.picture.home
 
     def stamped(self) -> bytes | None:
-        return derived_stamp(self.picture.stamped(), "alpha")
+        return derived_stamp(self.picture.stamped(), self.kind)
+
+
+@dataclass(slots=True)
+class Alpha(_FromPicture):
+    kind = "alpha"
+    is_exact = True
 
     def load(self) -> RawTensor:
         return RawTensor.of(decode_alpha(self.picture.load()))
 
 
 @dataclass(slots=True)
-class Everything(Input):
-    """A mask that covers all of a picture or video."""
+class Everything(_FromPicture):
+    """It covers all of a picture or video."""
 
-    picture: Input
-
-    @property
-    def home(self) -> Home:
-        return self.picture.home
-
-    def stamped(self) -> bytes | None:
-        return derived_stamp(self.picture.stamped(), "everything")
+    kind = "everything"
 
     def load(self) -> RawTensor:
-        record = Records.unpack(pa.array([make_record(self.picture.load(), bytes(16))], pa.large_binary()))
-        if record.reasons:
-            raise Unusable(record.reasons[0])
-        width, height = record.values["size"][0].tolist()
+        content = self.picture.load()
+        content = as_video(content) or content
+        width, height = probe(content).size if isinstance(content, Video) else picture_header(content)[0]
         return RawTensor.of(np.ones((height, width), bool))
 
 

@@ -16,7 +16,7 @@ from prebake.media.limits import Unusable
 from prebake.media.text import storable
 from prebake.sources import fields
 from prebake.sources.base import Item, ItemBatch, Scan, batch_ranges, batched
-from prebake.sources.captions.entries import Entry, Pairings
+from prebake.sources.captions.entries import Entry, Pairings, unstored
 from prebake.sources.captions.files import DETECTED, one_line_each
 from prebake.sources.captions.lists import CAPTION_LISTS, NAME_LISTS, go_together, name_lists
 from prebake.sources.captions.sidecars import Sidecars
@@ -96,7 +96,8 @@ class Listing:
                 if (paired := name_lists([path.parent])) and go_together(path, paired[0]):
                     self.tables.append(path)
                     folders.add(path.parent)
-                    rest = {other: found for other, found in rest.items() if other != path and other not in paired}
+                    for used in (path, *paired):
+                        rest.pop(used, None)
         return list(rest.values())
 
     def mentions(self, pattern: str) -> bool:
@@ -211,7 +212,7 @@ class Listing:
                     for id in names.find(name, folder):
                         if id in self.items and id not in described:
                             self.take(id)
-                            self.scan.warn(id, f"ignored: an input of a row of {label} ({column}), which is not stored")
+                            self.scan.warn(id, unstored(label, column))
 
     def _find(self, names: Names, entry: Entry, folder: Place, label: str) -> list[str]:
         try:

@@ -14,7 +14,7 @@ from prebake.sources.captions import sidecars
 from prebake.sources.captions.delimited import find_header
 from prebake.sources.captions.entries import Entry
 from prebake.sources.captions.files import read_entries, read_text
-from prebake.sources.captions.lists import CAPTION_LISTS, name_lists, paired_entries
+from prebake.sources.captions.lists import CAPTION_LISTS, list_text, name_lists, paired_entries
 from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.folder import companions
@@ -109,8 +109,8 @@ class Folder(Source):
             if place is not None and place is not False and place != "alpha"
         }
         texts = Sidecars(apart or root, scan, self.lines, endings_for(self.caption_extension))
-        has_lines = given is not None and given.is_file() and _plain_lines(given, Scan()) is not None
-        lists = name_lists([given.parent, root]) if given and has_lines else []
+        lines = _plain_lines(given, scan) if given and not given.is_dir() else None
+        lists = name_lists([given.parent, root]) if given and lines is not None and given.is_file() else []
         listing = Listing(root, scan, self.allow_outside)
         beside_pictures = None if apart or self.captions is False else texts
         listing.walk([given, *beside.values()], beside_pictures, [given, *lists] if given else [])
@@ -119,7 +119,7 @@ class Folder(Source):
             scan.warn_all(strays, "ignored: in the captions folder, but not a caption file (see --caption-extension)")
         for role, asked in (("mask", self.masks), ("control", self.control)):
             companions.detect(listing, role, attach=asked is None)
-        self._describe(listing, given, lists, texts)
+        self._describe(listing, given, lines, lists, texts)
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
         if self.masks == "alpha":
@@ -142,8 +142,10 @@ class Folder(Source):
             raise NotFoundError(f"The captions, {path}, do not exist. Check the path.")
         return path
 
-    def _describe(self, listing: Listing, given: Place | None, lists: list[Place], texts: Sidecars) -> None:
-        """`lists` name the files that the lines of `given` are for."""
+    def _describe(
+        self, listing: Listing, given: Place | None, lines: str | None, lists: list[Place], texts: Sidecars
+    ) -> None:
+        """`lines` is the text of `given`, if it has one for each picture, and `lists` name their files."""
         scan, tables = listing.scan, sorted(listing.tables)
         if self.captions is not None:
             scan.warn_all((path.name for path in tables), "ignored: other captions were asked for")
@@ -154,11 +156,11 @@ class Folder(Source):
             listing.warn_of_missing_rows(bare, [_DICT])
         elif callable(self.captions):
             listing.caption_by(self.captions)
-        elif given and lists:
-            bare = listing.describe([(given.name, lists[0].parent, paired_entries(given, lists, scan))])
+        elif given and lines is not None and lists:
+            bare = listing.describe([(given.name, lists[0].parent, paired_entries(given, lines, lists, scan))])
             listing.warn_of_missing_rows(bare, [lists[0].name])
-        elif given and tables and (text := _plain_lines(given, scan)) is not None:
-            listing.caption_by_line(text, given.name, self.line_order)
+        elif given and lines is not None:
+            listing.caption_by_line(lines, given.name, self.line_order)
         elif tables:
             self._describe_by_tables(listing, tables, texts, are_given=given is not None)
 
@@ -175,7 +177,7 @@ class Folder(Source):
                 if are_given or path.name not in CAPTION_LISTS:
                     entries = read_entries(path, scan, self.caption_column, guess)
                 elif guess:
-                    entries = paired_entries(path, name_lists([path.parent]), scan)
+                    entries = paired_entries(path, list_text(path, scan), name_lists([path.parent]), scan)
                 else:
                     names = [path.name, *(other.name for other in name_lists([path.parent]))]
                     scan.warn_all(names, "ignored: the pictures have caption files of their own (see --captions)")
@@ -193,10 +195,12 @@ def _is_mostly_described(items: Items) -> bool:
     described = 0
     for batch in items.without_inputs():
         has_something = batch.caption_counts() > 0
-        if batch.packed_metadata:
+        if batch.packed_metadata and not has_something.all():
             has_something |= np.array(list(map(bool, batch.metadata())))
         described += int(has_something.sum())
-    return 2 * described > items.count
+        if 2 * described > items.count:
+            return True
+    return False
 
 
 def _plain_lines(path: Place, scan: Scan) -> str | None:

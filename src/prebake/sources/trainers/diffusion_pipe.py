@@ -39,7 +39,7 @@ def read_directory(directory: Table, subset_at: Callable[[Place], Subset]) -> Su
     prefix = directory.get("caption_prefix", "")
     for item, repeats in zip(subset.items, _repeats(directory, len(subset.items)), strict=True):
         item.captions = caption_tuple([prefix + caption for caption in item.captions or ("",)])
-        item.repeats, item.metadata = repeats, (item.metadata or {}) | {"is_reg": False}
+        item.repeats = repeats
         if default_mask is not None:
             item.inputs.setdefault("mask", file_at(default_mask))
     return subset

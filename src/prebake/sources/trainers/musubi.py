@@ -27,7 +27,7 @@ def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset]) -> Subset
         subset.gather_named(subset.entries(place), place.name)
     repeats = whole_number("num_repeats", dataset.get("num_repeats", 1), 0)
     for item in subset.items:
-        item.repeats, item.metadata = repeats, (item.metadata or {}) | {"is_reg": False}
+        item.repeats = repeats
     return subset
 
 

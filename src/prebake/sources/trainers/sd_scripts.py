@@ -39,15 +39,15 @@ def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset], scan: Sca
             _read_folder(subset, table, control)
         else:
             _read_metadata(subset, table, metadata, control, walks=folder is not None)
-        is_reg, has_alpha = table.get("is_reg", False), table.get("alpha_mask", False)
-        if is_reg:
+        subset.is_reg, has_alpha = table.get("is_reg", False), table.get("alpha_mask", False)
+        if subset.is_reg:
             scan.note("regularisation pictures have is_reg, and are not repeated to match the others")
         _finish_captions(subset, table)
         for item in subset.items:
-            item.repeats, item.metadata = repeats, (item.metadata or {}) | {"is_reg": is_reg}
+            item.repeats = repeats
             if has_alpha:
                 item.inputs["mask"] = Alpha(item.inputs["image"])
-        if metadata is None and not is_reg:
+        if metadata is None and not subset.is_reg:
             _hold_out(subset.items, dataset)
         yield subset
 
@@ -96,9 +96,8 @@ def _finish_captions(subset: Subset, table: Table) -> None:
     """In the trainer's order: the prefix and the suffix go around the whole text, and then a line is taken."""
     prefix, suffix = table.get("caption_prefix", ""), table.get("caption_suffix", "")
     has_alternatives = table.get("enable_wildcard", False)
-    replacements = {}
-    if secondary := table.get("secondary_separator", ""):
-        replacements[secondary] = table.get("caption_separator", ",")
+    secondary = table.get("secondary_separator", "")
+    separator = table.get("caption_separator", ",") if secondary else ""
     # Only these take a caption apart, and with it the mark of its fixed tags.
     shuffles = any(map(table.peek, ("shuffle_caption", "caption_tag_dropout_rate", "token_warmup_step")))
     mark = table.get("keep_tokens_separator", "") if shuffles else ""
@@ -110,8 +109,8 @@ def _finish_captions(subset: Subset, table: Table) -> None:
             texts += [text] if is_one else split_captions(text, "every" if has_alternatives else "first")
         if mark:
             texts = [", ".join(filter(None, (part.strip(" ,") for part in text.split(mark)))) for text in texts]
-        for old, new in replacements.items():
-            texts = [text.replace(old, new) for text in texts]
+        if secondary:
+            texts = [text.replace(secondary, separator) for text in texts]
         item.captions = tuple(filter(None, texts))
         if has_alternatives and any(map(_WILDCARD.search, texts)):
             subset.scan.warn(item.id, "its caption has a wildcard such as {a|b}, which is not expanded")

@@ -12,7 +12,7 @@ from prebake._problems import Kind, Problem
 from prebake.media.limits import Unusable
 from prebake.sources import fields
 from prebake.sources.base import Item, Scan, UniqueIds
-from prebake.sources.captions.entries import Entry, Pairings
+from prebake.sources.captions.entries import Entry, Pairings, unstored
 from prebake.sources.captions.files import read_entries
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.folder import companions
@@ -28,6 +28,8 @@ class Subset:
     def __init__(self, config: Place, folder: Place, outer: Scan, allow_outside: bool) -> None:
         self._config, self._allow_outside = config, allow_outside
         self.folder = existing_folder(f"A folder of {config.name}", folder)
+        self.prefix = self._name_of(self.folder)
+        self.is_reg = False
         # Its notes are not shown, since they tell of options that a config does not take.
         self.scan = Scan(outer.memo, outer.cache, outer.cores)
         self.listing = Listing(folder, self.scan, allow_outside)
@@ -118,8 +120,7 @@ class Subset:
             item.captions += captions
             for column, names in (entry.mentions or {}).items():
                 if fields.column_key(column) not in fields.FILE_COLUMNS:
-                    reason = f"ignored: an input of a row of {label} ({column}), which is not stored"
-                    self._elsewhere += (Problem(tidy(name), reason) for name in names)
+                    self._elsewhere += (Problem(tidy(name), unstored(label, column)) for name in names)
         self.items += items.values()
 
     def _companion(self, role: str, given: str | Input) -> Input:
@@ -137,17 +138,20 @@ class Subset:
         # macOS spells an accent as two characters, and most other tools as one.
         spellings = dict.fromkeys([name, normalize("NFC", name), normalize("NFD", name)])
         places = [home / spelling for spelling in spellings for home in homes]
-        allowed = [path for path in dict.fromkeys(places) if self._allow_outside or self._is_at_home(path, name)]
+        allowed = (path for path in dict.fromkeys(places) if self._may_open(path, name))
         path = next((path for path in allowed if path.exists()), None)
         if path is None:
-            leads_outside = not allowed or any(path.exists() for path in places)
-            raise Outside if leads_outside else Unusable("there is no such file. Check the path")
+            if not any(self._may_open(path, name) for path in places) or any(path.exists() for path in places):
+                raise Outside
+            raise Unusable("there is no such file. Check the path")
         if path.is_dir():
             raise Unusable("it is a folder, and frames in separate files are not supported. Make a video of them")
         return place_at(name, full_name(path))
 
-    def _is_at_home(self, path: Place, name: str) -> bool:
+    def _may_open(self, path: Place, name: str) -> bool:
         """A list may be a stranger's, so it opens nothing beyond its own folder and the config's."""
+        if self._allow_outside:
+            return True
         if isinstance(path, Remote):
             return ".." not in name.split("/")
         return any(inside(home, str(path)) for home in (self.folder, self._config.parent))
@@ -159,10 +163,6 @@ class Subset:
 
     def _name_of(self, folder: Place) -> str:
         return inside(self._config.parent, str(folder)) or folder.absolute().name
-
-    @property
-    def prefix(self) -> str:
-        return self._name_of(self.folder)
 
     def warnings(self) -> list[Problem]:
         return _under(self.prefix, self.scan.warnings) + self._elsewhere
@@ -184,6 +184,7 @@ def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
         for item in subset.items:
             used.add(full_name(subset.folder / item.id))
             item.id = ids.claim(f"{subset.prefix}/{item.id}", f"subset {number}")
+            item.metadata = (item.metadata or {}) | {"is_reg": subset.is_reg}
             items.append(item)
         for id, reason, kind in subset.scan.rejected:
             used.add(full_name(subset.folder / id))
