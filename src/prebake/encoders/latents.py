@@ -19,7 +19,7 @@ from prebake.encoders.base import (
     Output,
     PreparedEncoder,
 )
-from prebake.encoders.models.finding import Location, as_location
+from prebake.encoders.models.finding import as_location
 from prebake.encoders.models.loading import Description, Model
 from prebake.encoders.models.precision import Placement, check_precision, choose_placement, storage_dtype
 from prebake.encoders.models.weights import borrowed
@@ -150,7 +150,7 @@ def vae_of(given: Any) -> Any:
     """`given`, or its VAE if it names a whole pipeline."""
     location = as_location(given)
     if location and not location.subfolder and (location.settings() / "model_index.json").exists():
-        return Location(location.name, "vae")
+        return location.inside("vae")
     return given
 
 

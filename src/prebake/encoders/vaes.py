@@ -117,6 +117,7 @@ RULES: dict[str, Callable[[Any], VaeRule]] = {
     "AutoencoderKLWan": _wan,
     "AutoencoderKLLTXVideo": _ltx,
     "AutoencoderKLHunyuanVideo": _scaled_video,
+    "AutoencoderKLHunyuanVideo15": _scaled_video,
     "AutoencoderKLCogVideoX": _scaled_video,
 }
 # Attributes, outside the config, that decide how an input is cut up and so change the values.

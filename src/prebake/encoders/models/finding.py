@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,11 @@ class Location:
 
     name: str | os.PathLike[str]
     subfolder: str = ""
+    revision: str | None = None  # a branch, tag or commit on the hub
+    variant: str | None = None  # of the weights, such as "fp16"
+
+    def inside(self, subfolder: str) -> "Location":
+        return replace(self, subfolder=subfolder)
 
     def __str__(self) -> str:
         return "/".join(piece for piece in (os.fspath(self.name), self.subfolder) if piece)

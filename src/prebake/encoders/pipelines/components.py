@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from prebake.encoders.models.finding import Location, as_location, read_json
+from prebake.encoders.models.finding import as_location, read_json
 from prebake.encoders.models.identity import model_identity
 from prebake.encoders.models.loading import Description, Model, load_pretrained, quiet, unwrapped
 from prebake.encoders.models.tokenizer import check_vocabulary, load_tokenizer, tokenizer_model
@@ -44,7 +44,7 @@ class Components:
         if not self.has(name):
             raise InputError(f"The pipeline has no {name}. Load it with one, or leave out what needs it (--no-text).")
         if self.location:
-            return Location(self.location.name, name)
+            return self.location.inside(name)
         return unwrapped(getattr(self.loaded_pipeline, name))
 
     def config_of(self, name: str) -> Mapping[str, Any]:

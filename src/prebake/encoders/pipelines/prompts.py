@@ -4,18 +4,17 @@ import copy
 import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib import metadata, util
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
+from prebake.encoders.models.fitting import Fitting, TextNetwork, fit
 from prebake.encoders.models.loading import Description, Model, quiet
-from prebake.encoders.models.precision import choose_placement
 from prebake.encoders.models.tokenizer import inspect_tokenizer, tokenizer_of
-from prebake.encoders.models.weights import borrowed
 from prebake.encoders.pipelines.components import Components, describe_network
 from prebake.encoders.pipelines.families import TextRule
 from prebake.encoders.text import text_entry_bytes, text_storage
@@ -52,6 +51,7 @@ class PipelineText(Encoder):
     options: Mapping[str, Any]
     dtype: torch.dtype | str | None
     precision: str
+    fitting: Fitting = field(default_factory=Fitting)
     name: str = "text"
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
@@ -62,7 +62,9 @@ class PipelineText(Encoder):
             tokenizer.describe(memo, "part's tokenizer 2", inspect_tokenizer) for tokenizer in tokenizers.values()
         ]
         prompting = self._prompting(memo)
-        placement = choose_placement(self.precision, self.name, descriptions, environment)
+        wanted = {name: TextNetwork(model, descriptions[model]) for name, model in networks.items()}
+        fitted = fit(self.name, wanted, self.precision, self.fitting, environment)
+        placement = fitted.placement
         storage = text_storage(self.dtype, placement.precision)
         length = prompting.options.get("max_sequence_length") or tokenizer_descriptions[0]["limit"]
         columns = self._columns(length)
@@ -73,14 +75,10 @@ class PipelineText(Encoder):
 
         @contextmanager
         def open() -> Iterator[Encode]:
-            loaded = {name: model.take() for name, model in (networks | tokenizers).items()}
-            with ExitStack() as stack:
-                for name in networks:
-                    stack.enter_context(borrowed(loaded[name], placement.device, placement.dtype))
-                # The pipelines log each truncation, which the report counts instead.
-                stack.enter_context(quiet("diffusers"))
-                stack.enter_context(quiet("transformers"))
-                yield _PromptEncoder(self, loaded, prompting, placement.device)
+            loaded = {name: model.take() for name, model in tokenizers.items()}
+            # The pipelines log each truncation, which the report counts instead.
+            with fitted.open() as running, quiet("diffusers"), quiet("transformers"):
+                yield _PromptEncoder(self, running | loaded, prompting, placement.device)
 
         location = self.components.location
         return PreparedEncoder(
@@ -95,6 +93,7 @@ class PipelineText(Encoder):
                 "max_length": length,
                 "prompting": digest_of([prompting.options, prompting.attributes, denoiser_settings]),
                 "cleaning": [package for package in cleaners if installed(package)],
+                **fitted.settings,
             },
             reads=(InputSpec("caption", "caption"),),
             open=open,

@@ -1,0 +1,1 @@
+"""Models in single files: whole checkpoints, and ComfyUI's separate VAEs and text encoders."""
