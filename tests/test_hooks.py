@@ -45,7 +45,7 @@ from prebake.encoders.models.identity import model_identity
 from prebake.encoders.models.precision import has_native_bf16
 from prebake.encoders.models.weights import borrowed, is_quantised
 from prebake.encoders.pipelines.families import FAMILIES
-from prebake.encoders.pipelines.prompts import bare_pipeline
+from prebake.encoders.pipelines.prompting import bare_pipeline
 from prebake.encoders.vaes import inspect_vae
 from prebake.sources.pickles import load_dict
 
@@ -117,11 +117,9 @@ class TestDiffusers:
         assert names <= description["cutting"].keys()
 
     def test_the_attributes_that_hold_a_pipelines_template(self):
-        rules = {family.pipelines[0]: family.text for family in FAMILIES if family.text}
-        wanted = [(class_name, name) for class_name, rule in rules.items() for name in rule.attributes]
-        assert ("Flux2Pipeline", "system_message") in wanted
-        for class_name, name in wanted:
-            assert hasattr(bare_pipeline(class_name, {}), name), f"{class_name}.{name}"
+        wanted = [(family, name) for family in FAMILIES if family.text for name in family.text.attributes]
+        absent = [(family.name, name) for family, name in wanted if not hasattr(bare_pipeline(family, {}), name)]
+        assert absent == [("klein", "system_message")]  # it shares the rule of Flux2, which has one
 
 
 class TestPeft:

@@ -10,8 +10,8 @@ from prebake.builder.executors import EXECUTORS
 from prebake.builder.recipe import Options
 from prebake.builder.team import find_seat
 from prebake.cli.declare import Settings, Target, arguments_for
+from prebake.cli.models import check_model_flags, encoders_of_flags
 from prebake.cli.options import BUILD_OPTIONS
-from prebake.encoders.models.precision import check_precision
 from prebake.encoders.simple import IfPresent
 from prebake.errors import InputError, gist, one_of
 from prebake.media import sizing
@@ -24,6 +24,7 @@ _WITH_MODELS: dict[str, Any] = {
     "text": encoders.Text,
     "features": encoders.Features,
     "pipeline": encoders.from_pipeline,
+    "files": encoders.from_files,
 }
 _ENCODERS = _WITH_MODELS | {"pixels": encoders.Pixels, "mask": encoders.Mask, "pyramid": encoders.Pyramid}
 
@@ -44,7 +45,7 @@ def build_arguments(settings: Settings) -> dict[str, Any]:
     arguments = {"size": _size(settings), **recipe_arguments(settings), **_for(Target.BUILD, settings)}
     if clips := _for(Target.CLIPS, settings):
         arguments["clips"] = Clips(clips.pop("frames", "auto"), **clips)
-    check_precision(settings.get("precision", "auto"), settings.get("dtype"))
+    check_model_flags(settings)
     encoders.Mask(**_mask_meaning(settings))
     one_of("executor", settings.get("executor", "local"), EXECUTORS)
     find_seat(settings.get("rank"), settings.get("world_size"))
@@ -82,25 +83,6 @@ def make_encoders(settings: Settings) -> list[Any]:
 
 def _mask_meaning(settings: Settings) -> dict[str, Any]:
     return {name: settings[f"mask_{name}"] for name in ("values", "background") if f"mask_{name}" in settings}
-
-
-def encoders_of_flags(settings: Settings) -> list[Any]:
-    models = _for(Target.MODELS, settings)
-    text = _for(Target.TEXT, settings)
-    vae = _for(Target.VAE, settings)
-    chosen: list[Any] = []
-    if "model" in settings:
-        own_text = not settings.get("no_text") and "text" not in settings
-        chosen += encoders.from_pipeline(settings["model"], settings.get("vae"), own_text, **models, **text, **vae)
-    elif "vae" in settings:
-        chosen.append(encoders.Latents(settings["vae"], **models, **vae))
-    if "text" in settings:
-        chosen.append(encoders.Text(settings["text"], **models, **text))
-    if "features" in settings:
-        chosen.append(encoders.Features(settings["features"], **models))
-    if settings.get("pixels"):
-        chosen.append(encoders.Pixels())
-    return chosen
 
 
 def _for_controls(chosen: Sequence[Any]) -> list[Any]:

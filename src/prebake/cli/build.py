@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @takes(*BUILD_OPTIONS)
 def build(flags: Settings) -> None:
-    """Encode SOURCE into CACHE, doing only what is not done yet. M is a hub name or a folder."""
+    """Encode SOURCE into CACHE, doing only what is not done yet. M is a hub name, a folder or a file."""
     with reporting(), wrong_call():
         settings = parse_settings(BUILD_OPTIONS, _with_config(flags))
         if "source" not in settings or "cache" not in settings:

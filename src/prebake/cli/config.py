@@ -16,7 +16,7 @@ from prebake.media.text import decode_text
 
 _log = logging.getLogger("prebake")
 _TABLES = Option("encoders", list[dict[str, Any]], help=None)  # [[encoders]], which has no flag
-_MODELS_IN_TABLES = ("model", "vae", "text", "tokenizer", "pipeline")
+_MODELS_IN_TABLES = ("model", "vae", "text", "tokenizer", "pipeline", "config")
 _KEYWORDS = ("", "none", "alpha")  # in place of a path
 
 

@@ -22,6 +22,8 @@ class Target(Enum):
     MODELS = auto()  # every encoder that runs a model
     TEXT = auto()  # text encoders and pipelines
     VAE = auto()  # VAEs and pipelines
+    FITTING = auto()  # text encoders and pipelines, to fit a small card
+    HUB = auto()  # the model that is named
 
 
 @dataclass(frozen=True)

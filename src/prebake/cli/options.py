@@ -1,7 +1,7 @@
 """Every option of a build. One entry here makes its flag, its help, its config key and its argument."""
 
 from prebake.cli.declare import Option, Target
-from prebake.cli.values import at_least, parse_frames, parse_names, parse_size, parse_val, path_or_none
+from prebake.cli.values import as_list, at_least, parse_frames, parse_names, parse_size, parse_val, path_or_none
 
 # Other commands take these too, with help of their own.
 CACHE = Option("cache", str, "A folder or URL that is new, empty or a cache.", path="always", positional=True)
@@ -43,10 +43,22 @@ _PLACES = (
 )
 
 _ENCODERS = (
-    Option("model", str, "A diffusion pipeline: store its latents and text.", "M", path="if found"),
+    Option("model", str, "A diffusion pipeline or checkpoint: store its latents and text.", "M", path="if found"),
+    Option("family", str, "Of separate files: sdxl, flux, qwen-image, z-image, wan, ...", "NAME"),
     VAE,
-    Option("text", str, "Store this text encoder's embeddings.", "M", path="if found"),
+    Option(
+        "text",
+        list[str],
+        "Store this text encoder's embeddings. Repeat it for a family's files.",
+        "M",
+        parse=as_list,
+        config_type=str | list[str],
+        path="if found",
+    ),
     Option("no_text", bool, "Leave out the text of --model."),
+    Option("model_config", str, "Configs and tokenizers for files. Default: the family's.", "M", path="if found"),
+    Option("revision", str, "The model's branch, tag or commit on the hub.", "R", to=Target.HUB),
+    Option("variant", str, "Which of its weights, such as fp16.", "V", to=Target.HUB),
     FEATURES,
     Option("pixels", bool, "Store the cropped pixels."),
 )
@@ -151,6 +163,11 @@ _MODELS = (
     Option("dtype", str, "The storage: fp32, bf16 or fp16. Default: 16 bits.", "P", to=Target.MODELS),
     Option("tiling", bool, "Run the VAE in tiles, to save memory.", to=Target.VAE),
     Option("slicing", bool, "Run the VAE on one row at a time.", to=Target.VAE),
+    Option("offload", bool, "Move text encoders a layer at a time. Default: if need be.", to=Target.FITTING),
+    Option("no_offload", bool, "Never offload them.", to=Target.FITTING, sets=("offload", False)),
+    Option("quantize", str, "Run text encoders in int8 or nf4.", "Q", to=Target.FITTING),
+    Option("text_device", str, "Where text encoders run. Default: --device.", "D"),
+    Option("text_precision", str, "Their arithmetic. Default: --precision.", "P"),
 )
 
 _RUNNING = (

@@ -44,7 +44,8 @@ def scenes(flags: Settings) -> None:
     """Render seeded multi-view scenes into CACHE."""
     with reporting():
         with wrong_call():
-            from prebake.cli.arguments import encoders_of_flags, recipe_arguments
+            from prebake.cli.arguments import recipe_arguments
+            from prebake.cli.models import encoders_of_flags
 
             settings = parse_settings(_OPTIONS, flags)
             arguments = recipe_arguments(settings) | arguments_for(Target.BUILD, _OPTIONS, settings)

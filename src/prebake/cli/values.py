@@ -42,6 +42,10 @@ def parse_names(names: str | list[str]) -> list[str]:
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
 
+def as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
 def path_or_none(text: str) -> str | bool:
     """Sources take False for "do not look for any"."""
     return False if text == "none" else text

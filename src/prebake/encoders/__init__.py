@@ -3,8 +3,20 @@
 from prebake.encoders.features import Features
 from prebake.encoders.function import Function
 from prebake.encoders.latents import Latents
-from prebake.encoders.pipelines.from_pipeline import from_pipeline
+from prebake.encoders.pipelines.from_pipeline import from_files, from_pipeline
+from prebake.encoders.pipelines.outside import Family
 from prebake.encoders.simple import Mask, Pixels, Pyramid
 from prebake.encoders.text import Text
 
-__all__ = ["Features", "Function", "Latents", "Mask", "Pixels", "Pyramid", "Text", "from_pipeline"]
+__all__ = [
+    "Family",
+    "Features",
+    "Function",
+    "Latents",
+    "Mask",
+    "Pixels",
+    "Pyramid",
+    "Text",
+    "from_files",
+    "from_pipeline",
+]

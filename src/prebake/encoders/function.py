@@ -61,7 +61,7 @@ class Function(Encoder):
             storage=storage_dtype(self.dtype),
             batch=32,
             batch_pixels=1 << 22,
-            about={"source": _source_digest(self.fn)},
+            about={"source": source_digest(self.fn)},
         )
 
     def _encode(self, *batches: Any) -> Output:
@@ -103,8 +103,8 @@ def _contiguous(batch: Any) -> Any:
     return batch.contiguous()
 
 
-def _source_digest(fn: Any) -> str | None:
-    """It is in no key, and only lets a build warn that `fn` changed while its version did not."""
+def source_digest(fn: Any) -> str | None:
+    """It is in no `Function`'s key, and only lets a build warn that `fn` changed while its version did not."""
     fn = inspect.unwrap(getattr(fn, "func", fn))
     with suppress(OSError, TypeError):
         source = inspect.getsource(fn if inspect.isroutine(fn) else type(fn))

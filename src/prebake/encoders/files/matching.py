@@ -23,7 +23,7 @@ class Checkpoint(NamedTuple):
 
 def as_file(given: Any) -> Path | None:
     """None unless `given` names a file of weights."""
-    raise NotImplementedError
+    return Path(given) if isinstance(given, str | Path) and Path(given).is_file() else None
 
 
 def recognise(file: Path) -> Checkpoint | None:

@@ -1,22 +1,28 @@
-"""`from_pipeline`: choosing the encoders that a diffusion pipeline needs."""
+"""`from_pipeline` and `from_files`: choosing the encoders that a diffusion model needs."""
 
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from prebake.encoders.base import Encoder
-from prebake.encoders.pipelines.components import Components
-from prebake.encoders.pipelines.families import find_family
+from prebake.encoders.models.fitting import Fitting
+from prebake.encoders.models.precision import check_precision
+from prebake.encoders.pipelines.assembly import Assembly, Request, assemble
 from prebake.encoders.pipelines.latents import PipelineLatents
+from prebake.encoders.pipelines.outside import Family
 from prebake.encoders.pipelines.prompts import PipelineText
 from prebake.encoders.text import Text
 from prebake.errors import InputError, listed, whole_number
+
+_Name = str | os.PathLike[str]
 
 
 def from_pipeline(
     pipeline: Any,
     vae: Any = None,
-    text: bool = True,
+    text: bool | _Name | Sequence[_Name] = True,
     *,
     posterior: str = "moments",
     max_length: int | None = None,
@@ -24,57 +30,131 @@ def from_pipeline(
     precision: str = "auto",
     tiling: bool | None = None,
     slicing: bool = False,
+    config: _Name | None = None,
+    family: str | Family | None = None,
+    revision: str | None = None,
+    variant: str | None = None,
+    offload: bool | None = None,
+    quantize: str | None = None,
+    text_device: str | torch.device | None = None,
+    text_precision: str | None = None,
     **prompting: Any,
 ) -> list[Encoder]:
-    """The latents and text that this pipeline's denoiser takes. Its weights are never fetched.
+    """The latents and text that this pipeline's denoiser takes. Its weights are never fetched or read.
 
-    `pipeline` is a hub name, a folder or a loaded pipeline, and `vae` replaces its VAE. Text is encoded as the
-    pipeline's generation does by default; `prompting` overrides such arguments as `clip_skip` and `clean_caption`.
+    Text is encoded as the pipeline's generation does by default; `prompting` overrides such arguments as `clip_skip`
+    and `clean_caption`.
+
+    Args:
+        pipeline: A hub name, a folder, a checkpoint in one file, or a loaded pipeline.
+        vae: Another VAE: a hub name, a folder, a file or a loaded one.
+        text: False for no text, or text encoders to take in place of the pipeline's own, in any order.
+        config: For a checkpoint, the repository or folder of its configs and tokenizers. Default: its family's.
+        family: A family's name or a `Family`, where the pipeline does not tell.
+        revision: A branch, tag or commit of the repository.
+        variant: Of the weights' files, such as "fp16".
+        offload: Whether text encoders stay off the device, and visit it a layer at a time. Default: if they do not fit.
+        quantize: "int8" or "nf4", for the text encoders. It changes the values.
+        text_device: Where the text encoders run. Default: the build's device.
+        text_precision: Their arithmetic. Default: `precision`.
     """
-    components = Components(pipeline)
-    class_name, family = find_family(components.class_names)
-    latents = PipelineLatents(
-        vae=components.find("vae") if vae is None else vae,
-        posterior=posterior,
-        dtype=dtype,
-        precision=precision,
-        tiling=tiling,
-        slicing=slicing,
-        denoiser_config=components.denoiser,
-        own_vae_config=components.config_of("vae"),
-        patch=family.patch,
-        size=family.size,
-        frames=family.frames,
-        offset=family.offset,
+    fitting = Fitting(offload=offload, quantize=quantize, device=text_device)
+    check_precision(text_precision or precision, dtype)
+    given_text = _text_encoders(text)
+    if given_text is None and prompting:
+        raise InputError(f"from_pipeline takes no {listed(list(prompting))} for text=False.")
+    assembly = assemble(Request(pipeline, vae, given_text, family, config, revision, variant))
+    rule, components = assembly.family, assembly.components
+
+    encoders: list[Encoder] = []
+    conditions: list[Encoder] = []
+    if assembly.vae is not None:
+        latents = PipelineLatents(
+            vae=assembly.vae,
+            posterior=posterior,
+            dtype=dtype,
+            precision=precision,
+            tiling=tiling,
+            slicing=slicing,
+            family=rule,
+            denoiser_config=components.denoiser,
+            own_vae_config=components.config_of("vae"),
+            patch=components.config.get("patch_size") or rule.patch,
+        )
+        encoders.append(latents)
+        conditions = rule.conditions(components, latents) if rule.conditions else []
+    if given_text is not None:
+        encoders.append(_text(assembly, max_length, dtype, text_precision or precision, fitting, prompting))
+    return encoders + conditions
+
+
+def from_files(
+    family: str | Family,
+    vae: Any = None,
+    text: _Name | Sequence[_Name] = (),
+    *,
+    config: _Name | None = None,
+    revision: str | None = None,
+    variant: str | None = None,
+    offload: bool | None = None,
+    quantize: str | None = None,
+    text_device: str | torch.device | None = None,
+    text_precision: str | None = None,
+    **options: Any,
+) -> list[Encoder]:
+    """As `from_pipeline`, with all its options, for a VAE and text encoders in separate files, as ComfyUI has them.
+
+    Args:
+        family: Such as "sdxl", "flux", "qwen-image" or "z-image", or a `Family`.
+        vae: Its file. Without it, no latents are stored.
+        text: The text encoders' files, in any order. Without them, no text is stored.
+        config: The repository or folder of the configs and tokenizers. Default: the family's.
+    """
+    if vae is None and not text:
+        raise InputError("A family needs files: a VAE (--vae), text encoders (--text), or a checkpoint (--model).")
+    return from_pipeline(
+        None,
+        vae,
+        text,
+        config=config,
+        family=family,
+        revision=revision,
+        variant=variant,
+        offload=offload,
+        quantize=quantize,
+        text_device=text_device,
+        text_precision=text_precision,
+        **options,
     )
-    encoders: list[Encoder] = [latents]
+
+
+def _text_encoders(text: Any) -> list[Any] | None:
+    """Those that the user gave, or None if no text is wanted."""
     if not text:
-        if prompting:
-            raise InputError(f"from_pipeline takes no {listed(list(prompting))} for text=False.")
-    elif family.text is None:
-        if unknown := [name for name in prompting if name != "clip_skip"]:
-            raise InputError(f"from_pipeline takes no {listed(unknown)} for {class_name}.")
-        clip = Text(
+        return None
+    if isinstance(text, str | os.PathLike):
+        return [text]
+    return list(text) if isinstance(text, Sequence) else []
+
+
+def _text(
+    assembly: Assembly, max_length: int | None, dtype: Any, precision: str, fitting: Fitting, options: Mapping[str, Any]
+) -> Encoder:
+    family, components, _ = assembly
+    if family.text is None:
+        if unknown := [name for name in options if name != "clip_skip"]:
+            raise InputError(f"from_pipeline takes no {listed(unknown)} for {family.class_name}.")
+        return Text(
             model=components.find("text_encoder"),
             tokenizer=components.find("tokenizer"),
             max_length=max_length,
             dtype=dtype,
             precision=precision,
-            **prompting,
+            **{name: value for name, value in vars(fitting).items() if value is not None},
+            **options,
         )
-        encoders.append(clip)
-    else:
-        if max_length is not None:
-            prompting["max_sequence_length"] = whole_number("max_length", max_length, 2)
-        prompts = PipelineText(
-            class_name=family.text.pipeline or class_name,
-            rule=family.text,
-            components=components,
-            options=prompting,
-            dtype=dtype,
-            precision=precision,
-        )
-        encoders.append(prompts)
-    if family.conditions:
-        encoders += family.conditions(class_name, components, latents)
-    return encoders
+    if max_length is not None:
+        options = {**options, "max_sequence_length": whole_number("max_length", max_length, 2)}
+    return PipelineText(
+        family=family, components=components, options=options, dtype=dtype, precision=precision, fitting=fitting
+    )

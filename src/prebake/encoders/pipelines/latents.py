@@ -1,44 +1,47 @@
 """Latents as one pipeline's denoiser takes them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prebake.encoders.base import FrameRule, PreparedEncoder
-from prebake.encoders.latents import Latents
+from prebake.encoders.latents import Latents, vae_of
 from prebake.encoders.models.loading import Description
+from prebake.encoders.pipelines.components import config_of
+from prebake.encoders.pipelines.rules import FamilyRule
 from prebake.encoders.vaes import VaeRule
 from prebake.errors import InputError
-from prebake.media.sizing import Size
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineLatents(Latents):
-    """`Latents` with the pipeline's normalisation, sizes and frame counts. The last four fields are its `Family`'s."""
+    """`Latents` with the family's normalisation, sizes and frame counts."""
 
+    family: FamilyRule = field(repr=False)
     denoiser_config: Mapping[str, Any] = field(repr=False)
     own_vae_config: Mapping[str, Any] = field(repr=False)  # of the pipeline's own VAE, which `vae` may replace
-    patch: int
-    size: Callable[[Mapping[str, Any], int], Size] = field(repr=False)
-    frames: int | None
-    offset: str
+    patch: int  # latents along a token's side, where the denoiser's config has no patch_size
 
     def _rule(self, description: Description) -> VaeRule:
         rule = super()._rule(description)
         self._check_fits_denoiser(description["kind"], rule)
-        if description["kind"] != "AutoencoderKL":
+        if description["kind"] == "AutoencoderKL":
+            rule = self._with_offset(rule, description["plain"])
+        if self.family.latents:
+            rule = self.family.latents(rule, config_of(vae_of(self.vae)))
+        return rule
+
+    def _with_offset(self, rule: VaeRule, plain: Mapping[str, list[float]]) -> VaeRule:
+        offset = self.family.offset
+        if offset == "all" or (offset == "latents_mean" and len(rule.shift) > 1):
             return rule
-        if self.offset == "latents_mean" and len(rule.shift) > 1:
-            return rule
-        plain = description["plain"]
-        shift = plain["shift"] if self.offset == "shift_factor" else [0.0]
-        return replace(rule, scale=plain["scale"], shift=shift)
+        return replace(rule, scale=plain["scale"], shift=plain["shift"] if offset == "shift_factor" else [0.0])
 
     def _check_fits_denoiser(self, class_name: str, rule: VaeRule) -> None:
         own = self.own_vae_config
         channels = own.get("latent_channels") or own.get("z_dim") or rule.channels
         same_class = own.get("_class_name", class_name) == class_name
-        same_axes = bool(self.frames) == bool(rule.time)
+        same_axes = bool(self.family.frames) == bool(rule.time)
         if not (same_class and same_axes and channels == rule.channels):
             raise InputError(
                 f"This pipeline's denoiser takes the {channels} channels of an {own.get('_class_name', 'other VAE')}, "
@@ -49,7 +52,7 @@ class PipelineLatents(Latents):
         return replace(
             prepared,
             multiple=prepared.multiple * self._patch_side(),
-            native_size=self.size(self.denoiser_config, rule.factor),
+            native_size=self.family.size(self.denoiser_config, rule.factor),
             frames=self._frame_rule(rule.time) if rule.time else None,
         )
 
@@ -63,5 +66,5 @@ class PipelineLatents(Latents):
         return FrameRule(
             step=frames_a_latent * group,
             first=frames_a_latent * (group - 1) + 1,
-            usual=self.denoiser_config.get("sample_frames", self.frames),
+            usual=self.denoiser_config.get("sample_frames", self.family.frames),
         )

@@ -1,4 +1,4 @@
-"""What Wan's image-to-video denoiser is told of a clip's first frame."""
+"""What an image-to-video denoiser is told of a clip's first frame."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch.nn import functional
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.latents import Fields, RunVae
@@ -22,23 +23,46 @@ from prebake.store.format.documents import digest_of
 from prebake.store.format.shard import MAIN
 
 
-def conditions(class_name: str, components: Components, latents: PipelineLatents) -> list[Encoder]:
-    if class_name != "WanImageToVideoPipeline":
-        return []
+def wan(components: Components, latents: PipelineLatents) -> list[Encoder]:
     if components.denoiser.get("pos_embed_seq_len"):
         raise InputError(
-            f"This {class_name} is conditioned on a last frame too, and prebake does not make those columns."
+            "This WanImageToVideoPipeline is conditioned on a last frame too, and prebake does not make those columns."
         )
-    options: dict[str, Any] = vars(latents) | {"name": "condition", "posterior": "mean"}
     first_only = bool(components.config.get("expand_timesteps"))
-    encoders: list[Encoder] = [_Condition(**options, first_only=first_only)]
+    encoders: list[Encoder] = [_WanCondition(**_options_of(latents), first_only=first_only)]
     if components.denoiser.get("image_dim"):
-        encoders.append(_ImageEmbeds(components, dtype=latents.dtype, precision=latents.precision, input=latents.input))
+        encoders.append(_ImageEmbeds(components, latents, "image_processor", layer=-2))
     return encoders
+
+
+def hunyuan_video_15(components: Components, latents: PipelineLatents) -> list[Encoder]:
+    condition = _HunyuanVideo15Condition(**_options_of(latents))
+    return [condition, _ImageEmbeds(components, latents, "feature_extractor", layer=None)]
+
+
+def _options_of(latents: PipelineLatents) -> dict[str, Any]:
+    return vars(latents) | {"name": "condition", "posterior": "mean"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Condition(PipelineLatents):
+    def _adapt(self, prepared: PreparedEncoder, rule: VaeRule) -> PreparedEncoder:
+        return replace(super()._adapt(prepared, rule), kind="condition", traits={MAIN: ColumnSpec("condition")})
+
+
+@dataclass(frozen=True, kw_only=True)
+class _HunyuanVideo15Condition(_Condition):
+    """The first frame's latents and then zeros, over a channel that marks what is given."""
+
+    def _encode_pixels(self, run_vae: RunVae, pixels: torch.Tensor, rule: VaeRule) -> Fields:
+        first = run_vae(pixels[:, :, :1])[MAIN]
+        given = torch.cat([first, torch.ones_like(first[:, :1])], dim=1)
+        later_frames = (pixels.shape[2] - 1) // (rule.time or 1)
+        return {MAIN: functional.pad(given, (0, 0, 0, 0, 0, later_frames))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WanCondition(_Condition):
     """The first frame and then grey, encoded as a whole clip, under a mask of what is given."""
 
     first_only: bool  # the 5B model takes the first frame's latents alone
@@ -53,30 +77,25 @@ class _Condition(PipelineLatents):
         return {MAIN: torch.cat([mask, latents], dim=1)}
 
     def _adapt(self, prepared: PreparedEncoder, rule: VaeRule) -> PreparedEncoder:
-        return replace(
-            super()._adapt(prepared, rule),
-            kind="condition",
-            settings={**prepared.settings, "first_only": self.first_only},
-            traits={MAIN: ColumnSpec("condition")},
-        )
+        return replace(super()._adapt(prepared, rule), settings={**prepared.settings, "first_only": self.first_only})
 
 
 @dataclass(frozen=True)
 class _ImageEmbeds(Encoder):
-    """CLIP's second-last layer on the first frame, through the pipeline's own image processor."""
+    """An image encoder's view of the first frame, through the pipeline's own image processor."""
 
     components: Components
-    dtype: torch.dtype | str | None
-    precision: str
-    input: str
+    latents: PipelineLatents  # whose input, precision and dtype it shares
+    processor: str  # the component's name
+    layer: int | None  # of the hidden states. None for the model's own output
     name: str = "image_embeds"
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
+        processor = self.components.model(self.processor)
         model = self.components.model("image_encoder")
-        processor = self.components.model("image_processor")
         description = describe_network(model, environment.memo)
         processor_description = processor.describe(environment.memo, "processor 2", _inspect_processor)
-        placement = choose_placement(self.precision, self.name, {model: description}, environment)
+        placement = choose_placement(self.latents.precision, self.name, {model: description}, environment)
 
         @contextmanager
         def open() -> Iterator[Encode]:
@@ -88,7 +107,9 @@ class _ImageEmbeds(Encoder):
                 pictures = [Image.fromarray(frame) for frame in first_frames]
                 pixels = process(images=pictures, return_tensors="pt")["pixel_values"]
                 result = network(pixels.to(placement.device, placement.dtype), output_hidden_states=True)
-                return Output({MAIN: result.hidden_states[-2]})
+                return Output(
+                    {MAIN: result.last_hidden_state if self.layer is None else result.hidden_states[self.layer]}
+                )
 
             with borrowed(network, placement.device, placement.dtype):
                 yield encode
@@ -100,11 +121,12 @@ class _ImageEmbeds(Encoder):
                 **description["identity"],
                 "processor": processor_description["processor"],
                 "precision": placement.precision,
+                **({} if self.layer == -2 else {"layer": self.layer}),  # Wan's keys name no layer
             },
-            reads=(InputSpec(self.input, "picture"),),
+            reads=(InputSpec(self.latents.input, "picture"),),
             open=open,
             traits={MAIN: ColumnSpec("condition")},
-            storage=storage_dtype(self.dtype) or torch.float16,
+            storage=storage_dtype(self.latents.dtype) or torch.float16,
             models=(model, processor),
             model_bytes=description["bytes"],
             device=placement.device,
