@@ -136,7 +136,8 @@ def _listed_class(entry: Any) -> tuple[str, str] | None:
 def _stated_class(component: Location, name: str) -> tuple[str, str]:
     """From its own config."""
     if "tokenizer" in name:
-        return "transformers", "AutoTokenizer"
+        stated = read_json(component.settings() / "tokenizer_config.json").get("tokenizer_class")
+        return "transformers", stated or "AutoTokenizer"
     config = config_of(component)
     if "_class_name" in config:
         return "diffusers", config["_class_name"]
@@ -168,7 +169,8 @@ def _load(name: str, kind: Sequence[str], folder: Path, variant: str | None) -> 
         if "tokenizer" in name:
             if class_name.endswith("Processor"):
                 return _load_processors_tokenizer(folder)
-            check_vocabulary(folder)
+            if class_name != "ByT5Tokenizer":  # whose vocabulary is the bytes
+                check_vocabulary(folder)
         return getattr(transformers, class_name).from_pretrained(str(folder), trust_remote_code=False)
 
 
