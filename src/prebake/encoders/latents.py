@@ -25,7 +25,7 @@ from prebake.encoders.models.precision import Placement, check_precision, choose
 from prebake.encoders.models.weights import borrowed
 from prebake.encoders.vaes import VaeRule, inspect_vae, load_vae
 from prebake.encoders.views import per_frame
-from prebake.errors import EncoderError, one_of
+from prebake.errors import EncoderError, InputError, one_of
 from prebake.media.sizing import Size
 from prebake.store.format.documents import digest_of
 from prebake.store.format.schema import Normalisation
@@ -60,7 +60,7 @@ class Latents(Encoder):
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         model = Model(vae_of(self.vae), load_vae)
-        description = model.describe(environment.memo, "latents 2", inspect_vae)
+        description = model.describe(environment.memo, "latents 3", inspect_vae)
         rule = self._rule(description)
         placement = choose_placement(
             self.precision, self.name, {model: description}, environment, auto_fp16=not description["upcast"]
@@ -72,6 +72,8 @@ class Latents(Encoder):
         posterior = self.posterior if rule.gaussian else "none"
         with_std = posterior == "moments"
         tiled = description["tiled"] if self.tiling is None else bool(self.tiling)
+        if tiled and not rule.tiles:
+            raise InputError(f"{self.name}: this {description['kind']} cannot encode in tiles. Turn tiling off.")
         # Video models may cut a clip up in time even when tiling is off.
         cutting = {name: value for name, value in description["cutting"].items() if tiled or "frame" in name}
         normalisation = Normalisation(rule.shift, rule.scale, rule.fold)
@@ -80,7 +82,8 @@ class Latents(Encoder):
             columns["std"] = ColumnSpec("latents_std")
 
         def entry_bytes(size: Size, frames: int, caption: str) -> int:
-            cells = size[0] * size[1] // rule.factor**2 * _latent_frames(frames, rule)
+            width, height = rule.size if rule.stretches and rule.size else size
+            cells = width * height // rule.factor**2 * _latent_frames(frames, rule)
             return len(columns) * cells * rule.channels * storage.itemsize
 
         prepared = PreparedEncoder(
@@ -100,7 +103,7 @@ class Latents(Encoder):
             storage=storage,
             batch=1 if self.slicing else 64,
             batch_pixels=1 << 16 if environment.device.type == "cpu" else 1 << 22,
-            multiple=rule.factor * rule.fold,
+            multiple=1 if rule.stretches else rule.factor * rule.fold,
             frames=FrameRule(rule.time) if rule.time else None,
             native_size=(rule.size[0], rule.size[1]) if rule.size else None,  # the memo gives a list
             models=(model,),
@@ -120,16 +123,12 @@ class Latents(Encoder):
         run_vae = _normalising(vae, rule, with_std, placement.device)
 
         def encode(pictures: torch.Tensor) -> Output:
-            pixels = (pictures.float() / 127.5 - 1).to(placement.dtype)
-            return Output(self._encode_pixels(run_vae, pixels, rule))
+            pixels = pictures.float() / 255 if rule.unit_pixels else pictures.float() / 127.5 - 1
+            return Output(self._encode_pixels(run_vae, pixels.to(placement.dtype), rule))
 
-        was_tiled = vae.use_tiling
-        vae.use_tiling = tiled
-        try:
-            with borrowed(vae, placement.device, placement.dtype, unused=("decoder.",)):
-                yield encode
-        finally:
-            vae.use_tiling = was_tiled
+        # Eval mode also turns off the noise that an RAE adds in training.
+        with _tiling(vae, tiled), borrowed(vae, placement.device, placement.dtype, unused=("decoder.",)):
+            yield encode
 
     # A pipeline's latents and conditions override these three.
 
@@ -140,7 +139,7 @@ class Latents(Encoder):
         return prepared
 
     def _encode_pixels(self, run_vae: RunVae, pixels: torch.Tensor, rule: VaeRule) -> Fields:
-        """`pixels` run from -1 to 1."""
+        """`pixels` run from -1 to 1, unless the rule has `unit_pixels`."""
         if rule.time or pixels.ndim == 4:
             return run_vae(pixels)
         return per_frame(run_vae, pixels, axis=2)
@@ -152,6 +151,18 @@ def vae_of(given: Any) -> Any:
     if location and not location.subfolder and (location.settings() / "model_index.json").exists():
         return location.inside("vae")
     return given
+
+
+@contextmanager
+def _tiling(vae: Any, tiled: bool) -> Iterator[None]:
+    if tiled == getattr(vae, "use_tiling", False):
+        yield
+        return
+    vae.use_tiling = tiled
+    try:
+        yield
+    finally:
+        vae.use_tiling = not tiled
 
 
 def _latent_frames(frames: int, rule: VaeRule) -> int:
@@ -173,7 +184,7 @@ def _normalising(vae: Any, rule: VaeRule, with_std: bool, device: torch.device) 
 
     def run_vae(pixels: torch.Tensor) -> Fields:
         result = vae.encode(pixels[:, :, None] if rule.frame_axis else pixels)
-        mean = result.latent_dist.mean if rule.gaussian else result.latent
+        mean = result.latent_dist.mean if rule.gaussian else result[0]  # `latent` or `latents`, by class
         fields = {MAIN: (shaped(mean) - shift) * scale}
         if rule.time and fields[MAIN].shape[2] != _latent_frames(pixels.shape[2], rule):
             raise EncoderError(f"This VAE loses frames of a clip of {pixels.shape[2]}. Choose another count.")

@@ -10,7 +10,7 @@ from prebake.encoders.models.finding import read_json
 from prebake.encoders.models.identity import model_identity
 from prebake.encoders.models.loading import Description, load_pretrained, quiet
 from prebake.encoders.models.weights import model_bytes
-from prebake.errors import InputError, listed
+from prebake.errors import InputError, gist, listed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,9 @@ class VaeRule:
     frame_axis: bool = False  # a picture model that takes a clip of one frame
     gaussian: bool = True  # whether it gives a posterior, and not the latents themselves
     size: tuple[int, int] | None = None  # that it was trained at
+    stretches: bool = False  # whether it resizes any picture for itself, and gives the latents of one of `size`
+    unit_pixels: bool = False  # whether its pixels, in and out, run from 0 to 1 and not from -1 to 1
+    tiles: bool = True  # whether it can encode in tiles
 
 
 def _factor_of_blocks(config: Any) -> int:
@@ -67,6 +70,35 @@ def _dc(vae: Any) -> VaeRule:
         factor=vae.spatial_compression_ratio,
         scale=[vae.config.scaling_factor],
         gaussian=False,
+    )
+
+
+def _tiny(vae: Any) -> VaeRule:
+    config = vae.config
+    factor = 2 ** (len(config.encoder_block_out_channels) - 1)
+    return VaeRule(
+        channels=config.latent_channels,
+        factor=factor,
+        scale=[config.scaling_factor],
+        shift=[config.shift_factor or 0.0],
+        gaussian=False,
+        tiles=(config.latent_channels, factor) == (4, 8),  # diffusers joins the tiles in a tensor of that shape
+    )
+
+
+def _rae(vae: Any) -> VaeRule:
+    """Its `encode` normalises and its `decode` undoes that, so nothing is left to do around them."""
+    if not vae.config.reshape_to_2d:
+        raise InputError("Latents stores an RAE's tokens as (D, h, w). Set reshape_to_2d to true in its config.")
+    return VaeRule(
+        channels=vae.config.encoder_hidden_size,
+        factor=vae.config.patch_size,
+        scale=[1.0],
+        gaussian=False,
+        size=(vae.decoder_image_size, vae.decoder_image_size),
+        stretches=True,
+        unit_pixels=True,
+        tiles=False,
     )
 
 
@@ -113,6 +145,8 @@ RULES: dict[str, Callable[[Any], VaeRule]] = {
     "AutoencoderKL": _kl,
     "AutoencoderKLFlux2": _flux2,
     "AutoencoderDC": _dc,
+    "AutoencoderTiny": _tiny,
+    "AutoencoderRAE": _rae,
     "AutoencoderKLQwenImage": _qwen,
     "AutoencoderKLWan": _wan,
     "AutoencoderKLLTXVideo": _ltx,
@@ -129,11 +163,23 @@ def rule_of(vae: Any) -> VaeRule:
 
 
 def load_vae(folder: Path, variant: str | None) -> Any:
-    class_name = read_json(folder / "config.json").get("_class_name")
+    config = read_json(folder / "config.json")
+    class_name = config.get("_class_name")
     if class_name not in RULES:
         raise _unsupported(class_name or f"what {folder} holds")
     with quiet("diffusers") as diffusers:
-        return load_pretrained(getattr(diffusers, class_name), folder, variant)
+        if not hasattr(diffusers, class_name):
+            raise InputError(f"{folder}: this diffusers has no {class_name}. Run: pip install --upgrade diffusers")
+        try:
+            return load_pretrained(getattr(diffusers, class_name), folder, variant)
+        except AttributeError as error:
+            if class_name != "AutoencoderRAE":
+                raise
+            # It reaches into a model of transformers, whose layout differs between releases.
+            raise InputError(
+                f"{folder}: this diffusers cannot build an RAE's {config.get('encoder_type')} encoder with this "
+                f"transformers ({gist(error)}). Upgrade diffusers, or use an RAE with another encoder."
+            ) from error
 
 
 def inspect_vae(vae: Any) -> Description:
@@ -143,7 +189,7 @@ def inspect_vae(vae: Any) -> Description:
         "rule": vars(rule_of(vae)),
         # For the pipelines that ignore an AutoencoderKL's latents_mean and latents_std.
         "plain": {"scale": [vae.config.get("scaling_factor")], "shift": [vae.config.get("shift_factor") or 0.0]},
-        "tiled": bool(vae.use_tiling),
+        "tiled": bool(getattr(vae, "use_tiling", False)),
         "cutting": {name: value for name, value in sorted(vars(vae).items()) if _CUTTING.fullmatch(name)},
         "upcast": bool(vae.config.get("force_upcast")),
         "bytes": model_bytes(vae),
