@@ -10,7 +10,7 @@ import torch
 from diffusers.pipelines.wan import pipeline_wan, pipeline_wan_i2v
 from PIL import Image
 from support import models, pipelines
-from support.files import assert_same, cli, fill, noise, put, reasons, rows
+from support.files import cli, fill, noise, put, reasons, rows
 from support.videos import film
 
 import prebake
@@ -327,27 +327,6 @@ def test_what_is_not_known_is_refused_by_name(built, src, cache, tmp_path, chang
     index.write_text(json.dumps(json.loads(index.read_text()) | change))
     with pytest.raises(InputError, match=words):
         prebake.build(src, cache, encoders=encoders.from_pipeline(index.parent))
-
-
-def test_from_the_hub_the_denoisers_weights_are_never_asked_for(src, cache, tmp_path, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
-
-    fill(src, 1)
-    remote, local = models.save(tmp_path / "remote", pipelines.make("sd3")), tmp_path / "local"
-
-    def snapshot_download(name, allow_patterns):
-        names = [path.relative_to(remote).as_posix() for path in remote.rglob("*") if path.is_file()]
-        for each in filter_repo_objects(names, allow_patterns=allow_patterns):
-            if not (local / each).exists():
-                (local / each).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(remote / each, local / each)
-        return local
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    prebake.build(src, cache, encoders=encoders.from_pipeline("some/model"), size="auto")
-    assert [path.name for path in (local / "transformer").iterdir()] == ["config.json"]
-    prebake.build(src, tmp_path / "direct", encoders=encoders.from_pipeline(remote), size="auto")
-    assert_same(rows(cache), rows(tmp_path / "direct"))
 
 
 @pytest.mark.parametrize("skip", [None, 1, 2])

@@ -19,7 +19,7 @@ import prebake
 from prebake import Clips, InputError, Loader, encoders
 from prebake.encoders.pipelines.families import FAMILIES
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:__array__ implementation")
 CAPTIONS = ["a cat", 'The big "red dog" runs on the mat']
 EVERY = list(recent_pipelines.MAKERS)
 VIDEO = ["hunyuan-video-1.5", "hunyuan-video-1.5 i2v"]
@@ -90,7 +90,7 @@ def calls_in_generation(family, pipeline, cache):
         calls.append(inspect.signature(module.forward).bind(*positional, **named).arguments)
 
     hooks = [taker.register_forward_pre_hook(record, with_kwargs=True) for taker in text_takers(family, pipeline)]
-    generate(family, pipeline, cache, output_type="latent")
+    generate(family, pipeline, cache, output_type="pt" if family == "anima" else "latent")
     for hook in hooks:
         hook.remove()
     if len(calls) == 2:
@@ -204,6 +204,7 @@ def test_generation_that_ends_on_cached_latents_decodes_the_vaes_own(built, fami
     with suppress(Decoding):
         generate(family, pipeline, cache)
     pixels = batch["pixels"] / 127.5 - 1
+    monkeypatch.setattr(pipeline.vae, "use_slicing", True)  # HunyuanVideo 1.5's fails on a batch
     posterior = pipeline.vae.encode(pixels[:, :, None] if family in ("krea2", "anima") else pixels).latent_dist
     close(decoded[0], posterior.mean)
     close(cache.denormalize(batch["latents"]), posterior.mean.squeeze(2))
@@ -236,7 +237,8 @@ def test_a_long_caption_is_cut_and_named(built, src, cache, family):
     report = prebake.build(src, cache, encoders=encoders.from_pipeline(built(family)[1], max_length=40)[1])
     assert [id for id, _ in report.warnings] == ["long.png"]
     assert "truncated from" in reasons(report.warnings, "long.png")
-    assert len(prebake.open(cache)[0]["text"]) == 40
+    # Krea 2 counts on five closing tokens, and this tokenizer makes seven of them.
+    assert len(prebake.open(cache)[0]["text"]) == (42 if family == "krea2" else 40)
 
 
 def test_cut_quotes_are_blamed_on_their_own_caption_and_no_quotes_make_no_rows(built, src, cache):

@@ -59,9 +59,9 @@ def test_a_newer_format_is_refused_by_name(cache):
     source = sources.Tensors({"x": torch.ones(2)})
     prebake.build(source, cache)
     manifest = cache / "prebake.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
     for use in (lambda: prebake.open(cache), lambda: prebake.build(source, cache)):
-        with pytest.raises(prebake.InputError, match=r"format 2.*Upgrade"):
+        with pytest.raises(prebake.InputError, match=r"format 3.*Upgrade"):
             use()
 
 

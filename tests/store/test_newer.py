@@ -50,7 +50,7 @@ def unknown_part(cache):
 
 
 IN_SNAPSHOTS = {
-    "snapshot format": lambda cache: edit(current(cache), format=2),
+    "snapshot format": lambda cache: edit(current(cache), format=3),
     "snapshot field": lambda cache: edit(current(cache), parent="abc"),
     "notes field": in_snapshot(lambda body: body["notes"].update(command="update")),
     "content field": in_snapshot(lambda body: body["content"].update(prompts=[])),
@@ -61,10 +61,10 @@ IN_SNAPSHOTS = {
     "varies": in_column(varies="frame"),
 }
 UNKNOWN = IN_SNAPSHOTS | {
-    "manifest format": lambda cache: edit(cache / "prebake.json", format=2),
+    "manifest format": lambda cache: edit(cache / "prebake.json", format=3),
     "manifest format as text": lambda cache: edit(cache / "prebake.json", format="2.0"),
     "manifest field": lambda cache: edit(cache / "prebake.json", branches={}),
-    "record format": lambda cache: edit(cache / "prebake-build.json", format=2),
+    "record format": lambda cache: edit(cache / "prebake-build.json", format=3),
     "record field": lambda cache: edit(cache / "prebake-build.json", command=[]),
     "part": unknown_part,
     "shard format": in_shard("__metadata__", format="2"),
@@ -177,8 +177,7 @@ def format_of(path):
 
 @pytest.fixture
 def later(monkeypatch):
-    """Builds as a release would that reads format 2, and whose text columns need it."""
-    monkeypatch.setattr(codecs, "NEWEST", 2)
+    """Builds as if text columns needed format 2."""
 
     def build(cache, values):
         with monkeypatch.context() as patch:
@@ -240,7 +239,7 @@ def test_release_1_takes_format_1_and_leaves_format_2_untouched(tmp_path, later,
 def test_a_build_can_claim_a_newer_format_before_its_first_shard(cache, monkeypatch):
     bake(cache, range(3))
     with monkeypatch.context() as patch:
-        patch.setattr(codecs, "NEWEST", 2)
-        claim(storage_at(cache), {}, {}, needs=2)
+        patch.setattr(codecs, "NEWEST", 3)
+        claim(storage_at(cache), {}, {}, needs=3)
         claim(storage_at(cache), {}, {})
     assert_refused(cache)

@@ -69,6 +69,8 @@ def _column(column: dict[str, Any]) -> tuple[str, ...]:
     if normalisation := column["normalisation"]:
         shift, scale = (_numbers(normalisation[key]) for key in ("shift", "scale"))
         folded = f"z folded {normalisation['fold']}x{normalisation['fold']}" if normalisation["fold"] > 1 else "z"
+        if normalisation["channel_last"]:
+            folded += ", channel last,"
         remarks.append(f"({folded} - {shift}) * {scale}")
     if padding := column["padding"]:
         remarks.append(f"{'padded to' if padding['exact'] else 'up to'} {padding['length']} long")

@@ -28,7 +28,7 @@ from prebake.encoders.views import per_frame
 from prebake.errors import EncoderError, InputError, one_of
 from prebake.media.sizing import Size
 from prebake.store.format.documents import digest_of
-from prebake.store.format.schema import Normalisation
+from prebake.store.format.schema import Normalisation, as_json
 from prebake.store.format.shard import MAIN
 
 Fields: TypeAlias = dict[str, torch.Tensor]
@@ -76,7 +76,7 @@ class Latents(Encoder):
             raise InputError(f"{self.name}: this {description['kind']} cannot encode in tiles. Turn tiling off.")
         # Video models may cut a clip up in time even when tiling is off.
         cutting = {name: value for name, value in description["cutting"].items() if tiled or "frame" in name}
-        normalisation = Normalisation(rule.shift, rule.scale, rule.fold)
+        normalisation = Normalisation(rule.shift, rule.scale, rule.fold, rule.channel_last)
         columns = {MAIN: ColumnSpec("latents", normalisation)}
         if with_std:
             columns["std"] = ColumnSpec("latents_std")
@@ -93,7 +93,7 @@ class Latents(Encoder):
                 **description["identity"],
                 "precision": placement.precision,
                 "posterior": posterior,
-                "normalisation": digest_of(vars(normalisation)),
+                "normalisation": digest_of(as_json(normalisation)),
                 "tiling": {"tiled": tiled, **cutting},
             },
             reads=(InputSpec(self.input, "picture"),),
@@ -101,7 +101,7 @@ class Latents(Encoder):
             traits=columns,
             entry_bytes=entry_bytes,
             storage=storage,
-            batch=1 if self.slicing else 64,
+            batch=1 if self.slicing or not rule.batches else 64,
             batch_pixels=1 << 16 if environment.device.type == "cpu" else 1 << 22,
             multiple=1 if rule.stretches else rule.factor * rule.fold,
             frames=FrameRule(rule.time) if rule.time else None,
@@ -178,11 +178,17 @@ def _normalising(vae: Any, rule: VaeRule, with_std: bool, device: torch.device) 
     def shaped(raw: torch.Tensor) -> torch.Tensor:
         if rule.frame_axis:
             raw = raw[:, :, 0]
-        if rule.fold > 1:
-            return functional.pixel_unshuffle(raw.float(), rule.fold)
-        return raw.float()
+        if rule.fold == 1:
+            return raw.float()
+        folded = functional.pixel_unshuffle(raw.float(), rule.fold)
+        if rule.channel_last:
+            return folded.unflatten(1, (rule.channels, -1)).transpose(1, 2).flatten(1, 2)
+        return folded
 
     def run_vae(pixels: torch.Tensor) -> Fields:
+        if len(pixels) > 1 and not rule.batches:
+            rows = [run_vae(row) for row in pixels.split(1)]
+            return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
         result = vae.encode(pixels[:, :, None] if rule.frame_axis else pixels)
         mean = result.latent_dist.mean if rule.gaussian else result[0]  # `latent` or `latents`, by class
         fields = {MAIN: (shaped(mean) - shift) * scale}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class VaeRule:
     scale: list[float]
     shift: list[float] = field(default_factory=lambda: [0.0])
     fold: int = 1  # the side of the blocks of latents that are moved into the channels
+    channel_last: bool = False  # whether those channels go by row, column and channel, and not by channel first
     time: int | None = None  # frames for each latent frame after the first, in a video model
     frame_axis: bool = False  # a picture model that takes a clip of one frame
     gaussian: bool = True  # whether it gives a posterior, and not the latents themselves
@@ -29,6 +30,7 @@ class VaeRule:
     stretches: bool = False  # whether it resizes any picture for itself, and gives the latents of one of `size`
     unit_pixels: bool = False  # whether its pixels, in and out, run from 0 to 1 and not from -1 to 1
     tiles: bool = True  # whether it can encode in tiles
+    batches: bool = True  # whether it can encode several rows at once
 
 
 def _factor_of_blocks(config: Any) -> int:
@@ -141,6 +143,11 @@ def _scaled_video(vae: Any) -> VaeRule:
     )
 
 
+def _hunyuan_video_15(vae: Any) -> VaeRule:
+    """Its attention's mask lacks an axis, which fails for a batch of more than one."""
+    return replace(_scaled_video(vae), batches=False)
+
+
 RULES: dict[str, Callable[[Any], VaeRule]] = {
     "AutoencoderKL": _kl,
     "AutoencoderKLFlux2": _flux2,
@@ -151,7 +158,7 @@ RULES: dict[str, Callable[[Any], VaeRule]] = {
     "AutoencoderKLWan": _wan,
     "AutoencoderKLLTXVideo": _ltx,
     "AutoencoderKLHunyuanVideo": _scaled_video,
-    "AutoencoderKLHunyuanVideo15": _scaled_video,
+    "AutoencoderKLHunyuanVideo15": _hunyuan_video_15,
     "AutoencoderKLCogVideoX": _scaled_video,
 }
 # Attributes, outside the config, that decide how an input is cut up and so change the values.

@@ -1,8 +1,8 @@
 """What each format can hold. A feature that an older release would misread says so here, and nowhere else."""
 
-from prebake.store.format.schema import Content
+from prebake.store.format.schema import Column, Content
 
-NEWEST = 1  # that this prebake reads
+NEWEST = 2  # that this prebake reads
 # The format that brought each value in. A value that is not listed is a newer prebake's.
 CODECS = {"raw": 1}
 ROLES = {
@@ -22,4 +22,9 @@ ROLES = {
 
 def needed_format(content: Content) -> int:
     """The oldest format that can hold a snapshot, so that a cache stays readable by as many releases as can be."""
-    return max((max(CODECS[column.codec], ROLES[column.role]) for column in content.columns), default=1)
+    return max(map(_format_of, content.columns), default=1)
+
+
+def _format_of(column: Column) -> int:
+    channel_last = column.normalisation is not None and column.normalisation.channel_last
+    return max(CODECS[column.codec], ROLES[column.role], 2 if channel_last else 1)

@@ -1,6 +1,6 @@
 """What a snapshot says about itself. These classes are the JSON of docs/format.md."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,6 +12,15 @@ Varies: TypeAlias = Literal["row", "picture", "caption", "both"]
 # For a plain int, float or bool, pydantic would also take "1" or true, and convert it.
 Count: TypeAlias = Annotated[StrictInt, Field(ge=0, lt=1 << 48)]
 Number: TypeAlias = StrictFloat | StrictInt
+
+
+# Fields that came after format 1, with the values at which they are left out, so that older releases read the rest.
+_LATER_FIELDS = (("channel_last", False),)
+
+
+def as_json(document: Any) -> dict[str, Any]:
+    """One of this module's classes, as it is written and digested."""
+    return asdict(document, dict_factory=lambda fields: dict(field for field in fields if field not in _LATER_FIELDS))
 
 
 @dataclass(frozen=True)
@@ -88,12 +97,14 @@ class Padding:
 class Normalisation:
     """stored = (raw - shift) * scale, with one value for all channels or one for each.
 
-    Before that, each `fold` x `fold` block of raw was moved into the channels, as `pixel_unshuffle` does.
+    Before that, each `fold` x `fold` block of raw was moved into the channels, as `pixel_unshuffle` does. With
+    `channel_last`, the channels then go by the block's row, its column and raw's channel, and not by the channel first.
     """
 
     shift: list[Number]
     scale: list[Number]
     fold: Count = 1
+    channel_last: StrictBool = False
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from prebake.store.format.documents import (
 from prebake.store.format.index import Index, KeyIndex, Keys, make_index, read_index, read_key_indexes
 from prebake.store.format.parts import Rows
 from prebake.store.format.recognition import require_cache
-from prebake.store.format.schema import Content, EncoderRecord, Notes
+from prebake.store.format.schema import Content, EncoderRecord, Notes, as_json
 from prebake.store.format.shard import read_shard
 from prebake.store.storage.base import BUILD_RECORD, MANIFEST, Storage
 from prebake.store.tensor import Array
@@ -268,7 +268,7 @@ def read_snapshot(storage: Storage, id: str) -> Snapshot:
 
 
 def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str) -> None:
-    body = {"committed": when, "notes": asdict(notes), "content": asdict(content)}
+    body = {"committed": when, "notes": asdict(notes), "content": as_json(content)}
     id = digest_of(body["content"])
     with suppress(CorruptCacheError):
         read_description(storage, id)  # raises if a newer prebake has said more about the same rows
@@ -277,7 +277,7 @@ def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str) 
 
 def commit(storage: Storage, content: Content, notes: Notes, previous: Snapshot | None) -> str:
     """Make `content` current. Its parts, indexes and shards must be on disk already."""
-    id = digest_of(asdict(content))
+    id = digest_of(as_json(content))
     when = previous.committed if previous and previous.id == id else datetime.now(UTC).isoformat()
     format = raise_format(storage, needed_format(content))
     write_snapshot(storage, content, notes, when)
