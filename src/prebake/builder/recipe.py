@@ -4,13 +4,15 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from prebake.encoders.base import ColumnSpec, Encoder, Environment, PreparedEncoder
+from prebake.encoders.models.pinning import Pins, run_pinned
 from prebake.encoders.simple import IfPresent, Pixels, supplied
 from prebake.encoders.views import per_view
 from prebake.errors import InputError, fraction, whole_number
@@ -120,13 +122,15 @@ class Recipe:
     precisions: Mapping[str, str]  # by encoder
     memo: Memo
     framing: Framing | None = None
+    pins: Pins = field(default_factory=dict)  # the hub's commits, which the first `prepare` fills in
 
     def describe(self) -> dict[str, Any]:
         return self.options.describe(self.framing)
 
     def prepare(self, device: torch.device, native_bf16: Callable[[], bool] | None = None) -> list[PreparedEncoder]:
         environment = Environment(device, self.memo, self.precisions, native_bf16)
-        prepared = [*(encoder._prepare(environment) for encoder in self.encoders), *self.supplied]
+        steps = [partial(encoder._prepare, environment) for encoder in self.encoders]
+        prepared = [*run_pinned(steps, self.pins), *self.supplied]
         return self.options.for_views(prepared, self.views) if self.views else prepared
 
 

@@ -1,22 +1,27 @@
 """From a model's name to a local folder, downloading only what is needed."""
 
 import json
+import logging
 import os
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra
+from prebake.encoders.models.hub import Repository
+from prebake.encoders.models.pinning import Reading, before_large_download
+from prebake.encoders.models.requirements import check_libraries
+from prebake.encoders.models.variants import PREFERRED, heads, is_index, is_shard, variants_among
+from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
 
 SETTINGS_FILES = (
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
     "model_index.json",
+    "modular_model_index.json",
     "tekken.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -31,16 +36,13 @@ SETTINGS_FILES = (
     "tokenizer.model",
     "sentencepiece.bpe.model",
 )
-_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
-# Each variant and its files' endings, in order of preference. The libraries read .bin files with weights_only.
-_WEIGHTS = (
-    (None, (".safetensors", "-*.safetensors", ".safetensors.index.json")),
-    (None, (".bin", "-*.bin", ".bin.index.json")),
-    ("fp16", (".fp16.safetensors", ".fp16-*.safetensors", ".safetensors.index.fp16.json")),
-)
+# transformers downloads only those files of a repository that it is asked for, so offline the others may be absent.
+_ALWAYS_NEEDED = ("config.json", "preprocessor_config.json", "model_index.json")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _LARGEST_SETTINGS = 128 << 20  # bytes; the largest vocabularies have about 35 MB
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_REVISION = re.compile(r"(?!.*\.\.)[^\s/\\:][^\s\\:]*")  # it also names a file in the hub's cache
+_log = logging.getLogger("prebake")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Location:
     subfolder: str = ""
     revision: str | None = None  # a branch, tag or commit on the hub
     variant: str | None = None  # of the weights, such as "fp16"
+    _reading: Reading = field(default_factory=Reading, compare=False, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.revision is not None and not (isinstance(self.revision, str) and _REVISION.fullmatch(self.revision)):
+            raise InputError(f"revision must be the name of a branch, a tag or a commit, not {self.revision!r}.")
+        if self.variant is not None and not (isinstance(self.variant, str) and self.variant):
+            raise InputError(f'variant must be a name such as "fp16", not {self.variant!r}.')
 
     def inside(self, subfolder: str) -> "Location":
         return replace(self, subfolder=subfolder)
@@ -63,7 +72,7 @@ class Location:
         """How a cache remembers it: never by a path of this machine."""
         if self._local().is_dir():
             return str(Location(self._local().absolute().name, self.subfolder))
-        return str(self)
+        return f"{self}@{self.revision}" if self.revision else str(self)
 
     @property
     def folder(self) -> Path | None:
@@ -72,24 +81,103 @@ class Location:
 
     def settings(self) -> Path:
         """The folder, with its configuration and tokenizer files."""
-        return self._fetch(SETTINGS_FILES)
+        repository = self._repository()
+        if repository is None:
+            return self._local() / self.subfolder
+        names = [name for name in SETTINGS_FILES if self._path(name) in repository.files]
+        if repository.offline and not self.subfolder:
+            names = [name for name in names if name in _ALWAYS_NEEDED]
+        files = [self._path(name) for name in names]
+        repository.download(files)
+        self._reading.note(repository, files)
+        return repository.folder / self.subfolder
 
     def weights(self) -> tuple[list[Path], str | None]:
-        """The weight files, and the variant that they are of."""
-        for variant, endings in _WEIGHTS:
-            patterns = [stem + ending for stem in _STEMS for ending in endings]
-            folder = self._fetch(patterns)
-            if files := sorted({file for pattern in patterns for file in folder.glob(pattern)}):
-                return files, variant
-        raise NotFoundError(f"{self} holds no weights. Give a hub name, or a folder made by save_pretrained.")
+        """The weight files, and the variant that they are of.
+
+        With a connection the choice depends on the commit alone, so that every machine comes to the same key.
+        """
+        folder, repository = self.settings(), self._repository()
+        config = read_json(folder / "config.json")
+        names = repository.names_in(self.subfolder) if repository else [file.name for file in folder.glob("*")]
+        found = heads(names, of_transformers="model_type" in config)
+        if not found:
+            if any(map(is_shard, names)):
+                raise NotFoundError(f"{self} has shards of weights but not their index. Download or save it again.")
+            raise NotFoundError(f"{self} holds no weights. Give a hub name, or a folder made by save_pretrained.")
+        choices = self._choices(found, repository)
+        if repository and not repository.offline:
+            self._download(repository, config, found, choices[0])
+            choices = choices[:1]
+        for variant in choices:
+            if not _lacking(folder, found[variant]):
+                if variant != choices[0]:
+                    _log.warning(
+                        "%s: using the %s weights, since the others are not all here. Keep to them with --variant %s",
+                        *(printable(str(self)), variant, variant),
+                    )
+                return [folder / name for name in _copy(folder, found[variant])], variant
+        lacking = listed(_lacking(folder, found[choices[0]]), 3)
+        if repository and repository.offline:
+            raise NotFoundError(f"{self} lacks {lacking}, and {repository.offline}. Build once with a connection.")
+        raise NotFoundError(f"{self} lacks {lacking} (half a download?). Download or save the model again.")
+
+    def _choices(self, found: Collection[str | None], repository: Repository | None) -> list[str | None]:
+        """Of the variants in this folder, those that will do, best first."""
+        if self.variant is not None:
+            if self.variant in found:
+                return [self.variant]
+            if self.variant not in (variants := self._variants(repository)):
+                remedy = f"It has {listed(variants)}" if variants else "It has only plain ones, so leave variant out"
+                raise InputError(f"{self.name} has no weights of the variant {self.variant!r}. {remedy}.")
+            choices: list[str | None] = [None] if None in found else []  # as diffusers has it
+        else:
+            choices = list(found) if len(found) == 1 else [variant for variant in PREFERRED if variant in found]
+        if not choices:
+            raise InputError(
+                f"{self} has weights only of the variants {listed(sorted(filter(None, found)))}. "
+                "Choose one with variant= (--variant)."
+            )
+        return choices
+
+    def _download(
+        self, repository: Repository, config: dict[str, Any], found: dict[str | None, str], variant: str | None
+    ) -> None:
+        folder, head = repository.folder / self.subfolder, found[variant]
+        if is_index(head):
+            repository.download([self._path(head)])
+        files = [self._path(name) for name in _copy(folder, head)]
+        if unlisted := [file for file in files if file not in repository.files]:
+            raise NotFoundError(f"{self.name} lacks {listed(unlisted, 3)} on the hub. Try another variant or revision.")
+        if repository.absent(files):
+            check_libraries(repository, self.subfolder, config)
+            before_large_download()
+            here = [other for other in found if other and not _lacking(folder, found[other])]
+            if here and self.variant is None:
+                _log.warning(
+                    "%s: fetching its usual weights. --variant %s would use those that are here", self, here[0]
+                )
+            repository.download(files, large=True)
 
     def _local(self) -> Path:
         return Path(self.name).expanduser()
 
-    def _fetch(self, patterns: Sequence[str]) -> Path:
+    def _variants(self, repository: Repository | None) -> list[str]:
+        """That any component has."""
+        if repository:
+            return variants_among(file.rpartition("/")[2] for file in repository.files)
+        return variants_among(file.name for pattern in ("*", "*/*") for file in self._local().glob(pattern))
+
+    def _path(self, name: str) -> str:
+        return f"{self.subfolder}/{name}" if self.subfolder else name
+
+    def _repository(self) -> Repository | None:
+        """None for a folder."""
         local = self._local()
         if local.is_dir():
-            return local / self.subfolder
+            if self.revision is not None:
+                raise InputError(f"{self.name} is a folder, and revision is for models on the hub. Leave it out.")
+            return None
         if local.exists():
             raise InputError(
                 f"{self.name} is a single file. Give a folder made by save_pretrained, or load the model "
@@ -97,38 +185,17 @@ class Location:
             )
         if not isinstance(self.name, str) or not _HUB_NAME.fullmatch(self.name):
             raise NotFoundError(f"The model folder {self.name} does not exist. Check the path.")
-        hub = import_extra("huggingface_hub", "models")
-        wanted = [f"{self.subfolder}/{pattern}".lstrip("/") for pattern in patterns]
-        try:
-            with _hub_bars(self._worth_a_bar(hub, patterns)):
-                return Path(hub.snapshot_download(self.name, allow_patterns=wanted)) / self.subfolder
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
-            raise NotFoundError(
-                f"The model {self.name} is not a folder here, and the hub did not give it ({gist(error)}). "
-                "Check the name, the connection and, for a gated model, `hf auth login`."
-            ) from error
-
-    def _worth_a_bar(self, hub: Any, patterns: Sequence[str]) -> bool:
-        """Whether someone is watching weights that are not here yet."""
-        if patterns is SETTINGS_FILES or sys.stderr is None or not sys.stderr.isatty():
-            return False
-        with suppress(OSError):
-            folder = Path(hub.snapshot_download(self.name, local_files_only=True)) / self.subfolder
-            return not any(any(folder.glob(f"{stem}[.-]*")) for stem in _STEMS)
-        return True
+        return self._reading.current(self.name, self.revision or "main")
 
 
-@contextmanager
-def _hub_bars(wanted: bool) -> Iterator[None]:
-    bars = import_extra("huggingface_hub.utils", "models")
-    hide = not wanted and not bars.are_progress_bars_disabled()
-    if hide:
-        bars.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hide:
-            bars.enable_progress_bars()
+def _copy(folder: Path, head: str) -> list[str]:
+    """The names of one copy of the weights: a file, or an index and its shards."""
+    shards = read_json(folder / head).get("weight_map", {}).values() if is_index(head) else ()
+    return sorted({head, *map(str, shards)})
+
+
+def _lacking(folder: Path, head: str) -> list[str]:
+    return [name for name in _copy(folder, head) if not (folder / name).is_file()]
 
 
 def as_location(given: Any) -> Location | None:
@@ -140,14 +207,15 @@ def as_location(given: Any) -> Location | None:
 
 def in_hub_cache(label: str) -> Path | None:
     """The folder of a model that is downloaded already. A cache's word is no reason to download anything."""
-    pieces = label.split("/")
-    if len(pieces) not in (2, 3) or ".." in pieces or os.path.exists(label):
+    place, _, revision = label.partition("@")
+    pieces, revision = place.split("/"), revision or "main"
+    if len(pieces) not in (2, 3) or ".." in pieces or not _REVISION.fullmatch(revision) or os.path.exists(label):
         return None
     owner, name, *subfolder = pieces
     with suppress(OSError, ValueError, PrebakeError):
         hub = import_extra("huggingface_hub", "models")
-        for config in ("model_index.json", "config.json"):
-            file = hub.try_to_load_from_cache(f"{owner}/{name}", "/".join([*subfolder, config]))
+        for config in ("model_index.json", "modular_model_index.json", "config.json"):
+            file = hub.try_to_load_from_cache(f"{owner}/{name}", "/".join([*subfolder, config]), revision=revision)
             if isinstance(file, str):
                 return Path(file).parent
     return None

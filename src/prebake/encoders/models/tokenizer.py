@@ -8,6 +8,7 @@ from typing import Any
 from prebake.encoders.models.finding import Location, as_location
 from prebake.encoders.models.identity import tokenizer_digest
 from prebake.encoders.models.loading import Description, Load, Model, quiet
+from prebake.encoders.models.requirements import check_sentencepiece
 from prebake.errors import InputError, NotFoundError
 
 UNLIMITED = 100_000  # tokenizers say "no limit" with a huge number
@@ -19,6 +20,7 @@ def check_vocabulary(folder: Path) -> None:
     """Without one, transformers makes up a tokenizer to which every word is unknown."""
     if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "tekken.json", "vocab.*", "*.model")):
         raise InputError(f"{folder} holds no tokenizer. Save one there, or pass tokenizer=.")
+    check_sentencepiece(folder, [file.name for file in folder.iterdir()])
 
 
 def load_tokenizer(folder: Path, variant: str | None) -> Any:
