@@ -157,7 +157,7 @@ def test_a_pipeline_is_fetched_without_its_denoiser_and_then_costs_one_request(
     assert not hub.requests
 
 
-def test_a_build_and_its_workers_keep_to_one_commit_and_the_next_build_moves_on(hub, sd3, tmp_path):
+def test_a_build_and_its_workers_keep_to_one_commit_and_the_next_build_moves_on(hub, sd3, tmp_path, monkeypatch):
     def recipe(encoders):
         return Recipe(Options(), encoders, [], None, {}, Memo())
 
@@ -178,7 +178,9 @@ def test_a_build_and_its_workers_keep_to_one_commit_and_the_next_build_moves_on(
 
     hub.requests.clear()
     workers = pickle.loads(pickle.dumps(Recipe(**vars(first) | {"encoders": wanted})))
-    assert fingerprints(workers) == before
+    with monkeypatch.context() as patch:
+        patch.delattr("huggingface_hub.constants")  # as in a new process, where the package is still lazy
+        assert fingerprints(workers) == before
     assert not hub.requests
     assert set(fingerprints(recipe(wanted))).isdisjoint(before)
 

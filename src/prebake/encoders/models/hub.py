@@ -137,13 +137,14 @@ def _refusal(name: str, revision: str, error: Exception) -> NotFoundError:
 
 
 def _client() -> Any:
-    import_extra("huggingface_hub.errors", "models")
+    import_extra("huggingface_hub.hf_api", "models")  # which brings in `constants` and `errors`
     return import_extra("huggingface_hub", "models")
 
 
 def _home(name: str) -> Path:
     """By the documented layout of the hub's cache."""
-    return Path(_client().constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{name.replace('/', '--')}"
+    cache = import_extra("huggingface_hub.constants", "models").HF_HUB_CACHE
+    return Path(cache).expanduser().resolve() / f"models--{name.replace('/', '--')}"
 
 
 @contextmanager
