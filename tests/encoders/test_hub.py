@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.utils import close_session
 from support import models, pipelines
-from support.files import assert_same, fill, rows
+from support.files import assert_same, cli, fill, rows
 from support.serving import Quiet, served
 
 import prebake
@@ -219,6 +219,19 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, go_offline, saved):
     for bad in ("", "../x", 3):
         with pytest.raises(InputError, match="revision must be"):
             read(bad)
+
+
+def test_the_command_takes_a_revision_and_a_variant(hub, saved, src, cache, tmp_path):
+    fill(src, 1)
+    files = files_of(saved / "sd")
+    hub.push("me/sd", files)
+    other = with_another_vae(files, tmp_path / "other")[f"{VAE}.safetensors"]
+    hub.push("me/sd", files | {f"{VAE}.fp16.safetensors": other}, "v2")
+    result = cli("build", src, cache, "--model", "me/sd", "--revision", "v2", "--variant", "fp16")
+    assert result.exit_code == 0, result.stderr
+    assert hub.weights_sent() == ["text_encoder/model.safetensors", f"{VAE}.fp16.safetensors"]
+    report = prebake.build(src, cache, encoders=encoders.from_pipeline("me/sd"), size="auto")
+    assert report.encoded == {"latents": 1, "text": 0}
 
 
 def test_a_hub_that_is_down_is_asked_once(hub, caplog):

@@ -16,7 +16,7 @@ def check_libraries(repository: Repository, subfolder: str, config: Mapping[str,
         import_extra("transformers", "models")
         folders = {subfolder}
         if subfolder.startswith("text_encoder"):
-            folders |= {posixpath.dirname(file) for file in repository.files if file.startswith("tokenizer")}
+            folders |= {folder for folder in map(posixpath.dirname, repository.files) if "tokenizer" in folder}
         for folder in sorted(folders):
             check_sentencepiece(f"{repository.name}/{folder}".rstrip("/"), repository.names_in(folder))
 
