@@ -28,6 +28,7 @@ class Components:
         self.location = as_location(pipeline)
         self._loaded_pipeline = None if self.location else pipeline
         self._moved: dict[str, Location | None] = {}
+        self._found: dict[str, Location] = {}
         self.config: Mapping[str, Any]
         if self.location:
             self.config = _read_index(self.location)
@@ -58,7 +59,9 @@ class Components:
             return self._moved[name]
         if not self.location:
             return unwrapped(getattr(self._loaded_pipeline, name))
-        return _pointed_to(self.location, name, self.config[name]) or self.location.inside(name)
+        if name not in self._found:  # kept, since a location remembers the commit that it has read
+            self._found[name] = _pointed_to(self.location, name, self.config[name]) or self.location.inside(name)
+        return self._found[name]
 
     def config_of(self, name: str) -> Mapping[str, Any]:
         """Empty if the pipeline has no such component."""

@@ -165,8 +165,7 @@ class PromptEncoder:
         if self._rule.padding == "kept" or name == "text_pooled" or isinstance(rows, list):
             return rows
         if self._rule.padding == "zeros":
-            counts = self._tokenizers["tokenizer"].counts
-            return [row[: min(count.whole, count.limit)] for row, count in zip(rows, counts, strict=True)]
+            return self._without_zeros(name, rows)
         if f"{name}_mask" not in results:
             raise EncoderError(f"The family's padding is masked, but it names no {name}_mask among its results.")
         if results[f"{name}_mask"] is None:  # Qwen-Image's way of saying that nothing is padded
@@ -175,6 +174,17 @@ class PromptEncoder:
         if (mask[:, 1:] & ~mask[:, :-1]).any():
             raise EncoderError("This tokenizer pads on the left, so its padding cannot be trimmed. Make it pad right.")
         return [row[:length] for row, length in zip(rows, mask.sum(1).tolist(), strict=True)]
+
+    def _without_zeros(self, name: str, rows: torch.Tensor) -> list[torch.Tensor]:
+        """By their values, so that the zeros which the loader adds give them back exactly."""
+        if rows.shape[1] != self._options.get("max_sequence_length"):
+            raise EncoderError(
+                f"{name} has {rows.shape[1]} rows. A family whose padding is zeros must have that as its option "
+                "max_sequence_length, to which the loader pads."
+            )
+        places = torch.arange(1, rows.shape[1] + 1, device=rows.device)
+        lengths = (rows.flatten(2).any(2) * places).amax(1)
+        return [row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)]
 
     def _truncation_notes(self, captions: int) -> list[str] | None:
         """None if a tokenizer that saw only some of the captions cut one, since there is no telling which."""

@@ -60,6 +60,8 @@ class PipelineText(Encoder):
         tokenizer_descriptions = [
             tokenizer.describe(memo, "part's tokenizer 2", inspect_tokenizer) for tokenizer in tokenizers.values()
         ]
+        for name in self.components.text_encoders:
+            self.components.config_of(name)  # one may be in another repository, and that one gated
         states = self._states_read(prompting)
         networks = self._networks(memo, states)
         descriptions = [network.description for network in networks.values()]
