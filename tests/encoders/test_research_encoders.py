@@ -192,6 +192,17 @@ def test_features_in_bf16_stay_near_fp32(src, cache, make):
     assert 0 < (found["bf16"] - found["fp32"]).norm() / found["fp32"].norm() < 0.05
 
 
+def test_dinov3_runs_with_its_embeddings_and_gives_no_registers(src, cache, tmp_path):
+    fill(src, 1)
+    config = transformers.DINOv3ViTConfig(**models.SMALL, image_size=32, patch_size=8, num_register_tokens=2)
+    model = models.seeded(lambda: transformers.DINOv3ViTModel(config))
+    (row,) = built(src, cache, encoders.Features(models.save(tmp_path / "model", model), layer=[1, -1], **EXACT))
+    expected = model(normalised(row["pixels"], IMAGENET), output_hidden_states=True)
+    close(row["features"], expected.last_hidden_state[0, 3:])
+    close(row["features_layer1"], expected.hidden_states[1][0, 3:])
+    close(row["features_pooled"], expected.pooler_output[0])
+
+
 def test_several_layers_come_from_one_pass(src, cache):
     fill(src, 2, (32, 32))
     model, calls = models.vision("registers"), []
@@ -300,6 +311,14 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(tmp_p
     monkeypatch.setitem(sys.modules, "timm", None)
     monkeypatch.setattr(Location, "weights", lambda *_: pytest.fail("asked for the weights"))
     with pytest.raises(error, match=words):
+        prepared(encoders.Features(tmp_path))
+
+
+def test_timm_is_never_given_a_pickle(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    monkeypatch.setitem(sys.modules, "timm", object())
+    with pytest.raises(InputError, match=r"no model\.safetensors"):
         prepared(encoders.Features(tmp_path))
 
 

@@ -96,6 +96,8 @@ def import_timm(model: str) -> Any:
 
 
 def load_timm(folder: Path, config: Mapping[str, Any]) -> TimmModel:
-    """timm reads a pickle with weights_only, and refuses files that lack any weight but the classifier's."""
-    network = import_timm(str(folder)).create_model(f"local-dir:{folder}", pretrained=True, num_classes=0)
+    if not (folder / "model.safetensors").is_file():  # it would be up to timm how freely another file is unpickled
+        raise InputError(f"{folder} has no model.safetensors. Save it so, or load the model and pass the object.")
+    # The classifier is kept, since without it timm lets any weight be missing.
+    network = import_timm(str(folder)).create_model(f"local-dir:{folder}", pretrained=True)
     return TimmModel(network, config.get("model_args"))

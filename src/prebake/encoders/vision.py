@@ -232,7 +232,9 @@ def vision_tower(model: Any) -> Any:
     _check_type(model_type)
     if model_type in _TOWERS:
         return model.vision_model
-    return model if model_type.endswith("_vision_model") else model.base_model
+    # DINOv3's `base_model` is only its layers, and CLIP's leaves the projection out.
+    is_tower = hasattr(model, "embeddings") or model_type.endswith("_vision_model")
+    return model if is_tower else model.base_model
 
 
 def inspect_vision(model: Any) -> Description:
