@@ -31,6 +31,9 @@ def check_model_flags(settings: Settings) -> None:
     Fitting(**_for(Target.FITTING, settings))
     if "model_config" in settings and "model" not in settings and "family" not in settings:
         raise InputError("--model-config goes with --model FILE, or with --family.")
+    for name in ("features_size", "features_layers", "features_pooled"):
+        if name in settings and "features" not in settings:
+            raise InputError(f"--{name.replace('_', '-')} goes with --features.")
     lone = [name for name in _LONE_MODELS if name in settings]
     if _for(Target.HUB, settings) and not _has_pipeline(settings) and len(lone) != 1:
         raise InputError("--revision and --variant go with --model or --family, or with one other model alone.")
@@ -50,7 +53,7 @@ def encoders_of_flags(settings: Settings) -> list[Any]:
     if texts and not in_pipeline:
         chosen.append(_lone_text(settings, texts))
     if "features" in settings:
-        chosen.append(encoders.Features(_named(settings["features"], settings), **models))
+        chosen.append(_features(settings))
     if settings.get("pixels"):
         chosen.append(encoders.Pixels())
     return chosen
@@ -73,6 +76,16 @@ def _lone_text(settings: Settings, texts: list[str]) -> Any:
     options = _for(Target.MODELS, settings) | _for(Target.TEXT, settings) | _for(Target.FITTING, settings)
     options |= {name: settings[f"text_{name}"] for name in ("device", "precision") if f"text_{name}" in settings}
     return encoders.Text(_named(texts[-1], settings), **options)
+
+
+def _features(settings: Settings) -> Any:
+    return encoders.Features(
+        _named(settings["features"], settings),
+        size=settings.get("features_size"),
+        layer=settings.get("features_layers", -1),
+        tokens=not settings.get("features_pooled"),
+        **_for(Target.MODELS, settings),
+    )
 
 
 def _named(model: str, settings: Settings) -> Any:

@@ -1,7 +1,16 @@
 """Every option of a build. One entry here makes its flag, its help, its config key and its argument."""
 
 from prebake.cli.declare import Option, Target
-from prebake.cli.values import as_list, at_least, parse_frames, parse_names, parse_size, parse_val, path_or_none
+from prebake.cli.values import (
+    as_list,
+    at_least,
+    parse_frames,
+    parse_layers,
+    parse_names,
+    parse_size,
+    parse_val,
+    path_or_none,
+)
 
 # Other commands take these too, with help of their own.
 CACHE = Option("cache", str, "A folder or URL that is new, empty or a cache.", path="always", positional=True)
@@ -60,6 +69,23 @@ _ENCODERS = (
     Option("revision", str, "The model's branch, tag or commit on the hub.", "R", to=Target.HUB),
     Option("variant", str, "Which of its weights, such as fp16.", "V", to=Target.HUB),
     FEATURES,
+    Option(
+        "features_size",
+        str,
+        "What the vision model sees. Default: by the model.",
+        "N|WxH",
+        parse=parse_size,
+        config_type=int | str | list,
+    ),
+    Option(
+        "features_layers",
+        str,
+        "Its hidden states to store. Default: -1, its output.",
+        "N,...",
+        parse=parse_layers,
+        config_type=int | str | list,
+    ),
+    Option("features_pooled", bool, "Store only its pooled vector."),
     Option("pixels", bool, "Store the cropped pixels."),
 )
 

@@ -29,6 +29,15 @@ def parse_frames(frames: Any) -> Any:
     return [int(count) for count in frames.split(",")]
 
 
+def parse_layers(layers: Any) -> Any:
+    if not isinstance(layers, str):
+        return layers
+    try:
+        return [int(layer) for layer in layers.split(",")]
+    except ValueError:
+        raise InputError(f"--features-layers takes a layer or several, such as 8 or 4,8,-1, not {layers!r}.") from None
+
+
 def parse_val(val: str | float) -> float:
     if not isinstance(val, str):
         return val

@@ -182,12 +182,12 @@ def _normalising(vae: Any, rule: VaeRule, with_std: bool, device: torch.device) 
             return raw.float()
         folded = functional.pixel_unshuffle(raw.float(), rule.fold)
         if rule.channel_last:
-            return folded.unflatten(1, (rule.channels, -1)).transpose(1, 2).flatten(1, 2)
+            return torch.unflatten(folded, 1, (rule.channels, -1)).transpose(1, 2).flatten(1, 2)
         return folded
 
     def run_vae(pixels: torch.Tensor) -> Fields:
         if len(pixels) > 1 and not rule.batches:
-            rows = [run_vae(row) for row in pixels.split(1)]
+            rows = [run_vae(row) for row in torch.split(pixels, 1)]
             return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
         result = vae.encode(pixels[:, :, None] if rule.frame_axis else pixels)
         mean = result.latent_dist.mean if rule.gaussian else result[0]  # `latent` or `latents`, by class

@@ -141,7 +141,8 @@ class Readable(Dataset[Batch]):
         )
         raw, fold = (latents / scale + shift).to(latents.dtype), chosen.normalisation.fold
         if chosen.normalisation.channel_last:
-            raw = raw.unflatten(-rank, (fold**2, -1)).transpose(-rank - 1, -rank).flatten(-rank - 1, -rank)
+            blocks = torch.unflatten(raw, -rank, (fold**2, -1))
+            raw = blocks.transpose(-rank - 1, -rank).flatten(-rank - 1, -rank)
         return raw if fold == 1 else torch.pixel_shuffle(raw.movedim(-rank, -3), fold).movedim(-3, -rank)
 
     def _read(self, rows: Array) -> Batch:

@@ -19,6 +19,7 @@ from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import
 SETTINGS_FILES = (
     "config.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     "model_index.json",
     "modular_model_index.json",

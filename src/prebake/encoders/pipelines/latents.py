@@ -40,7 +40,9 @@ class PipelineLatents(Latents):
     def _check_fits_denoiser(self, class_name: str, rule: VaeRule) -> None:
         own = self.own_vae_config
         channels = own.get("latent_channels") or own.get("z_dim") or rule.channels
-        same_class = own.get("_class_name", class_name) == class_name
+        # A tiny one is trained to give an AutoencoderKL's latents, already normalised.
+        stands_for = "AutoencoderKL" if class_name == "AutoencoderTiny" else class_name
+        same_class = own.get("_class_name", class_name) in (class_name, stands_for)
         same_axes = bool(self.family.frames) == bool(rule.time)
         if not (same_class and same_axes and channels == rule.channels):
             raise InputError(
