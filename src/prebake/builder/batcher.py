@@ -12,6 +12,7 @@ import torch
 
 from prebake.builder.decode import NO_ROW, Arguments, Batch, Fault, batch_shape
 from prebake.builder.devices import Downloader, Uploader, is_out_of_memory, release_memory
+from prebake.builder.memory import advice_for_encoding
 from prebake.encoders.base import Encode, Output, PreparedEncoder
 from prebake.encoders.simple import SUPPLIED
 from prebake.errors import EncoderError, PrebakeError, gist, listed
@@ -24,6 +25,7 @@ _log = logging.getLogger("prebake")
 _BATCH_BYTES = 64 << 20  # of inputs, at which a batch is full unless the user has chosen its size
 _MOST_SHAPES = 32  # whose batches fill at once
 _WAITING_BYTES = 256 << 20  # in all of those
+_NO_CEILING = 1 << 30
 _NOT_FINITE, _OVERFLOW = 2, 1
 
 
@@ -83,7 +85,7 @@ class Batcher:
         self._writer, self._behind, self._advance = writer, behind, advance
         self._uploader = Uploader(encoder.device)
         self._waiting: dict[object, _Waiting] = {}
-        self._ceiling = 1 << 30
+        self._ceiling = _NO_CEILING
 
     def add(self, piece: Batch) -> None:
         shape = batch_shape(piece.arguments)
@@ -131,18 +133,22 @@ class Batcher:
             return
         # Out here, because until the except block ends its traceback holds the batch's memory.
         release_memory()
+        if count == 1:
+            self._encoder.offload()
+            self._ceiling = _NO_CEILING
+            return
         self._ceiling = count // 2
         _log.warning("%s ran out of memory; going on in batches of %d", self._encoder.name, self._ceiling)
 
     def _run(self, pieces: list[Batch], count: int) -> bool:
-        """False if a smaller batch may do."""
+        """False if a smaller batch, or offloading, may do."""
         encoder, first = self._encoder, pieces[0]
         try:
             results = encode_batch(encoder, self._encode, self._uploader, [piece.arguments for piece in pieces])
         except PrebakeError:
             raise
         except Exception as error:
-            if is_out_of_memory(error) and count > 1:
+            if is_out_of_memory(error) and (count > 1 or encoder.may_offload):
                 return False
             cause = f"{type(error).__name__}: {gist(error)}"
             if first.rows[0] == NO_ROW and encoder.kind == "function":
@@ -150,7 +156,7 @@ class Batcher:
                 reason = f"{encoder.name} fails on the empty caption ({cause})"
                 self.reject(Fault(NO_ROW, first.ids[0], bytes(first.keys[0]), reason, lasting=True))
                 return True
-            advice = "Use a smaller size or a larger device." if is_out_of_memory(error) else "Nothing was committed."
+            advice = advice_for_encoding(encoder) if is_out_of_memory(error) else "Nothing was committed."
             ids = listed([id for piece in pieces for id in piece.ids], 3)
             raise EncoderError(f"{encoder.name} failed on {ids} ({cause}). {advice}") from error
         self._behind(partial(self._write, [replace(piece, arguments=()) for piece in pieces], results))

@@ -25,6 +25,7 @@ from prebake.store.storage.base import MANIFEST, Storage
 from prebake.store.storage.locks import despite_writers
 from prebake.store.tensor import Array
 
+_SETTING_WORDS = {"quantize": "quantisation"}
 _log = logging.getLogger("prebake")
 
 
@@ -173,7 +174,13 @@ class Changes:
             return {"new encoder": len(slots)}
         if before.fingerprint != encoder.fingerprint:
             identity = encoder.behaving(0).identity
-            changed = [name for name, value in identity.items() if _differ(value, before.identity.get(name))]
+            # An option that is back at its default is in the earlier identity alone.
+            names = [name for name in identity | before.identity if name != "behaviour"]
+            changed = [
+                _SETTING_WORDS.get(name, name)
+                for name in names
+                if _differ(identity.get(name), before.identity.get(name))
+            ]
             if not changed and encoder.behaviour != before.identity.get("behaviour", 0):
                 changed = ["behaviour"]
             return {f"{' and '.join(changed) or 'settings'} changed": len(slots)}

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from prebake.builder.batcher import encode_batch
+from prebake.builder.batcher import Results, encode_batch
 from prebake.builder.decode import Arguments, batch_shape
-from prebake.builder.devices import Uploader, on_device
+from prebake.builder.devices import Uploader, is_out_of_memory, on_device, release_memory
+from prebake.builder.memory import advice_for_encoding
 from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.errors import EncoderError, PrebakeError, gist, listed
 from prebake.store.tensor import RawTensor
@@ -130,17 +131,27 @@ def _encoded(encoder: PreparedEncoder, encode: Encode, cases: Sequence[Case], ba
     uploader = Uploader(encoder.device)
     for numbers in alike.values():
         for batch in (numbers[start : start + batch_size] for start in range(0, len(numbers), batch_size)):
-            try:
-                results = encode_batch(encoder, encode, uploader, [cases[number].arguments for number in batch])
-            except PrebakeError:
-                raise
-            except Exception as error:
-                ids = listed([cases[number].id for number in batch], 3)
-                raise EncoderError(
-                    f"{encoder.name} failed on {ids} ({type(error).__name__}: {gist(error)})."
-                ) from error
+            results = _results(encoder, encode, uploader, [cases[number] for number in batch])
             found |= {number: entry for number, (entry, _) in zip(batch, results, strict=True)}
     return [found[number] for number in range(len(cases))]
+
+
+def _results(encoder: PreparedEncoder, encode: Encode, uploader: Uploader, batch: Sequence[Case]) -> Results:
+    try:
+        return encode_batch(encoder, encode, uploader, [case.arguments for case in batch])
+    except PrebakeError:
+        raise
+    except Exception as error:
+        if not (is_out_of_memory(error) and len(batch) == 1 and encoder.may_offload):
+            ids = listed([case.id for case in batch], 3)
+            advice = f" {advice_for_encoding(encoder)}" if is_out_of_memory(error) else ""
+            raise EncoderError(
+                f"{encoder.name} failed on {ids} ({type(error).__name__}: {gist(error)}).{advice}"
+            ) from error
+    # Out here, because until the except block ends its traceback holds the batch's memory.
+    release_memory()
+    encoder.offload()
+    return _results(encoder, encode, uploader, batch)
 
 
 class _OtherRounding(TorchFunctionMode):

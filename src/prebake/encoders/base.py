@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -63,6 +63,21 @@ class FrameRule(NamedTuple):
         return frames >= self.first and (frames - self.first) % self.step == 0
 
 
+class Offloadable(Protocol):
+    """What the builder asks of a text encoder's `Fitted`."""
+
+    @property
+    def has_own_device(self) -> bool: ...
+
+    @property
+    def may_offload(self) -> bool:
+        """Whether it is not offloaded yet, and the user has left that open."""
+
+    def offload(self, reason: str) -> None: ...
+
+    def remedies(self) -> list[str]: ...
+
+
 Encode: TypeAlias = Callable[..., Output]
 CPU = torch.device("cpu")
 
@@ -87,6 +102,7 @@ class PreparedEncoder:
     models: tuple[Model, ...] = ()  # with their tokenizers and processors
     model_bytes: int = 0
     device: torch.device = CPU  # where it wants its batches
+    fitted: Offloadable | None = None
     origin: str = ""
     folder: Path | None = None  # that its model came from, if that was not the hub
     about: Mapping[str, Any] = field(default_factory=dict)  # kept in its shards
@@ -100,6 +116,15 @@ class PreparedEncoder:
     def named(self) -> bool:
         """Whether it has models, and all must be loaded from files."""
         return bool(self.models) and all(model.location for model in self.models)
+
+    @property
+    def may_offload(self) -> bool:
+        return self.fitted is not None and self.fitted.may_offload
+
+    def offload(self) -> None:
+        """After running out of memory. What `open` gave goes on working."""
+        assert self.fitted is not None
+        self.fitted.offload(f"ran out of memory on {self.device}")
 
     @cached_property
     def identity(self) -> dict[str, Any]:

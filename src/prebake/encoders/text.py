@@ -10,11 +10,12 @@ import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.models.finding import read_json
+from prebake.encoders.models.fitting import Fitting, TextNetwork, fit
 from prebake.encoders.models.identity import model_identity
 from prebake.encoders.models.loading import Description, Model, load_pretrained, quiet
-from prebake.encoders.models.precision import check_precision, choose_placement, storage_dtype
+from prebake.encoders.models.precision import check_precision, storage_dtype
 from prebake.encoders.models.tokenizer import UNLIMITED, inspect_tokenizer, tokenizer_model
-from prebake.encoders.models.weights import borrowed, model_bytes
+from prebake.encoders.models.weights import model_bytes
 from prebake.errors import InputError, whole_number
 from prebake.media.sizing import Size
 from prebake.store.format.shard import MAIN
@@ -27,6 +28,9 @@ class Text(Encoder):
     CLIP is padded to `max_length` and given no mask, as Stable Diffusion has it. The others are given a
     mask, stored without their padding, and read back with `text_mask`. `clip_skip` leaves out that many of CLIP's
     last layers, counted as diffusers does.
+
+    `offload` keeps the weights off the device until each is used, which changes no value; None does so if they do not
+    fit. `quantize` is "int8" or "nf4", and changes the values. `device` replaces the build's.
     """
 
     model: Any
@@ -37,6 +41,9 @@ class Text(Encoder):
     dtype: torch.dtype | str | None = None
     precision: str = "auto"
     clip_skip: int | None = None
+    offload: bool | None = None
+    quantize: str | None = None
+    device: str | torch.device | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +52,10 @@ class Text(Encoder):
             whole_number("max_length", self.max_length, 2)
         if self.clip_skip is not None:
             whole_number("clip_skip", self.clip_skip, 0)
+        self._fitting()
+
+    def _fitting(self) -> Fitting:
+        return Fitting(offload=self.offload, quantize=self.quantize, device=self.device)
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         model = Model(self.model, _load)
@@ -52,7 +63,9 @@ class Text(Encoder):
         tokenizer = tokenizer_model(self._tokenizer(model))
         tokenizer_description = tokenizer.describe(environment.memo, "tokenizer 2", inspect_tokenizer)
         length = self._length(tokenizer_description["limit"], description["positions"])
-        placement = choose_placement(self.precision, self.name, {model: description}, environment)
+        networks = {"model": TextNetwork(model, description, part=_text_tower)}
+        fitted = fit(self.name, networks, self.precision, self._fitting(), environment)
+        placement = fitted.placement
         storage = text_storage(self.dtype, placement.precision)
         trimmed, masked = self._padding(description)
         clip_skip = self._clip_skip(description)
@@ -61,6 +74,7 @@ class Text(Encoder):
             "tokenizer": tokenizer_description["digest"],
             "precision": placement.precision,
             "max_length": length,
+            **fitted.settings,
         }
         # Only away from their defaults, so that the keys from before these options hold.
         if clip_skip:
@@ -70,17 +84,16 @@ class Text(Encoder):
 
         @contextmanager
         def open() -> Iterator[Encode]:
-            encode = _CaptionEncoder(
-                network=model.take(),
-                tokenizer=tokenizer.take(),
-                device=placement.device,
-                max_length=length,
-                trimmed=trimmed,
-                masked=masked,
-                clip_skip=clip_skip,
-            )
-            with borrowed(_text_tower(encode.network), placement.device, placement.dtype):
-                yield encode
+            with fitted.open() as running:
+                yield _CaptionEncoder(
+                    network=running["model"],
+                    tokenizer=tokenizer.take(),
+                    device=placement.device,
+                    max_length=length,
+                    trimmed=trimmed,
+                    masked=masked,
+                    clip_skip=clip_skip,
+                )
 
         return PreparedEncoder(
             name=self.name,
@@ -94,10 +107,11 @@ class Text(Encoder):
             },
             entry_bytes=text_entry_bytes(length, trimmed, description["width"] * storage.itemsize),
             storage=storage,
-            batch=32 if environment.device.type == "cpu" else 128,
+            batch=32 if placement.device.type == "cpu" else 128,
             models=(model, tokenizer),
             model_bytes=description["bytes"],
             device=placement.device,
+            fitted=fitted,
             origin=model.label,
             folder=model.own_folder,
             warnings=placement.warnings,

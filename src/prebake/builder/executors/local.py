@@ -8,6 +8,7 @@ import torch
 from prebake.builder.devices import is_out_of_memory, on_device, release_memory
 from prebake.builder.encode import Pass
 from prebake.builder.executors.base import Executor, count_entries, pass_progress
+from prebake.builder.memory import advice_for_opening
 from prebake.builder.plan import Missing, Plan
 from prebake.builder.spot_check import Case, Comparison, fresh_cases, spot_check
 from prebake.encoders.base import Encode, PreparedEncoder
@@ -27,16 +28,24 @@ class OpenEncoders:
             self.close()
             self._pass = pass_number
         if encoder.name not in self._encodes:
-            try:
-                with on_device(encoder.device):
-                    self._encodes[encoder.name] = self._stack.enter_context(encoder.open())
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                raise EncoderError(
-                    f"{encoder.name} does not fit on {encoder.device}. Use bf16 or a larger device."
-                ) from error
+            with on_device(encoder.device):
+                self._encodes[encoder.name] = self._load(encoder)
         return self._encodes[encoder.name]
+
+    def _load(self, encoder: PreparedEncoder) -> Encode:
+        try:
+            return self._stack.enter_context(encoder.open())
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if not encoder.may_offload:
+                raise EncoderError(
+                    f"{encoder.name} does not fit on {encoder.device}. {advice_for_opening(encoder)}"
+                ) from error
+        # Out here, because until the except block ends its traceback holds what was loaded.
+        release_memory()
+        encoder.offload()
+        return self._load(encoder)
 
     def close(self) -> None:
         if self._encodes:

@@ -4,15 +4,20 @@ import logging
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import torch
 
 from prebake._processes import ProcessEnded, ProcessPool, report_progress
 from prebake._threads import core_count
+from prebake.builder.executors.local import InProcess
 from prebake.builder.executors.worker import Reply, Worker
 from prebake.builder.executors.workers import Request, Workers
-from prebake.builder.plan import Plan
+from prebake.builder.memory import advice_for_workers
+from prebake.builder.plan import Missing, Plan
+from prebake.builder.spot_check import Case, Comparison
+from prebake.encoders.base import PreparedEncoder
 from prebake.encoders.models.precision import has_native_bf16
 from prebake.errors import EncoderError, PrebakeError, gist
 
@@ -30,6 +35,20 @@ class Processes(Workers):
     def native_bf16(self) -> bool:
         return all(map(has_native_bf16, self._devices))
 
+    def _run(self, plan: Plan, missing: Missing, allowed: float) -> None:
+        if not any(_has_own_device(own.encoder) for own in missing):
+            super()._run(plan, missing, allowed)
+            return
+        with closing(InProcess(self.device)) as here:
+            here.bind(self._recipe, self._storage)
+            here._run(plan, missing, allowed)
+
+    def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
+        if not _has_own_device(encoder):
+            return super().check(plan, encoder, cases, batch_size)
+        with closing(InProcess(self.device)) as here:
+            return here.check(plan, encoder, cases, batch_size)
+
     def _start(self, plan: Plan) -> int:
         if not self._pools:
             self.cores.close()  # the workers decode for themselves
@@ -40,7 +59,13 @@ class Processes(Workers):
                 self._starts.append(self._threads.submit(pool.call, _begin, assignment, str(device), threads))
         return len(self._pools)
 
-    def _hand_out(self, requests: Iterator[Request], allowed: float, advance: Callable[[int], None]) -> Reply:
+    def _hand_out(
+        self,
+        requests: Iterator[Request],
+        encoders: Sequence[PreparedEncoder],
+        allowed: float,
+        advance: Callable[[int], None],
+    ) -> Reply:
         total = Reply()
         events: queue.SimpleQueue[int | tuple[int, Future[Reply]]] = queue.SimpleQueue()
 
@@ -60,12 +85,12 @@ class Processes(Workers):
                 advance(event)
                 continue
             number, finished = event
-            total.add(self._reply(number, finished))
+            total.add(self._reply(number, finished, encoders))
             if not give_work(number):
                 busy -= 1
         return total
 
-    def _reply(self, number: int, finished: Future[Reply]) -> Reply:
+    def _reply(self, number: int, finished: Future[Reply], encoders: Sequence[PreparedEncoder]) -> Reply:
         try:
             return finished.result()
         except PrebakeError:
@@ -73,7 +98,7 @@ class Processes(Workers):
         except ProcessEnded as error:
             raise EncoderError(
                 f"The worker on {self._devices[number]} ended with status {error.status} (out of memory?). "
-                "Run the build again: finished work is kept."
+                f"Run the build again: finished work is kept. {advice_for_workers(encoders)}"
             ) from error
         except Exception as error:
             raise EncoderError(f"A worker raised {type(error).__name__}: {gist(error)}.") from error
@@ -84,6 +109,11 @@ class Processes(Workers):
             list(closers.map(lambda pool: pool.close(), self._pools))
         self._threads.shutdown(cancel_futures=True)
         super().close()
+
+
+def _has_own_device(encoder: PreparedEncoder) -> bool:
+    """Such an encoder runs in the build's own process, since every worker would put a copy on that one device."""
+    return encoder.fitted is not None and encoder.fitted.has_own_device
 
 
 def _put(events: "queue.SimpleQueue[int | tuple[int, Future[Reply]]]", number: int, finished: Future[Reply]) -> None:

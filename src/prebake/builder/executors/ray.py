@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from prebake._cores import Cores
 from prebake._devices import resolve_device
 from prebake.builder.executors.worker import Reply, Worker
 from prebake.builder.executors.workers import Request, Workers
+from prebake.builder.memory import advice_for_workers
 from prebake.builder.plan import Plan
+from prebake.encoders.base import PreparedEncoder
 from prebake.encoders.models.precision import has_native_bf16
 from prebake.errors import EncoderError, InputError, PrebakeError, counted, gist, import_extra
 
@@ -140,9 +142,17 @@ class OnRay(Workers):
         self._packed_assignment = self._packed_assignment or self._ray.put(self._assignment(plan))
         return len(self._actors)
 
-    def _hand_out(self, requests: Iterator[Request], allowed: float, advance: Callable[[int], None]) -> Reply:
+    def _hand_out(
+        self,
+        requests: Iterator[Request],
+        encoders: Sequence[PreparedEncoder],
+        allowed: float,
+        advance: Callable[[int], None],
+    ) -> Reply:
         try:
             return self._exchange(requests, allowed, advance)
+        except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
+            raise EncoderError(f"{_failure(error)} {advice_for_workers(encoders)}") from error
         except self._ray.exceptions.RayError as error:
             raise _failure(error) from error
 

@@ -39,7 +39,7 @@ class Workers(Executor):
             if own.encoder.models and not own.encoder.named and not has_clips(plan, own):
                 self._check_copy(plan, own)
         with pass_progress(missing) as progress:
-            reply = self._hand_out(requests, allowed, progress.advance)
+            reply = self._hand_out(requests, [own.encoder for own in missing], allowed, progress.advance)
         plan.reread()
         for own, slots in missing.items():
             own.failed |= reply.failed.get(own.encoder.name, {})
@@ -48,7 +48,7 @@ class Workers(Executor):
     def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
         self._start(plan)
         request = Request(packed(Check(encoder.name, plan.pass_number(encoder.name), cases, batch_size)), 0)
-        comparison = self._hand_out(iter([request]), math.inf, lambda _: None).comparison
+        comparison = self._hand_out(iter([request]), [encoder], math.inf, lambda _: None).comparison
         assert comparison is not None
         return comparison
 
@@ -74,8 +74,14 @@ class Workers(Executor):
         """Start the workers unless they are running. Returns how many there are."""
 
     @abstractmethod
-    def _hand_out(self, requests: Iterator[Request], allowed: float, advance: Callable[[int], None]) -> Reply:
-        """Have each request done, or stop once over `allowed` rows are rejected."""
+    def _hand_out(
+        self,
+        requests: Iterator[Request],
+        encoders: Sequence[PreparedEncoder],
+        allowed: float,
+        advance: Callable[[int], None],
+    ) -> Reply:
+        """Have each request for `encoders` done, or stop once over `allowed` rows are rejected."""
 
 
 def packed(value: Any) -> bytes:

@@ -3,9 +3,9 @@
 A quantised model's weights mean nothing without their scales, so it runs in the types that it has.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -13,13 +13,39 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the n
 _REPACKING_SWITCH = "support_avx512bf16_for_cpu"
 
 
+class Weight(NamedTuple):
+    name: str
+    layer: torch.nn.Module
+    parameter: torch.nn.Parameter
+    dtype: torch.dtype  # that it runs in
+
+
+MakeStandIn: TypeAlias = Callable[[Weight], torch.Tensor | None]
+
+
+def weights_of(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[Weight]:
+    """For a run in `dtype`. A tied weight comes once."""
+    kept_in_fp32: set[str] = set()
+    if dtype == torch.float16:
+        # As from_pretrained does: T5's output projections overflow in fp16.
+        kept_in_fp32.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for name, parameter in model.named_parameters():
+        target = torch.float32 if kept_in_fp32.intersection(name.split(".")) else dtype
+        yield Weight(name, model.get_submodule(name.rpartition(".")[0]), parameter, target)
+
+
 @contextmanager
 def borrowed(
-    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...] = ()
+    model: torch.nn.Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: tuple[str, ...] = (),
+    stand_in: MakeStandIn | None = None,
 ) -> Iterator[None]:
     """`model` in eval mode on `device`, in `dtype`, with channels-last weights, and afterwards as it was.
 
-    Parameters whose names start with one of `unused` stay as they are. A quantised model keeps its types and layout.
+    Parameters whose names start with one of `unused` stay as they are, and `stand_in` may give a tensor to take a
+    parameter's place. A quantised model keeps its types and layout.
     """
     modes = [(module, module.training) for module in model.modules()]
     if is_quantised(model):
@@ -28,7 +54,7 @@ def borrowed(
             model.to(device)
         ready = _without_repacking(model)
     else:
-        ready = _cast_model(model, device, dtype, unused)
+        ready = _cast_model(model, device, dtype, unused, stand_in)
     try:
         with ready:
             model.eval()
@@ -40,22 +66,31 @@ def borrowed(
 
 @contextmanager
 def _cast_model(
-    model: torch.nn.Module, device: torch.device, dtype: torch.dtype, unused: tuple[str, ...]
+    model: torch.nn.Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    unused: tuple[str, ...],
+    stand_in: MakeStandIn | None,
 ) -> Iterator[None]:
     """The original tensors are set aside and put back, because casting there and back would round them."""
     parameters = [(parameter, parameter.data) for parameter in model.parameters()]
     buffers = [
         (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
     ]
-    kept_in_fp32: set[str] = set()
-    if dtype == torch.float16:
-        # As from_pretrained does: T5's output projections overflow in fp16.
-        kept_in_fp32.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    places = [
+        (module, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    stand_ins: dict[torch.Tensor, Any] = {}
     try:
-        for name, parameter in model.named_parameters():
-            if not name.startswith(unused):
-                target = torch.float32 if kept_in_fp32.intersection(name.split(".")) else dtype
-                parameter.data = _cast_tensor(parameter.data, device, target)
+        for weight in weights_of(model, dtype):
+            if stand_in and (other := stand_in(weight)) is not None:
+                stand_ins[weight.parameter] = other
+            elif not weight.name.startswith(unused):
+                weight.parameter.data = _cast_tensor(weight.parameter.data, device, weight.dtype)
+        for module, name, parameter in places:
+            module._parameters[name] = stand_ins.get(parameter, parameter)
         for module, name, buffer in buffers:
             # Computed tables, such as rotary frequencies, keep their precision.
             target = buffer.dtype if name in module._non_persistent_buffers_set else dtype
@@ -64,6 +99,8 @@ def _cast_model(
     finally:
         for parameter, data in parameters:
             parameter.data = data
+        for module, name, parameter in places:
+            module._parameters[name] = parameter
         for module, name, buffer in buffers:
             module._buffers[name] = buffer
 
