@@ -126,7 +126,7 @@ class TestOffloading:
                 layer.to("meta")
         with running(model, precision="bf16", offload=True, device="meta") as network:
             assert (network.device.type, network.dtype) == ("meta", torch.bfloat16)
-            result = network(IDS.to(network.device)).last_hidden_state
+            result = network(IDS.repeat(6, 1).to(network.device)).last_hidden_state
         assert (result.device.type, result.dtype, model.device) == ("meta", torch.bfloat16, CPU)
 
     def test_a_weight_may_be_used_without_calling_its_layer(self):

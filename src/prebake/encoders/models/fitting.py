@@ -132,23 +132,22 @@ class Fitted:
     def _shortage(self) -> str | None:
         device = self.placement.device
         needed = sum(
-            self._further_bytes(weight)
+            self._further_bytes(unused, weight)
             for module, unused in self._loaded
             for weight in weights_of(module, self.placement.dtype)
-            if not weight.name.startswith(unused.prefixes)
         )
         needed += min(needed, _ACTIVATION_BYTES)
         if needed <= (free := free_memory(device)):
             return None
         return f"needs about {needed / 1e9:.1f} GB and {device} has {free / 1e9:.1f} GB free"
 
-    def _further_bytes(self, weight: Weight) -> int:
-        """That it takes to keep this on the device."""
-        if method := self._method(weight):
-            return quantised_bytes(weight.parameter, method)
-        if (weight.parameter.device, weight.parameter.dtype) == (self.placement.device, weight.dtype):
-            return 0
-        return weight.parameter.numel() * weight.dtype.itemsize
+    def _further_bytes(self, unused: Unused, weight: Weight) -> int:
+        """That this takes of the device's memory, unless it is offloaded."""
+        parameter = weight.parameter
+        if method := self._method(unused, weight):
+            return quantised_bytes(parameter, method)
+        is_there = (parameter.device, parameter.dtype) == (self.placement.device, weight.dtype)
+        return 0 if is_there or self._stays(unused, weight) else parameter.numel() * weight.dtype.itemsize
 
     def _place(self) -> None:
         for module, unused in self._loaded:
@@ -159,19 +158,24 @@ class Fitted:
     def _stand_in(self, unused: Unused, weight: Weight) -> StandIn | None:
         """None for a weight that is simply put on the device, as biases and norms always are."""
         parameter, device = weight.parameter, self.placement.device
-        if not weight.name.startswith(unused.prefixes):
-            if method := self._method(weight):
-                codes = quantise(parameter, method, device, home=CPU if self._offloaded else device)
-                return StandIn.of(parameter, codes, device, weight.dtype)
-            if not self._offloaded or parameter.ndim < 2:
-                return None
-        return StandIn.of(parameter, parameter.detach(), device, weight.dtype)
+        if method := self._method(unused, weight):
+            codes = quantise(parameter, method, device, home=CPU if self._offloaded else device)
+            return StandIn.of(parameter, codes, device, weight.dtype)
+        if self._stays(unused, weight):
+            return StandIn.of(parameter, parameter.detach(), device, weight.dtype)
+        return None
 
-    def _method(self, weight: Weight) -> str | None:
+    def _method(self, unused: Unused, weight: Weight) -> str | None:
         """Of quantising, which is for the matrices that multiply."""
-        if weight.parameter.ndim < 2 or isinstance(weight.layer, torch.nn.Embedding):
+        if weight.name.startswith(unused.prefixes) or isinstance(weight.layer, torch.nn.Embedding):
             return None
-        return self._fitting.quantize
+        return self._fitting.quantize if weight.parameter.ndim > 1 else None
+
+    def _stays(self, unused: Unused, weight: Weight) -> bool:
+        """Whether an unquantised weight is left where it lies. Embeddings are, beside quantised layers."""
+        if weight.name.startswith(unused.prefixes):
+            return True
+        return weight.parameter.ndim > 1 and (self._offloaded or self._fitting.quantize is not None)
 
 
 def fit(
