@@ -7,13 +7,14 @@ A change to any of this changes stored values, and needs a new name for the meth
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch.nn import functional
 
 BITS = {"int8": 8, "nf4": 4}  # by method
 _BLOCK = 64
-_BLOCKS_AT_ONCE = 1 << 18  # which keeps the fp32 intermediates to 64 MB each
+_BLOCKS_AT_ONCE = 1 << 14  # which keeps the fp32 intermediates to 4 MB each
 # QLoRA's NormalFloat: quantiles of a normal distribution, scaled to end at -1 and 1.
 _NF4_LEVELS = (
     -1.0,
@@ -43,10 +44,11 @@ class Quantised:
     scales: torch.Tensor  # a column of each block's largest magnitude
 
     def expanded(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        blocks = torch.empty(len(self.codes), _BLOCK, device=device, dtype=dtype)
+        codes, scales = self.codes.to(device), self.scales.to(device)
+        blocks = torch.empty(len(codes), _BLOCK, device=device, dtype=dtype)
         for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
             some = slice(start, start + _BLOCKS_AT_ONCE)
-            blocks[some] = _decoded(self.codes[some].to(device), self.method).mul_(self.scales[some].to(device))
+            blocks[some] = _decoded(codes[some], self.method).mul_(scales[some])
         return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
 
@@ -74,7 +76,7 @@ def _encoded(blocks: torch.Tensor, method: str) -> torch.Tensor:
     """`blocks` run from -1 to 1."""
     if method == "int8":
         return (blocks * 127).round_().to(torch.int8).view(torch.uint8)
-    levels = blocks.new_tensor(_NF4_LEVELS)
+    levels = _levels(blocks.device)
     nearest = torch.bucketize(blocks, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8)
     return nearest[:, ::2] * 16 + nearest[:, 1::2]
 
@@ -82,6 +84,12 @@ def _encoded(blocks: torch.Tensor, method: str) -> torch.Tensor:
 def _decoded(codes: torch.Tensor, method: str) -> torch.Tensor:
     if method == "int8":
         return codes.view(torch.int8).float().mul_(1 / 127)
-    levels = torch.tensor(_NF4_LEVELS, device=codes.device, dtype=torch.float32)
+    levels = _levels(codes.device)
     pairs = torch.cartesian_prod(levels, levels)  # what each byte stands for
     return functional.embedding(codes.int(), pairs).flatten(1)
+
+
+@cache
+def _levels(device: torch.device) -> torch.Tensor:
+    """Kept, since a copy to a GPU waits for all its work."""
+    return torch.tensor(_NF4_LEVELS, device=device, dtype=torch.float32)
