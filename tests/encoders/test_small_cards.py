@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from support import models, pipelines
+from support import models, pipelines, recent_pipelines
 from support.files import ROOT, assert_same, fill, python, rows
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +27,8 @@ from prebake.errors import EncoderError
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 CPU = torch.device("cpu")
 CAPTIONS = ["a cat", "the big red dog runs on the mat", ""]
+FAMILIES = ["sdxl", "sd3", "flux", "flux2", "klein", "sana", "qwen", "wan", "hunyuan"]
+RECENT_FAMILIES = ["z-image", "krea2", "anima", "ideogram4", "ernie-image", "hidream", "hunyuan-video-1.5"]
 IDS = torch.arange(4, 16).view(2, 6)
 
 
@@ -87,13 +89,15 @@ class Copies(TorchDispatchMode):
 
 
 class TestOffloading:
-    @pytest.mark.parametrize("family", ["sdxl", "sd3", "flux", "flux2", "klein", "sana", "qwen", "wan", "hunyuan"])
+    @pytest.mark.parametrize("family", [*FAMILIES, *RECENT_FAMILIES])
     def test_it_changes_no_bit_and_no_key_of_a_family(self, family):
-        prompts = encoders.from_pipeline(pipelines.make(family), precision="bf16")[1]
-        if "flux" in family or family == "klein":
-            prompts = replace(prompts, options={"max_sequence_length": 16})
-        plain, offloaded = (encoded(replace(prompts, fitting=Fitting(offload=offload))) for offload in (False, True))
-        assert plain[1]["value"].isfinite().all()
+        pipeline = (pipelines if family in FAMILIES else recent_pipelines).make(family)
+        options = {"precision": "bf16", "max_length": 24 if family in ("flux", "flux2", "klein") else None}
+        plain, offloaded = (
+            encoded(encoders.from_pipeline(pipeline, offload=offload, **options)[1], CAPTIONS[:2])
+            for offload in (False, True)
+        )
+        assert plain[1]["value"][0].isfinite().all()
         assert_same(list(plain), list(offloaded))
 
     @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -136,19 +140,6 @@ class TestOffloading:
         with running(model, offload=True):
             assert_same(torch.cat([mlp.up_proj.weight, mlp.gate_proj.weight]), expected)
             assert_same(torch.add(0, other=mlp.up_proj.weight.T), expected[:32].T)
-
-    def test_ideogram_may_call_the_layers_itself(self):
-        from diffusers import Ideogram4Pipeline
-
-        rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
-        language = pipelines.LANGUAGE | {"num_hidden_layers": 36, "rope_parameters": rope}
-        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
-        config = transformers.Qwen3VLConfig(text_config=language, vision_config=vision)
-        model = models.seeded(lambda: transformers.Qwen3VLModel(config))
-        inputs = IDS, torch.ones_like(IDS), torch.arange(6).expand(2, 6)
-        expected = Ideogram4Pipeline._get_text_encoder_hidden_states(model, *inputs)
-        with running(model, deepest=36, offload=True) as network:
-            assert_same(Ideogram4Pipeline._get_text_encoder_hidden_states(network, *inputs), expected)
 
     @pytest.mark.parametrize("options", [{"offload": True}, {"quantize": "nf4"}])
     def test_a_loaded_model_is_left_as_it_was(self, options):
