@@ -342,6 +342,16 @@ class TestOutOfMemory:
         prebake.build(src, tmp_path / "plain", encoders=text(models.t5()), batch_size=4)
         assert_same(rows(cache), rows(tmp_path / "plain"))
 
+    def test_a_pipelines_text_recovers_and_is_advised_alike(self, src, cache, caplog):
+        fill(src, 2)
+        pipeline = pipelines.make("flux")
+        starved(pipeline.text_encoder_2, is_offloaded)
+        with pytest.raises(EncoderError, match="Try --offload, --quantize int8, --text-precision bf16"):
+            prebake.build(src, cache, encoders=encoders.from_pipeline(pipeline, offload=False, max_length=8)[1])
+        report = prebake.build(src, cache, encoders=encoders.from_pipeline(pipeline, max_length=8)[1])
+        assert report.encoded == {"text": 3}
+        assert "so it is offloaded" in caplog.text
+
     def test_the_spot_check_offloads_too_or_says_what_would_help(self, src, cache):
         fill(src, 2)
         model = models.t5()

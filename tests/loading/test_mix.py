@@ -232,9 +232,9 @@ def methods(cache):
 def test_a_mix_shares_one_memory_budget(pair, monkeypatch):
     sizes = [sum(path.stat().st_size for path in shards(cache._snapshot.storage.root)) for cache in pair]
     expected = list(Loader(mix(pair), 4))
-    monkeypatch.setattr(access, "_memory", lambda: 2 * sum(sizes))
+    monkeypatch.setattr(access, "total_memory", lambda: 2 * sum(sizes))
     assert methods(mix(pair)) == ["mmap", "mmap"]
-    monkeypatch.setattr(access, "_memory", lambda: 2 * max(sizes))
+    monkeypatch.setattr(access, "total_memory", lambda: 2 * max(sizes))
     assert [methods(cache) for cache in pair] == [["mmap"], ["mmap"]]
     assert methods(mix(pair)) == ["pread", "pread"]
     assert methods(mix([pair[0], pair[0].select([0])])) == ["mmap", "mmap"]  # whose pages are the same

@@ -42,7 +42,7 @@ def test_reading_needs_no_posix_calls(rich, monkeypatch):
 )
 def test_a_small_cache_is_mapped_unless_read_says_otherwise(rich, monkeypatch, read, memory, unused):
     expected = drawn(rich)
-    monkeypatch.setattr(access, "_memory", lambda: memory)
+    monkeypatch.setattr(access, "total_memory", lambda: memory)
     monkeypatch.setattr(access, unused, None)
     assert_same(drawn(rich, read=read), expected)
 
@@ -66,7 +66,7 @@ def test_cold_ranges_are_all_announced_before_any_is_read(cache, monkeypatch):
 
 def test_a_cache_larger_than_memory_is_not_mapped(rich, monkeypatch):
     expected = drawn(rich)
-    monkeypatch.setattr(access, "_memory", lambda: 1000)
+    monkeypatch.setattr(access, "total_memory", lambda: 1000)
     monkeypatch.setattr(access, "MappedReader", None)
     assert_same(drawn(rich), expected)
 

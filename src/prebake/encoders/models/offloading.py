@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from prebake.encoders.models.quantising import Quantised
-from prebake.store.read.entries import _memory
+from prebake.store.read.entries import total_memory
 
 # What a stand-in can answer with no values. Anything else fetches them.
 _QUESTIONS = {
@@ -75,4 +75,4 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + kept_for_reuse
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return _memory()
+    return total_memory()

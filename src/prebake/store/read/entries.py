@@ -48,7 +48,7 @@ def choose_methods(caches: Sequence[tuple[Storage, Sequence[Index]]], asked: str
     partly = [in_extents(storage) for storage, _ in caches]
     whole = [cache for cache, extents in zip(caches, partly, strict=True) if not extents]
     maps = sum(len(index.shards) for _, indexes in whole for index in indexes)
-    fits = maps <= _MOST_MAPS and _bytes(whole) <= _memory() // 2
+    fits = maps <= _MOST_MAPS and _bytes(whole) <= total_memory() // 2
     method: Method = "mmap" if asked == "mmap" or (asked == "auto" and fits) else "pread"
     return ["extents" if extents else method for extents in partly]
 
@@ -63,7 +63,7 @@ def _bytes(caches: Sequence[tuple[Storage, Sequence[Index]]]) -> int:
     return sum(sizes.values())
 
 
-def _memory() -> int:
+def total_memory() -> int:
     total = 8 << 30
     with suppress(AttributeError, ValueError, OSError):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
