@@ -8,9 +8,13 @@ from typing import Any
 import torch
 import xxhash
 
+from prebake.encoders.models.progress import megabytes
 from prebake.encoders.models.weights import is_wrapper
 from prebake.errors import InputError
 from prebake.store.format.documents import digest_of
+
+# Set on a weight that is left empty because its file has it quantised: the tensors that decide its values.
+PACKED_AS = "_prebake_packed_as"
 
 # These say how a model was saved or is called, and never change what it computes.
 _INCIDENTAL = {
@@ -38,15 +42,20 @@ def model_identity(model: Any, skip: tuple[str, ...] = ()) -> dict[str, str]:
 def _weights_digest(model: torch.nn.Module, skip: tuple[str, ...]) -> str:
     """Parameters and buffers by position, since libraries rename them, and as fp32, however they are held."""
     hasher = xxhash.xxh3_128()
+    tensors = []
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name.startswith(skip):
             continue
-        if tensor.is_meta:
+        if tensor.is_meta and not hasattr(tensor, PACKED_AS):
             raise InputError(
                 f"{type(model).__name__} has weights that are offloaded or not loaded ({name}). "
                 "Give its name or folder instead of the object."
             )
-        _hash_tensor(hasher, tensor)
+        tensors += getattr(tensor, PACKED_AS, [tensor])
+    with megabytes(f"fingerprinting {type(model).__name__}", sum(tensor.nbytes for tensor in tensors)) as advance:
+        for tensor in tensors:
+            _hash_tensor(hasher, tensor)
+            advance(tensor.nbytes)
     for module in model.modules():
         if hasattr(module, "lora_A"):  # an adapter's strength and switch are not among its weights
             state = [getattr(module, name, None) for name in ("scaling", "disable_adapters", "active_adapters")]

@@ -1,4 +1,4 @@
-"""A model given by name, folder or object: described without loading it where the memo allows."""
+"""A model given by name, folder, file or object: described without loading it where the memo allows."""
 
 import json
 import logging
@@ -13,11 +13,15 @@ from typing import Any, TypeAlias
 import torch
 import xxhash
 
+from prebake.encoders.files.building import DEPTH
+from prebake.encoders.files.opening import file_named
+from prebake.encoders.files.part import FilePart
 from prebake.encoders.models.finding import SETTINGS_FILES, as_location, files_read
+from prebake.encoders.models.progress import megabytes
 from prebake.encoders.models.weights import activation_dtype, is_quantised, model_bytes
 from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
 from prebake.store.format.documents import digest_of
-from prebake.store.memo import Memo, stamp_now
+from prebake.store.memo import Memo, settled_stamp, stamp_now
 
 Load: TypeAlias = Callable[[Path, str | None], Any]  # takes a folder and the weights' variant
 Description: TypeAlias = dict[str, Any]  # what an encoder must know of a model, as JSON values
@@ -34,7 +38,9 @@ class Model:
     """
 
     def __init__(self, given: Any, load: Load, has_weights: bool = True, kind: object = None) -> None:
+        refuse_bare_file(given)
         self.location = as_location(given)
+        self._part = given if has_weights and isinstance(given, FilePart) else None
         self._load = load
         self._has_weights = has_weights
         self._kind = kind
@@ -48,7 +54,7 @@ class Model:
                 raise NotFoundError(f"{self.location} does not exist. Check that the model is complete.")
             if has_weights:
                 self._weights, self._variant = self.location.weights()
-            self._files = files_read(self.folder, self._weights)
+            self._files = [self.folder / "config.json"] if self._part else files_read(self.folder, self._weights)
             self._first_file_states = self._file_states()
         elif has_weights and not (isinstance(self._object, torch.nn.Module) and hasattr(self._object, "config")):
             raise InputError(
@@ -72,30 +78,52 @@ class Model:
             return None
         return next((weight.dtype for weight in self._object.parameters() if weight.is_floating_point()), None)
 
-    def take(self) -> Any:
-        """The model. A large one that came by name is not kept here, so it is freed when the caller is done."""
+    def take(self, dtype: torch.dtype | None = None) -> Any:
+        """The model. A large one that came by name is not kept here, so it is freed when the caller is done.
+
+        `dtype` is what it will run in. A file's quantised weights are expanded straight to that, and otherwise to fp32.
+        """
+        return self._take(dtype, expand=True)
+
+    def _take(self, dtype: torch.dtype | None, *, expand: bool) -> Any:
         if not self.location:
             return self._object
         model = self._object
         if model is None:
             _log.debug("loading %s", printable(str(self.location)))
             try:
-                model = self._load(self.folder, self._variant)
+                if self._part:
+                    with quiet(self._part.library) as library:
+                        model = self._part.load(library, dtype, expand)
+                else:
+                    model = self._load(self.folder, self._variant)
             except PrebakeError:
                 raise
             except Exception as error:  # the libraries raise errors of every kind
                 raise InputError(f"{self.location}: the model cannot be loaded ({gist(error)}).") from error
         if self._file_states() != self._first_file_states:
             raise InputError(f"{self.location} changed during the build. Run the build again.")
-        if model_bytes(model) < LARGE_MODEL:
+        if not self._part and model_bytes(model) < LARGE_MODEL:
             self._object = model
         return model
+
+    def check_depth(self, description: Description, deepest: int | None) -> None:
+        """Refuses a file without last layers that are read. `deepest` indexes `hidden_states`; None is the output."""
+        if "depth" not in description:
+            return
+        held, layers = description["depth"]
+        needed = layers if deepest is None else deepest % (layers + 1)
+        if needed > held or needed == layers:  # the last is after the final norm
+            lacking = f"layers.{held} and all after it" if held < layers else "its final norm"
+            raise InputError(
+                f"{self.location} lacks {lacking}, which this pipeline reads. Give the whole model's file."
+            )
 
     def describe(self, memo: Memo, topic: str, inspect: Callable[[Any], Description]) -> Description:
         """What `inspect` says of the model, remembered under `topic` and the content of its files.
 
         Change the number in `topic` when `inspect` changes. The key `quantised` is added: None, or the dtype that a
-        quantised model computes in.
+        quantised model computes in. So is `depth`, for a file that lacks its model's last layers.
         """
         if not self.location:
             return _description(self._object, inspect)
@@ -104,7 +132,7 @@ class Model:
         key = bytes.fromhex(digest_of([topic, depends_on]))
 
         def load_and_inspect() -> bytes:
-            return json.dumps(_description(self.take(), inspect)).encode()
+            return json.dumps(_description(self._take(None, expand=False), inspect)).encode()
 
         return dict(json.loads(memo.recall(key, load_and_inspect)))
 
@@ -120,10 +148,14 @@ class Model:
 
     def _contents(self, memo: Memo) -> list[object]:
         if not self._digests:
+            digests = {}
             for file in self._files:
                 with suppress(FileNotFoundError):
                     digest = memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file))
-                    self._digests[os.path.relpath(file, self.folder)] = digest.hex()
+                    digests[os.path.relpath(file, self.folder)] = digest.hex()
+            if self._part:
+                digests[self._part.class_name] = _part_digest(self._part, memo).hex()
+            self._digests = digests
         return [self._kind, self._digests]
 
     def _file_states(self) -> list[tuple[int, int, int]]:
@@ -132,6 +164,14 @@ class Model:
         settings = [self.folder / name for name in SETTINGS_FILES]
         stats = [file.stat() for file in self._weights + adapters + settings if file.exists()]
         return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+
+
+def refuse_bare_file(given: Any) -> None:
+    if file := file_named(given):
+        raise InputError(
+            f"{file} is a single file, which holds weights but not the settings that they need. Name its family: "
+            "--family with --vae and --text, or encoders.from_files(family, vae=, text=[...])."
+        )
 
 
 def unwrapped(model: Any) -> Any:
@@ -147,7 +187,10 @@ def _description(model: Any, inspect: Callable[[Any], Description]) -> Descripti
     quantised = None
     if isinstance(model, torch.nn.Module) and is_quantised(model):
         quantised = str(activation_dtype(model)).removeprefix("torch.")
-    return inspect(model) | {"quantised": quantised}
+    description = inspect(model) | {"quantised": quantised}
+    if isinstance(model, torch.nn.Module) and hasattr(model, DEPTH):
+        description["depth"] = getattr(model, DEPTH)
+    return description
 
 
 def _library_versions() -> dict[str, str]:
@@ -160,10 +203,17 @@ def _library_versions() -> dict[str, str]:
 
 def _file_digest(path: Path) -> bytes:
     hasher = xxhash.xxh3_128()
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, megabytes(f"hashing {path.name}", path.stat().st_size) as advance:
         while chunk := file.read(1 << 22):
             hasher.update(chunk)
+            advance(len(chunk))
     return hasher.digest()
+
+
+def _part_digest(part: FilePart, memo: Memo) -> bytes:
+    stamp = settled_stamp(os.path.abspath(part.file))
+    key = bytes.fromhex(digest_of(["file's part 1", stamp.hex(), part.layout, part.prefix])) if stamp else None
+    return memo.recall(key, part.digest)
 
 
 @contextmanager
@@ -186,9 +236,14 @@ def quiet(library: str) -> Iterator[Any]:
 def load_pretrained(model_class: Any, folder: Path, variant: str | None, **options: Any) -> Any:
     """Weights that the files lack would be random. A pooler without weights is dropped, and any other is an error."""
     model, report = model_class.from_pretrained(str(folder), variant=variant, output_loading_info=True, **options)
-    missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
+    absent = set(report["missing_keys"])
+    if "encoder.embed_tokens.weight" in absent and hasattr(model, "shared") and "shared.weight" not in absent:
+        # transformers 5.0 does not tie T5's two embeddings if the config says that its head is untied, as Wan's does.
+        model.encoder.embed_tokens.weight = model.shared.weight
+        absent.remove("encoder.embed_tokens.weight")
+    missing = sorted(name for name in absent if not name.startswith("pooler."))
     if missing:
         raise InputError(f"{folder}: the files lack weights that {type(model).__name__} needs: {listed(missing, 3)}.")
-    if len(missing) < len(report["missing_keys"]):
+    if absent:
         model.pooler = None
     return model
