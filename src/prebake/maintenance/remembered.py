@@ -1,6 +1,6 @@
 """The encoders that made a snapshot, put together again from what it records and the models that are at hand."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,11 +9,16 @@ from typing import Any
 
 from prebake import encoders
 from prebake.encoders.base import Encoder, Environment, PreparedEncoder
+from prebake.encoders.files.matching import as_file, kinds_in, names_files
 from prebake.encoders.models.finding import Location, in_hub_cache
+from prebake.encoders.pipelines.choosing import family_of
+from prebake.encoders.pipelines.components import Components
 from prebake.errors import InputError, PrebakeError
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.memo import Hints
+
+_Maker = Callable[[], list[Any]]  # of some encoders
 
 _OF_MODELS = ("latents", "text", "features", "condition", "image_embeds")
 
@@ -27,7 +32,9 @@ class Remembered:
         """`given` are models that the user named, which are tried for every encoder."""
         # A name from the hub is kept, since only what has been asked for is in its folder.
         self._setup = setup
-        self._names = {Location(name).settings(): name for name in given}
+        self._files = {file: kinds_in(file) for file in map(as_file, given) if file}
+        self._names = {Location(name).settings(): name for name in given if not as_file(name)}
+        self._origins = snapshot.notes.origins
         hints = Hints(snapshot.storage)
         self._homes = {
             name: home for name, origin in snapshot.notes.origins.items() if (home := _home(name, origin, hints))
@@ -46,8 +53,14 @@ class Remembered:
         if record.kind not in _OF_MODELS:
             raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
         home, others = self._homes.get(record.name), []
+        in_files = names_files(self._origins.get(record.name, ""))
+        if in_files:
+            home = None  # it is their configs', and any weights there are beside the point
+        for prepared in self._candidates(record, self._makers_with_files(record)):
+            if prepared.fingerprint == record.fingerprint:
+                return prepared
         for place in filter(None, (home, *self._names)):
-            for prepared in self._candidates(record, place):
+            for prepared in self._candidates(record, self._makers(record, place)):
                 if prepared.fingerprint == record.fingerprint:
                     return prepared
                 if place == home:
@@ -57,10 +70,18 @@ class Remembered:
                 raise ModelChanged(f"the entries were not made with the {part} that {home} has now")
         if others:
             raise InputError("it was built with options that the cache does not record")
+        if in_files:
+            raise InputError(self._lacking_files(self._origins[record.name]))
         raise InputError("its model is not at hand. Name it with --model")
 
-    def _candidates(self, record: EncoderRecord, place: Path) -> Iterator[PreparedEncoder]:
-        for make in self._makers(record, place):
+    def _lacking_files(self, origin: str) -> str:
+        if self._files and self._pipelines:
+            return f"it was made from {origin}, and the files and configs at hand do not give the same encoder"
+        configs = "" if self._pipelines else ", and also the repository or folder of the configs"
+        return f"it was made from {origin}. Name each file with --model{configs}"
+
+    def _candidates(self, record: EncoderRecord, makers: Iterable[_Maker]) -> Iterator[PreparedEncoder]:
+        for make in makers:
             with suppress(PrebakeError, LookupError, TypeError):  # not that kind of model, or a stranger's record
                 for encoder in make():
                     if record.kind == "latents" and encoder.name == "latents":
@@ -68,7 +89,7 @@ class Remembered:
                     if encoder.name == record.name:
                         yield encoder._prepare(self._setup).behaving(record.identity.get("behaviour", 0))
 
-    def _makers(self, record: EncoderRecord, place: Path) -> Iterator[Callable[[], list[Any]]]:
+    def _makers(self, record: EncoderRecord, place: Path) -> Iterator[_Maker]:
         yield partial(_alone, record, self._names.get(place, place))
         for folder in self._pipelines:
             pipeline = self._names.get(folder, folder)
@@ -77,8 +98,19 @@ class Remembered:
                 yield partial(_of_pipeline, record, pipeline, vae=vae, text=False)
             elif folder in (place, place.parent) and record.kind != "features":
                 yield partial(_of_pipeline, record, pipeline)
-                lengths = {key: record.identity[key] for key in ("max_length", "clip_skip") if key in record.identity}
-                yield partial(_of_pipeline, record, pipeline, **lengths)
+                yield partial(_of_pipeline, record, pipeline, **_lengths(record))
+
+    def _makers_with_files(self, record: EncoderRecord) -> Iterator[_Maker]:
+        text = [file for file, kinds in self._files.items() if "text" in kinds]
+        for folder in self._pipelines:
+            pipeline = self._names.get(folder, folder)
+            if record.kind in ("latents", "condition"):
+                for vae in (file for file, kinds in self._files.items() if "vae" in kinds):
+                    yield partial(_of_files, record, pipeline, vae=vae)
+            elif record.kind == "text" and text:
+                for make in (_of_files, _of_pipeline):  # the second where files replaced only some of its encoders
+                    yield partial(make, record, pipeline, text=text)
+                    yield partial(make, record, pipeline, text=text, **_lengths(record))
 
 
 def _home(name: str, origin: str, hints: Hints) -> Path | None:
@@ -95,6 +127,10 @@ def _numbers(record: EncoderRecord) -> dict[str, Any]:
     return numbers
 
 
+def _lengths(record: EncoderRecord) -> dict[str, Any]:
+    return {key: record.identity[key] for key in ("max_length", "clip_skip") if key in record.identity}
+
+
 def _alone(record: EncoderRecord, model: Path | str) -> list[Encoder]:
     identity, options = record.identity, _numbers(record)
     if record.kind == "features":
@@ -104,6 +140,11 @@ def _alone(record: EncoderRecord, model: Path | str) -> list[Encoder]:
         options |= {"max_length": identity["max_length"], "clip_skip": identity.get("clip_skip")}
         return [encoders.Text(model, name=record.name, **options)]
     return [encoders.Latents(model, **options)] if record.kind == "latents" else []
+
+
+def _of_files(record: EncoderRecord, config: Path | str, **options: Any) -> list[Encoder]:
+    family = family_of(Components(config), None).name
+    return encoders.from_files(family, config=config, **_numbers(record), **options)
 
 
 def _of_pipeline(record: EncoderRecord, pipeline: Path | str, **options: Any) -> list[Encoder]:

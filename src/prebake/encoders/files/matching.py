@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from prebake.encoders.files.denoisers import denoiser_in, is_adapter
 from prebake.encoders.files.held import VAE, Held, Outline
-from prebake.encoders.files.opening import file_named, open_weights
+from prebake.encoders.files.opening import file_named, named_like_weights, open_weights
 from prebake.encoders.files.packing import Packing
 from prebake.encoders.files.part import FilePart, models_in
 from prebake.encoders.files.stored import WeightsFile
@@ -42,6 +42,16 @@ class _Found(NamedTuple):
 def as_file(given: Any) -> Path | None:
     """None unless `given` names a file of weights."""
     return file_named(given)
+
+
+def names_files(origin: str) -> bool:
+    """Whether a cache's note of where a model came from names a file of weights."""
+    return any(named_like_weights(label) for label in origin.split(", "))
+
+
+def kinds_in(file: Path) -> set[str]:
+    """Which of "vae" and "text" it holds."""
+    return {"vae" if held.outline.kind == VAE else "text" for held in models_in(open_weights(file))}
 
 
 def recognise(file: Path) -> Checkpoint | None:
@@ -154,7 +164,7 @@ def _part(found: _Found, place: Place, wanted: Outline) -> Location:
         _check_family_of_vae(file, place)
     elif wanted.sees and held.outline.sees is None:
         _log.warning(
-            "%s has no vision tower. It is taken for %s, though the model for text alone has the same shapes.",
+            "warning: %s has no vision tower. It is taken for %s, though the model for text alone has the same shapes.",
             printable(file.path.name),
             wanted,
         )

@@ -185,7 +185,7 @@ def _gguf_language(file: WeightsFile, prefix: str) -> Sources:
 
 def _in_halves(heads: int, weight: torch.Tensor) -> torch.Tensor:
     """llama.cpp rotates neighbouring rows of a head together, and transformers its two halves."""
-    return weight.unflatten(0, (heads, -1, 2)).transpose(1, 2).reshape(weight.shape)
+    return torch.unflatten(weight, 0, (heads, -1, 2)).transpose(1, 2).reshape(weight.shape)
 
 
 class _Layout(NamedTuple):

@@ -59,7 +59,7 @@ class FilePart(Location):
         hasher = xxhash.xxh3_128(digest_of([outline, notes]).encode())
         with megabytes(f"hashing {self.label}", sum(file.tensors[name].size for name in held.names)) as advance:
             for name in held.names:
-                for chunk in file.raw(name).split(_CHUNK):
+                for chunk in torch.split(file.raw(name), _CHUNK):
                     hasher.update(chunk.numpy().data)
                     advance(len(chunk))
         return hasher.digest()

@@ -42,7 +42,7 @@ def model_identity(model: Any, skip: tuple[str, ...] = ()) -> dict[str, str]:
 def _weights_digest(model: torch.nn.Module, skip: tuple[str, ...]) -> str:
     """Parameters and buffers by position, since libraries rename them, and as fp32, however they are held."""
     hasher = xxhash.xxh3_128()
-    tensors = []
+    tensors: list[torch.Tensor] = []
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name.startswith(skip):
             continue

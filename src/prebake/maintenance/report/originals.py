@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from prebake._devices import resolve_device
+from prebake.encoders.files.matching import Place, as_file, names_files, parts_of_files
 from prebake.encoders.latents import vae_of
-from prebake.encoders.models.finding import in_hub_cache
+from prebake.encoders.models.finding import Location, in_hub_cache, read_json
 from prebake.encoders.models.loading import Model
 from prebake.encoders.vaes import inspect_vae, load_vae
-from prebake.errors import InputError, PrebakeError, gist
+from prebake.errors import InputError, PrebakeError, gist, printable
 from prebake.media.animations import decode_animation
 from prebake.media.clips import Clip
 from prebake.media.colour import parse_colour
@@ -89,11 +90,14 @@ class Decoder:
     @classmethod
     def find(cls, record: EncoderRecord, origin: str, hints: Hints, given: str | None) -> "Decoder | None":
         config = hints.known_file(record.name, "config.json")
+        if not given and names_files(origin):
+            _log.info("To see %s decoded, give the file %s as --vae.", printable(record.name), printable(origin))
+            return None
         place = given or (config.parent if config else in_hub_cache(origin))
         if place is None:
             return None
         try:
-            vae = Model(vae_of(place), load_vae).take()
+            vae = Model(_vae_at(place, config), load_vae).take()
             facts = inspect_vae(vae)
             if facts["identity"]["weights"] != record.identity.get("weights"):
                 raise InputError(f"{place} is not the VAE that made {record.name}: their weights differ.")
@@ -119,3 +123,17 @@ class Decoder:
         self._spent += time.monotonic() - start
         picture: torch.Tensor = (pixels[0, :, 0] if self._video else pixels[0]).cpu() / 2 + 0.5
         return picture
+
+
+def _vae_at(place: str | Path, config: Path | None) -> Any:
+    """`config` is the one that the build used, if it is still there."""
+    file = as_file(place)
+    if file is None:
+        return vae_of(place)
+    if config is None:
+        raise InputError(
+            f"{file} holds weights alone, and the config that the build used is not at hand. "
+            "Run the build again on this machine, or give --vae the same VAE as a diffusers folder."
+        )
+    wanted = Place(Location(config.parent), str(read_json(config).get("_class_name")))
+    return parts_of_files([file], {"vae": wanted})["vae"]

@@ -1,0 +1,118 @@
+"""Building from a checkpoint or from split files."""
+
+import json
+import logging
+import shutil
+import time
+
+import pytest
+import torch
+from support import checkpoints, models, pipelines
+from support.checkpoints import stirred, write
+from support.files import assert_same, cli, fill, rows
+
+import prebake
+from prebake import encoders
+from prebake.encoders.files.part import FilePart
+from prebake.encoders.files.stored import WeightsFile
+from prebake.encoders.models.loading import quiet
+
+EXACT = {"precision": "fp32", "dtype": "fp32"}
+
+
+def saved_twice(root, family):
+    """The pipeline, its folder, and a copy of that without weights."""
+    pipeline = models.stable_diffusion() if family in ("sd", "sd2") else pipelines.make(family)
+    for seed, part in enumerate(pipeline.components.values()):
+        if isinstance(part, torch.nn.Module):
+            stirred(part, seed)
+    with quiet("transformers"):
+        folder = models.save(root / "pipeline", pipeline)
+    return pipeline, folder, shutil.copytree(folder, root / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def build(src, cache, wanted):
+    return prebake.build(src, cache, encoders=wanted, size=32)
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    root = tmp_path_factory.mktemp("flux")
+    pipeline, folder, configs = saved_twice(root, "flux")
+    write(root / "ae.safetensors", checkpoints.ldm_vae(pipeline.vae))
+    write(root / "clip_l.safetensors", checkpoints.clip(pipeline.text_encoder))
+    write(root / "t5xxl.safetensors", pipeline.text_encoder_2.state_dict())
+    return root, pipeline, folder, configs
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix"), [("sd", ".ckpt"), ("sd2", ".safetensors"), ("sdxl", ".safetensors"), ("sd3", ".safetensors")]
+)
+def test_a_checkpoint_gives_the_tensors_and_keys_of_its_folder(src, cache, tmp_path, kind, suffix):
+    fill(src, 2)
+    pipeline, folder, configs = saved_twice(tmp_path, kind)
+    file = write(tmp_path / f"model{suffix}", checkpoints.whole(kind, pipeline))
+    build(src, cache, encoders.from_pipeline(file, config=configs, **EXACT))
+    build(src, tmp_path / "expected", encoders.from_pipeline(folder, **EXACT))
+    assert_same(rows(cache), rows(tmp_path / "expected"))
+    assert build(src, cache, encoders.from_pipeline(folder, **EXACT)).encoded == {"latents": 0, "text": 0}
+
+
+def test_split_files_are_found_in_any_order_and_again_by_verify_and_the_report(src, cache, tmp_path, flux, caplog):
+    root, _, folder, configs = flux
+    fill(src, 2)
+    vae, clip, t5 = (root / f"{name}.safetensors" for name in ("ae", "clip_l", "t5xxl"))
+    flags = ["--family", "flux", "--vae", vae, "--text", t5, "--text", clip, "--model-config", configs]
+    time.sleep(0.12)  # for the memo to trust the files' times
+    assert cli("build", src, cache, *flags, "--size", 32, "--precision", "fp32").exit_code == 0
+    build(src, tmp_path / "expected", encoders.from_pipeline(folder, precision="fp32"))
+    assert_same(rows(cache), rows(tmp_path / "expected"))
+
+    def verified(*files):
+        done = cli("verify", cache, "--json", "--encode", 1, *(f"--model={file}" for file in files))
+        return {
+            each["encoder"]: each["reason"] if each["result"] != "agrees" else ""
+            for each in json.loads(done.stdout)["encoded"]
+        }
+
+    assert verified(t5, vae, clip) == {"latents": "", "text": ""}
+    assert verified()["latents"] == "it was made from ae.safetensors. Name each file with --model"
+    assert "clip_l.safetensors, t5xxl.safetensors" in verified(clip)["text"]
+    with caplog.at_level(logging.INFO, "prebake"):
+        plain = cli("report", cache, "--output", tmp_path / "plain.html")
+    assert "give the file ae.safetensors as --vae" in caplog.text + plain.output
+    assert cli("report", cache, "--output", tmp_path / "decoded.html", "--vae", vae).exit_code == 0
+    pages = [(tmp_path / f"{name}.html").read_text() for name in ("plain", "decoded")]
+    assert pages[0].count("decoded") < pages[1].count("decoded")
+
+
+def test_the_denoiser_is_never_read_and_a_rebuild_reads_nothing(src, cache, tmp_path, flux, monkeypatch):
+    _, pipeline, _, configs = flux
+    fill(src, 2)
+    tensors, read, raw = checkpoints.whole("flux", pipeline), set(), WeightsFile.raw
+    monkeypatch.setattr(WeightsFile, "raw", lambda file, name: read.add(name) or raw(file, name))
+
+    def encoded(changed=None):
+        if changed is not None:
+            write(tmp_path / "flux.safetensors", tensors, {name: tensors[name] + 1 for name in changed})
+        return build(src, cache, encoders.from_pipeline(tmp_path / "flux.safetensors", config=configs, **EXACT)).encoded
+
+    assert encoded([]) == {"latents": 2, "text": 3}
+    assert encoded(checkpoints.denoiser("flux")) == {"latents": 0, "text": 0}
+    assert {name.partition(".")[0] for name in read} == {"vae", "text_encoders"}
+    assert encoded(["vae.encoder.conv_in.bias"]) == {"latents": 2, "text": 0}
+    read.clear()
+    monkeypatch.setattr(FilePart, "load", None)
+    assert (encoded(), read) == ({"latents": 0, "text": 0}, set())
+
+
+def test_slow_hashing_shows_progress(src, cache, flux, monkeypatch, caplog):
+    root, _, folder, configs = flux
+    fill(src, 1)
+    monkeypatch.setattr("prebake._progress._LINE_EVERY", 0)
+    monkeypatch.setattr("prebake.encoders.models.progress._MEGABYTE", 100)
+    with caplog.at_level(logging.INFO, "prebake"):
+        build(src, cache, encoders.from_files("flux", root / "ae.safetensors", config=configs))
+        build(src, cache, encoders.Latents(folder))
+    for step in ("hashing ae.", "hashing diffusion_pytorch_model.", "fingerprinting AutoencoderKL"):
+        assert any(step in line and "0:00:00 left" in line for line in caplog.messages)
