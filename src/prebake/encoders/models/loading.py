@@ -38,7 +38,8 @@ class Model:
     """
 
     def __init__(self, given: Any, load: Load, has_weights: bool = True, kind: object = None) -> None:
-        refuse_bare_file(given)
+        if has_weights:
+            refuse_bare_file(given)
         self.location = as_location(given)
         self._part = given if has_weights and isinstance(given, FilePart) else None
         self._load = load
@@ -170,7 +171,7 @@ def refuse_bare_file(given: Any) -> None:
     if file := file_named(given):
         raise InputError(
             f"{file} is a single file, which holds weights but not the settings that they need. Name its family: "
-            "--family with --vae and --text, or encoders.from_files(family, vae=, text=[...])."
+            "--family with --vae and --text, or encoders.from_files(family, vae=, text=[...]). Or give its folder."
         )
 
 
