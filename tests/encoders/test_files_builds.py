@@ -116,3 +116,27 @@ def test_slow_hashing_shows_progress(src, cache, flux, monkeypatch, caplog):
         build(src, cache, encoders.Latents(folder))
     for step in ("hashing ae.", "hashing diffusion_pytorch_model.", "fingerprinting AutoencoderKL"):
         assert any(step in line and "0:00:00 left" in line for line in caplog.messages)
+
+
+def test_a_pruned_and_scaled_encoder_runs_offloaded_unless_it_lacks_a_layer_that_is_read(src, cache, tmp_path):
+    fill(src, 1)
+    pipeline, folder, configs = saved_twice(tmp_path, "klein")
+    tensors, _, exact = checkpoints.scaled_fp8(checkpoints.language(pipeline.text_encoder), "new")
+    pipeline.text_encoder.load_state_dict(exact, strict=False)
+    models.save(folder / "text_encoder", pipeline.text_encoder)
+
+    def text(*absent):
+        file = write(tmp_path / "qwen.safetensors", checkpoints.without(tensors, "model.norm.", *absent))
+        return encoders.from_files("klein", text=file, config=configs, offload=True, **EXACT)
+
+    build(src, cache, text("layers.27."))
+    build(src, tmp_path / "expected", encoders.from_pipeline(folder, **EXACT)[1])
+    assert_same(rows(cache), rows(tmp_path / "expected"))
+    with pytest.raises(prebake.InputError, match=r"qwen\.safetensors lacks layers\.26"):
+        build(src, cache, text("layers.27.", "layers.26."))
+
+
+def test_a_vae_of_unstated_family_is_refused(src, cache, flux):
+    fill(src, 1)
+    with pytest.raises(prebake.InputError, match=r"ae\.safetensors is a single file.*--family"):
+        build(src, cache, encoders.Latents(flux[0] / "ae.safetensors"))

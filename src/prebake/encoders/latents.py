@@ -20,7 +20,7 @@ from prebake.encoders.base import (
     PreparedEncoder,
 )
 from prebake.encoders.models.finding import as_location
-from prebake.encoders.models.loading import Description, Model
+from prebake.encoders.models.loading import Description, Model, refuse_bare_file
 from prebake.encoders.models.precision import Placement, check_precision, choose_placement, storage_dtype
 from prebake.encoders.models.weights import borrowed
 from prebake.encoders.vaes import VaeRule, inspect_vae, load_vae
@@ -147,6 +147,7 @@ class Latents(Encoder):
 
 def vae_of(given: Any) -> Any:
     """`given`, or its VAE if it names a whole pipeline."""
+    refuse_bare_file(given)
     location = as_location(given)
     if location and not location.subfolder and (location.settings() / "model_index.json").exists():
         return location.inside("vae")

@@ -96,7 +96,7 @@ class Fitted:
             return
         try:
             for name, network in self.networks.items():
-                model = self._models[name] = network.model.take()
+                model = self._models[name] = network.model.take(self.placement.dtype)
                 module = network.part(model) if network.part else model
                 self._loaded.append(_Loaded(module, Unused(module, network.deepest)))
             if self.may_offload and (shortage := self._shortage()):
@@ -181,6 +181,8 @@ class Fitted:
 def fit(
     name: str, networks: Mapping[str, TextNetwork], precision: str, fitting: Fitting, environment: Environment
 ) -> Fitted:
+    for network in networks.values():
+        network.model.check_depth(network.description, network.deepest)
     descriptions = {network.model: network.description for network in networks.values()}
     for model, description in descriptions.items():
         if description["quantised"] and (fitting.quantize or fitting.offload):
