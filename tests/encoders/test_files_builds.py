@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support import checkpoints, models, pipelines
+from support import checkpoints, models, pipelines, recent_pipelines
 from support.checkpoints import stirred, write
 from support.files import assert_same, cli, fill, rows
 
@@ -56,6 +56,35 @@ def test_a_checkpoint_gives_the_tensors_and_keys_of_its_folder(src, cache, tmp_p
     build(src, tmp_path / "expected", encoders.from_pipeline(folder, **EXACT))
     assert_same(rows(cache), rows(tmp_path / "expected"))
     assert build(src, cache, encoders.from_pipeline(folder, **EXACT)).encoded == {"latents": 0, "text": 0}
+
+
+def as_comfyui_has_it(part):
+    kind = type(part).__name__
+    if kind.startswith("Autoencoder"):
+        causal = kind.endswith(("Wan", "QwenImage"))
+        return checkpoints.wan_vae(part) if causal else checkpoints.ldm_vae(part)
+    if kind.startswith("CLIPText"):
+        return checkpoints.clip(part)
+    return part.state_dict() if "T5" in kind or "CLIP" in kind else checkpoints.language(part)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("family", [*list(recent_pipelines.MAKERS)[:8], "flux2", "qwen", "wan i2v"])
+def test_a_familys_split_files_give_the_tensors_of_its_folder(src, cache, tmp_path, family):
+    fill(src, 1)
+    pipeline = (recent_pipelines if family in recent_pipelines.MAKERS else pipelines).make(family)
+    pipeline.save_pretrained(str(folder := tmp_path / "pipeline"))
+    configs = shutil.copytree(folder, tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    parts = {name: part for name, part in pipeline.components.items() if part and ("encoder" in name or name == "vae")}
+    files = {name: write(tmp_path / f"{name}.sft", as_comfyui_has_it(part)) for name, part in parts.items()}
+    name = {"qwen": "qwen-image", "wan i2v": "wan"}.get(family, family)
+    vae, text = files.pop("vae"), sorted(files.values(), reverse=True)
+    build(src, cache, encoders.from_files(name, vae, text, config=configs, **EXACT))
+    build(src, tmp_path / "expected", encoders.from_pipeline(folder, **EXACT))
+    assert_same(rows(cache), rows(tmp_path / "expected"))
+    if len(text) > 1:
+        with pytest.raises(prebake.InputError, match=f"No file was given for {name}'s {text[-1].stem} "):
+            encoders.from_files(name, vae, text[:-1], config=configs)
 
 
 def test_split_files_are_found_in_any_order_and_again_by_verify_and_the_report(src, cache, tmp_path, flux, caplog):

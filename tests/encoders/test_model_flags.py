@@ -33,6 +33,7 @@ def test_text_has_its_own_precision_and_quantising(src, cache, saved, alone):
         (["--quantize", "int8", "--no-offload"], 2),
     ]:
         assert f" {encoded} entries encoded" in cli(*flags, *more).stdout, more
+    assert cli("verify", cache, "--encode", 1).exit_code == 0
 
 
 def test_a_variant_reaches_a_lone_model(src, cache, tmp_path):
@@ -40,7 +41,10 @@ def test_a_variant_reaches_a_lone_model(src, cache, tmp_path):
     models.vae().save_pretrained(tmp_path / "vae")
     models.vae(1).save_pretrained(tmp_path / "vae", variant="ema")
     assert cli("build", src, cache, "--vae", tmp_path / "vae", "--variant", "ema", "--precision", "fp32").exit_code == 0
+    assert cli("verify", cache, "--encode", 1).exit_code == 0
     assert prebake.build(src, cache, encoders=encoders.Latents(models.vae(1)), size=64).encoded == {"latents": 0}
+    assert " 1 entry encoded" in cli("build", src, cache, "--vae", tmp_path / "vae", "--precision", "fp32").stdout
+    assert prebake.build(src, cache, encoders=encoders.Latents(models.vae()), size=64).encoded == {"latents": 0}
 
 
 def test_a_tiny_vae_stands_in_for_a_pipelines_own_and_is_not_scaled_again(src, cache, saved):

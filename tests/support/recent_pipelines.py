@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-from support.models import SMALL, t5, vae, word_tokenizer
+from support.models import SMALL, clip_text, t5, vae, word_tokenizer
 from support.pipelines import HEADS, LANGUAGE, TEMPLATE, causal_vae, clips, flow, flux2_vae, words
 
 
@@ -109,6 +109,7 @@ def hidream():
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LANGUAGE))
     parts = clips("", "_2", projected=["", "_2"], length=128) | words(t5(), "_3")
     parts |= words(llama, "_4", template="<s> $A")
+    parts["text_encoder_2"] = clip_text(1, projected=True, length=128, num_hidden_layers=3)  # the larger, as published
     pipeline = diffusers.HiDreamImagePipeline(flow(), vae(), **parts, transformer=denoiser)
     pipeline.default_sample_size = 8  # it scales every request to that area
     return pipeline

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
-from prebake.encoders.models.finding import read_json
+from prebake.encoders.models.finding import as_location, read_json
 from prebake.encoders.models.fitting import Fitting, TextNetwork, fit
 from prebake.encoders.models.identity import model_identity
 from prebake.encoders.models.loading import Description, Model, load_pretrained, quiet
@@ -58,6 +58,8 @@ class Text(Encoder):
         return Fitting(offload=self.offload, quantize=self.quantize, device=self.device)
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
+        if named := as_location(self.tokenizer):
+            named.settings()  # if it is gated or misspelt, that shows before the weights are fetched
         model = Model(self.model, _load)
         description = model.describe(environment.memo, "text 3", _inspect)
         tokenizer = tokenizer_model(self._tokenizer(model))

@@ -11,6 +11,7 @@ from prebake import encoders
 from prebake.encoders.base import Encoder, Environment, PreparedEncoder
 from prebake.encoders.files.matching import as_file, kinds_in, names_files
 from prebake.encoders.models.finding import Location, in_hub_cache
+from prebake.encoders.models.variants import variants_among
 from prebake.encoders.pipelines.choosing import family_of
 from prebake.encoders.pipelines.components import Components
 from prebake.errors import InputError, PrebakeError
@@ -40,7 +41,7 @@ class Remembered:
             name: home for name, origin in snapshot.notes.origins.items() if (home := _home(name, origin, hints))
         }
         around = [folder for place in (*self._homes.values(), *self._names) for folder in (place, place.parent)]
-        self._pipelines = [folder for folder in dict.fromkeys(around) if (folder / "model_index.json").is_file()]
+        self._pipelines = [folder for folder in dict.fromkeys(around) if any(folder.glob("*model_index.json"))]
 
     def encoder(self, record: EncoderRecord) -> PreparedEncoder:
         """One with the very fingerprint of `record`. Raises InputError with the reason why there is none."""
@@ -53,7 +54,8 @@ class Remembered:
         if record.kind not in _OF_MODELS:
             raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
         home, others = self._homes.get(record.name), []
-        in_files = names_files(self._origins.get(record.name, ""))
+        origin = self._origins.get(record.name, "")
+        in_files = names_files(origin)
         if in_files:
             home = None  # it is their configs', and any weights there are beside the point
         for prepared in self._candidates(record, self._makers_with_files(record)):
@@ -63,7 +65,7 @@ class Remembered:
             for prepared in self._candidates(record, self._makers(record, place)):
                 if prepared.fingerprint == record.fingerprint:
                     return prepared
-                if place == home:
+                if place == home and ", " not in origin:  # or some of its models were never there
                     others.append(prepared.identity)
         for part in ("weights", "config", "tokenizer"):
             if others and all(identity.get(part) != record.identity.get(part) for identity in others):
@@ -71,7 +73,7 @@ class Remembered:
         if others:
             raise InputError("it was built with options that the cache does not record")
         if in_files:
-            raise InputError(self._lacking_files(self._origins[record.name]))
+            raise InputError(self._lacking_files(origin))
         raise InputError("its model is not at hand. Name it with --model")
 
     def _lacking_files(self, origin: str) -> str:
@@ -90,15 +92,20 @@ class Remembered:
                         yield encoder._prepare(self._setup).behaving(record.identity.get("behaviour", 0))
 
     def _makers(self, record: EncoderRecord, place: Path) -> Iterator[_Maker]:
-        yield partial(_alone, record, self._names.get(place, place))
-        for folder in self._pipelines:
-            pipeline = self._names.get(folder, folder)
-            if record.kind in ("latents", "condition"):
-                vae = None if place == folder else self._names.get(place, place)
-                yield partial(_of_pipeline, record, pipeline, vae=vae, text=False)
-            elif folder in (place, place.parent) and record.kind != "features":
-                yield partial(_of_pipeline, record, pipeline)
-                yield partial(_of_pipeline, record, pipeline, **_lengths(record))
+        """For each variant of the weights there, since a cache does not record which it was."""
+        names = (file.name for pattern in ("*", "*/*") for file in place.glob(pattern))
+        for variant in (None, *variants_among(names)):
+            model = Location(self._names.get(place, place), variant=variant)
+            yield partial(_alone, record, model)
+            for folder in self._pipelines:
+                of_pipeline = partial(_of_pipeline, record, self._names.get(folder, folder))
+                if record.kind in ("latents", "condition") and place != folder:
+                    yield partial(of_pipeline, vae=model, text=False)
+                elif record.kind in ("latents", "condition"):
+                    yield partial(of_pipeline, variant=variant, text=False)
+                elif folder in (place, place.parent) and record.kind != "features":
+                    yield partial(of_pipeline, variant=variant)
+                    yield partial(of_pipeline, variant=variant, **_lengths(record))
 
     def _makers_with_files(self, record: EncoderRecord) -> Iterator[_Maker]:
         text = [file for file, kinds in self._files.items() if "text" in kinds]
@@ -121,6 +128,8 @@ def _home(name: str, origin: str, hints: Hints) -> Path | None:
 
 def _numbers(record: EncoderRecord) -> dict[str, Any]:
     numbers = {key: record.identity[key] for key in ("dtype", "precision")}
+    if "quantize" in record.identity:
+        numbers["quantize"] = record.identity["quantize"]
     if "tiling" in record.identity:
         numbers["tiling"] = record.identity["tiling"]["tiled"]
         numbers["posterior"] = "mean" if record.identity["posterior"] == "mean" else "moments"
@@ -131,10 +140,11 @@ def _lengths(record: EncoderRecord) -> dict[str, Any]:
     return {key: record.identity[key] for key in ("max_length", "clip_skip") if key in record.identity}
 
 
-def _alone(record: EncoderRecord, model: Path | str) -> list[Encoder]:
+def _alone(record: EncoderRecord, model: Location) -> list[Encoder]:
     identity, options = record.identity, _numbers(record)
     if record.kind == "features":
         options |= {key: identity[key] for key in ("size", "layer", "mean", "std")}
+        options["tokens"] = identity.get("tokens", True)
         return [encoders.Features(model, name=record.name, input=record.inputs[0], **options)]
     if record.kind == "text" and "family" not in identity:
         options |= {"max_length": identity["max_length"], "clip_skip": identity.get("clip_skip")}

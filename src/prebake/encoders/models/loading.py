@@ -157,7 +157,10 @@ class Model:
             if self._part:
                 digests[self._part.class_name] = _part_digest(self._part, memo).hex()
             self._digests = digests
-        return [self._kind, self._digests]
+        contents = [self._kind, self._digests]
+        if self._variant:  # a small model's variants are all among its files, which then do not tell them apart
+            contents.append(self._variant)
+        return contents
 
     def _file_states(self) -> list[tuple[int, int, int]]:
         """Of the files that surely matter. A log beside them may grow."""

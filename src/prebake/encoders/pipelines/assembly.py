@@ -55,6 +55,8 @@ def assemble(request: Request) -> Assembly:
         components = components.moved(_kept_elsewhere(components, family, request.text))
 
     names = [] if request.text is None else components.text_encoders
+    if in_files and family.conditions and components.has("image_encoder") and (checkpoint or request.vae is not None):
+        names = [*names, "image_encoder"]  # the config's repository is not asked for any weights
     parts = _given_text_encoders(request.text or (), _places(components, names)) if request.text else {}
     if checkpoint:
         wanted = [name for name in names if name not in parts] + (["vae"] if request.vae is None else [])
@@ -153,10 +155,8 @@ def _check_absent(absent: Mapping[str, Place], family: FamilyRule, checkpoint: P
     optional = family.text.optional if family.text else ()
     if needed := {name: place for name, place in absent.items() if name not in optional}:
         lacking = f"{checkpoint} does not hold" if checkpoint else "No file was given for"
-        raise InputError(
-            f"{lacking} {family.name}'s {_described(needed)}. Give each as a file (--text), or leave the text out "
-            "(--no-text)."
-        )
+        alternative = "" if "image_encoder" in needed else ", or leave the text out (--no-text)"
+        raise InputError(f"{lacking} {family.name}'s {_described(needed)}. Give each as a file (--text){alternative}.")
     if absent:
         _log.warning("warning: with no file for %s, zeros take its place, as in generation.", _described(absent))
 

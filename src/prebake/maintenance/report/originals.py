@@ -15,7 +15,7 @@ from prebake.encoders.files.matching import Place, as_file, names_files, parts_o
 from prebake.encoders.latents import vae_of
 from prebake.encoders.models.finding import Location, in_hub_cache, read_json
 from prebake.encoders.models.loading import Model
-from prebake.encoders.vaes import inspect_vae, load_vae
+from prebake.encoders.vaes import VaeRule, inspect_vae, load_vae
 from prebake.errors import InputError, PrebakeError, gist, printable
 from prebake.media.animations import decode_animation
 from prebake.media.clips import Clip
@@ -81,10 +81,11 @@ class Originals:
 class Decoder:
     """A VAE that is proven to be the one that made a column. It stops after a minute's work."""
 
-    def __init__(self, vae: Any, video: bool) -> None:
+    def __init__(self, vae: Any, rule: VaeRule) -> None:
         self._device = resolve_device("auto")
         self._vae = vae.to(self._device).eval()
-        self._video = video
+        self._video = bool(rule.time or rule.frame_axis)
+        self._unit_pixels = rule.unit_pixels
         self._spent = 0.0
 
     @classmethod
@@ -105,7 +106,7 @@ class Decoder:
             if given:
                 raise
             return None
-        return cls(vae, bool(facts["rule"]["time"] or facts["rule"]["frame_axis"]))
+        return cls(vae, VaeRule(**facts["rule"]))
 
     def decode(self, raw: torch.Tensor) -> torch.Tensor | None:
         """(3, H, W) from 0 to 1, from one frame's latents."""
@@ -121,8 +122,8 @@ class Decoder:
             self._spent = float("inf")
             return None
         self._spent += time.monotonic() - start
-        picture: torch.Tensor = (pixels[0, :, 0] if self._video else pixels[0]).cpu() / 2 + 0.5
-        return picture
+        picture: torch.Tensor = (pixels[0, :, 0] if self._video else pixels[0]).cpu()
+        return picture if self._unit_pixels else picture / 2 + 0.5
 
 
 def _vae_at(place: str | Path, config: Path | None) -> Any:
