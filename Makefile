@@ -46,11 +46,12 @@ gpu: .venv/ready
 	$(BIN)/python benchmarks/geometry.py --device cuda
 	$(BIN)/python benchmarks/training.py --device cuda
 
-# The quantisers lie apart for the one test that needs them, since diffusers would import them in every process.
+# The quantisers and timm lie apart for the tests that need them, since the model libraries would import them anywhere.
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e ".[dev]"
 	$(INSTALL) --upgrade --no-deps --target .venv/quantisers bitsandbytes torchao
+	$(INSTALL) --upgrade --no-deps --target .venv/timm timm
 	touch $@
 
 # The peers install apart. litdata asks for torchvision, which it does not need here.

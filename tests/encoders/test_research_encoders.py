@@ -1,6 +1,7 @@
 """SigLIP, ResNets, V-JEPA 2, timm, several layers and the unusual VAEs, against the libraries called directly."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 from support import models
-from support.files import assert_same, cli, fill, noise, put, rows
+from support.files import ROOT, assert_same, cli, fill, noise, put, python, rows
 from support.pipelines import causal_vae
 from support.videos import film
 
@@ -388,15 +389,42 @@ def test_pretrained_resnet(src, cache):
     close(model.classifier(row["features_pooled"][None]), expected.logits, 1e-3)
 
 
+# timm imports torchvision, which its models never call.
+_TIMM = """
+import sys
+from unittest import mock
+
+import torch
+
+parts = ["", ".datasets", ".ops", ".ops.misc", ".transforms", ".transforms.functional"]
+sys.modules.update({f"torchvision{part}": mock.MagicMock() for part in parts})
+import timm
+
+for part in parts:
+    del sys.modules[f"torchvision{part}"]
+import prebake
+from prebake import encoders
+
+src, cache, results = sys.argv[1:]
+name, options = "timm/resnet18.a1_in1k", {"layer": [2, -1], "precision": "fp32", "dtype": "fp32"}
+prebake.build(src, cache, encoders=[encoders.Features(name, **options), encoders.Pixels()], size="auto")
+model = timm.create_model(f"hf-hub:{name}", pretrained=True).eval().requires_grad_(False)
+mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+pixels = ((prebake.open(cache)[0]["pixels"] / 255 - mean) / std)[None]
+last, layers = model.forward_intermediates(pixels)
+torch.save([last[0], layers[2][0], model.forward_head(last, pre_logits=True)[0]], results)
+again = prebake.build(src, cache, encoders=[encoders.Features(model, **options), encoders.Pixels()], size="auto")
+assert again.encoded["features"] == 0
+"""
+
+
 @pytest.mark.usefixtures("photograph")
-def test_pretrained_timm(src, cache):
-    timm = pytest.importorskip("timm")
-    name = "timm/resnet18.a1_in1k"
-    encoder = encoders.Features(name, layer=[2, -1], **EXACT)
-    (row,) = built(src, cache, encoder)
-    model = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
-    pixels = normalised(row["pixels"], IMAGENET)
-    close(row["features"].view(7, 7, 512), model.forward_features(pixels)[0].permute(1, 2, 0), 1e-3)
-    close(row["features_layer2"].view(28, 28, 128), model.forward_intermediates(pixels)[1][2][0].permute(1, 2, 0), 1e-3)
-    close(model.fc(row["features_pooled"]), model(pixels)[0], 1e-3)
-    assert prepared(encoders.Features(model, layer=[2, -1], **EXACT)).fingerprint == prepared(encoder).fingerprint
+def test_pretrained_timm_by_name_and_loaded(src, cache, tmp_path):
+    if not (timm := ROOT / ".venv" / "timm").is_dir():
+        pytest.skip("needs the timm that make installs")
+    python(_TIMM, src, cache, tmp_path / "expected.pt", env=os.environ | {"PYTHONPATH": str(timm)})
+    last, second, pooled = torch.load(tmp_path / "expected.pt")
+    (row,) = prebake.open(cache)
+    close(row["features"].view(7, 7, 512), last.permute(1, 2, 0), 1e-3)
+    close(row["features_layer2"].view(28, 28, 128), second.permute(1, 2, 0), 1e-3)
+    close(row["features_pooled"], pooled, 1e-3)
