@@ -80,7 +80,8 @@ class Behaviours:
     def _settle_model(self, own: EncoderPlan) -> str | None:
         memo, key = self._plan.scan.memo, bytes.fromhex(digest_of(["checked", own.encoder.name]))
         will_load = not self._dry_run and len(self._plan.missing(own))
-        vouched = own.encoder.named and not will_load and memo.get(key) == self._voucher(own, writes=False)
+        told_by_files = own.encoder.named and not own.encoder.runs_outside_code
+        vouched = told_by_files and not will_load and memo.get(key) == self._voucher(own, writes=False)
         if vouched and not self._twins(own):
             self._settled.append(own.encoder)
             return None

@@ -101,6 +101,7 @@ class PreparedEncoder:
     native_size: Size | None = None
     models: tuple[Model, ...] = ()  # with their tokenizers and processors
     model_bytes: int = 0
+    runs_outside_code: bool = False  # so that the same files and libraries do not promise the same values
     device: torch.device = CPU  # where it wants its batches
     fitted: Offloadable | None = None
     origin: str = ""

@@ -104,7 +104,7 @@ def _contiguous(batch: Any) -> Any:
 
 
 def source_digest(fn: Any) -> str | None:
-    """It is in no `Function`'s key, and only lets a build warn that `fn` changed while its version did not."""
+    """It is in a `Family`'s keys. For a `Function` it only lets a build warn that the version was not changed."""
     fn = inspect.unwrap(getattr(fn, "func", fn))
     with suppress(OSError, TypeError):
         source = inspect.getsource(fn if inspect.isroutine(fn) else type(fn))

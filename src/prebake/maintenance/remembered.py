@@ -14,6 +14,7 @@ from prebake.encoders.models.finding import Location, in_hub_cache
 from prebake.encoders.models.variants import variants_among
 from prebake.encoders.pipelines.choosing import family_of
 from prebake.encoders.pipelines.components import Components
+from prebake.encoders.pipelines.outside import installed_families
 from prebake.errors import InputError, PrebakeError
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot
@@ -58,15 +59,18 @@ class Remembered:
         in_files = names_files(origin)
         if in_files:
             home = None  # it is their configs', and any weights there are beside the point
-        for prepared in self._candidates(record, self._makers_with_files(record)):
-            if prepared.fingerprint == record.fingerprint:
-                return prepared
-        for place in filter(None, (home, *self._names)):
-            for prepared in self._candidates(record, self._makers(record, place)):
+        # Likewise a repository that the user names, whose weights would be a long download.
+        places = [place for place, name in self._names.items() if not in_files or Location(name).folder]
+        for family in _families():
+            for prepared in self._candidates(record, self._makers_with_files(record, family)):
                 if prepared.fingerprint == record.fingerprint:
                     return prepared
-                if place == home and ", " not in origin:  # or some of its models were never there
-                    others.append(prepared.identity)
+            for place in filter(None, (home, *places)):
+                for prepared in self._candidates(record, self._makers(record, place, family)):
+                    if prepared.fingerprint == record.fingerprint:
+                        return prepared
+                    if place == home and ", " not in origin:  # or some of its models were never there
+                        others.append(prepared.identity)
         for part in ("weights", "config", "tokenizer"):
             if others and all(identity.get(part) != record.identity.get(part) for identity in others):
                 raise ModelChanged(f"the entries were not made with the {part} that {home} has now")
@@ -91,14 +95,14 @@ class Remembered:
                     if encoder.name == record.name:
                         yield encoder._prepare(self._setup).behaving(record.identity.get("behaviour", 0))
 
-    def _makers(self, record: EncoderRecord, place: Path) -> Iterator[_Maker]:
+    def _makers(self, record: EncoderRecord, place: Path, family: str | None) -> Iterator[_Maker]:
         """For each variant of the weights there, since a cache does not record which it was."""
         names = (file.name for pattern in ("*", "*/*") for file in place.glob(pattern))
         for variant in (None, *variants_among(names)):
             model = Location(self._names.get(place, place), variant=variant)
             yield partial(_alone, record, model)
             for folder in self._pipelines:
-                of_pipeline = partial(_of_pipeline, record, self._names.get(folder, folder))
+                of_pipeline = partial(_of_pipeline, record, self._names.get(folder, folder), family=family)
                 if record.kind in ("latents", "condition") and place != folder:
                     yield partial(of_pipeline, vae=model, text=False)
                 elif record.kind in ("latents", "condition"):
@@ -107,17 +111,25 @@ class Remembered:
                     yield partial(of_pipeline, variant=variant)
                     yield partial(of_pipeline, variant=variant, **_lengths(record))
 
-    def _makers_with_files(self, record: EncoderRecord) -> Iterator[_Maker]:
+    def _makers_with_files(self, record: EncoderRecord, family: str | None) -> Iterator[_Maker]:
         text = [file for file, kinds in self._files.items() if "text" in kinds]
+        only_files = all(map(names_files, self._origins.get(record.name, "").split(", ")))
         for folder in self._pipelines:
             pipeline = self._names.get(folder, folder)
-            if record.kind in ("latents", "condition"):
+            if record.kind in ("latents", "condition", "image_embeds"):
                 for vae in (file for file, kinds in self._files.items() if "vae" in kinds):
-                    yield partial(_of_files, record, pipeline, vae=vae)
+                    yield partial(_of_files, record, pipeline, family=family, vae=vae)
+                    yield partial(_of_files, record, pipeline, family=family, vae=vae, text=text)  # an image encoder
             elif record.kind == "text" and text:
-                for make in (_of_files, _of_pipeline):  # the second where files replaced only some of its encoders
-                    yield partial(make, record, pipeline, text=text)
-                    yield partial(make, record, pipeline, text=text, **_lengths(record))
+                for make in (_of_files,) if only_files else (_of_files, _of_pipeline):
+                    yield partial(make, record, pipeline, family=family, text=text)
+                    yield partial(make, record, pipeline, family=family, text=text, **_lengths(record))
+
+
+def _families() -> Iterator[str | None]:
+    """None for a pipeline's own. A family from outside may have been named in its place."""
+    yield None
+    yield from (family.name for family in installed_families())
 
 
 def _home(name: str, origin: str, hints: Hints) -> Path | None:
@@ -152,8 +164,8 @@ def _alone(record: EncoderRecord, model: Location) -> list[Encoder]:
     return [encoders.Latents(model, **options)] if record.kind == "latents" else []
 
 
-def _of_files(record: EncoderRecord, config: Path | str, **options: Any) -> list[Encoder]:
-    family = family_of(Components(config), None).name
+def _of_files(record: EncoderRecord, config: Path | str, family: str | None, **options: Any) -> list[Encoder]:
+    family = family or family_of(Components(config), None).name
     return encoders.from_files(family, config=config, **_numbers(record), **options)
 
 

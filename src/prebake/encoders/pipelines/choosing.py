@@ -43,12 +43,28 @@ def family_of(components: Components, stated: FamilyRule | None) -> FamilyRule:
     if stated is None:
         return _detected(components)
     if not stated.built_in:
+        _warn_if_unrelated(components, stated)
         return stated
     found = _by_denoiser(components) or next(filter(None, map(_by_class, components.class_names)), None)
     if found and found.name != stated.name:
         place = components.location or "The pipeline"
         raise InputError(f"{place} is of the family {found.name}, not {stated.name}.")
     return found or stated
+
+
+def _warn_if_unrelated(components: Components, family: FamilyRule) -> None:
+    own = {family.class_name, *(ancestor.__name__ for ancestor in getattr(family.pipeline, "__mro__", ()))}
+    if (
+        components.class_names
+        and components.class_names[0] not in own
+        and family.class_name not in components.class_names
+    ):
+        _log.warning(
+            "warning: the pipeline's class is %s, but it is encoded as %s does, since the family is %s.",
+            components.class_names[0],
+            family.class_name,
+            family.name,
+        )
 
 
 def _detected(components: Components) -> FamilyRule:

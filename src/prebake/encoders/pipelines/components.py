@@ -26,7 +26,7 @@ class Components:
 
     def __init__(self, pipeline: Any) -> None:
         self.location = as_location(pipeline)
-        self._loaded_pipeline = None if self.location else pipeline
+        self.loaded_pipeline = None if self.location else pipeline
         self._moved: dict[str, Location | None] = {}
         self._found: dict[str, Location] = {}
         self.config: Mapping[str, Any]
@@ -49,16 +49,17 @@ class Components:
             return self._moved[name] is not None
         if self.location:
             return _listed_class(self.config.get(name)) is not None
-        return getattr(self._loaded_pipeline, name, None) is not None
+        return getattr(self.loaded_pipeline, name, None) is not None
 
     def find(self, name: str) -> Any:
         """A component as an encoder takes it: a `Location`, or the object."""
         if not self.has(name):
-            raise InputError(f"The pipeline has no {name}. Load it with one, or leave out what needs it (--no-text).")
+            alternative = ", or leave the text out (--no-text)" if "text" in name or "tokenizer" in name else ""
+            raise InputError(f"The pipeline has no {name}. Load it with one{alternative}.")
         if name in self._moved:
             return self._moved[name]
         if not self.location:
-            return unwrapped(getattr(self._loaded_pipeline, name))
+            return unwrapped(getattr(self.loaded_pipeline, name))
         if name not in self._found:  # kept, since a location remembers the commit that it has read
             self._found[name] = _pointed_to(self.location, name, self.config[name]) or self.location.inside(name)
         return self._found[name]
@@ -75,7 +76,7 @@ class Components:
         """As the pipeline has it, or would have it once loaded."""
         if self.location:
             return self.config.get(name) or default
-        return getattr(self._loaded_pipeline, name, default)
+        return getattr(self.loaded_pipeline, name, default)
 
     @cached_property
     def denoiser(self) -> Mapping[str, Any]:

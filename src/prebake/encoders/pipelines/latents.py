@@ -12,6 +12,8 @@ from prebake.encoders.pipelines.rules import FamilyRule
 from prebake.encoders.vaes import VaeRule
 from prebake.errors import InputError
 
+_DEFAULT_SCALING = 0.18215  # which SD 1's configs leave out
+
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineLatents(Latents):
@@ -44,6 +46,9 @@ class PipelineLatents(Latents):
         stands_for = "AutoencoderKL" if class_name == "AutoencoderTiny" else class_name
         same_class = own.get("_class_name", class_name) in (class_name, stands_for)
         same_axes = bool(self.family.frames) == bool(rule.time)
+        if same_class and not same_axes and not self.family.built_in:
+            state = "is for video, so the family needs" if rule.time else "is for pictures, so the family cannot have"
+            raise InputError(f"The {class_name} of {self.family.name} {state} frames=, the count that its model makes.")
         if not (same_class and same_axes and channels == rule.channels):
             raise InputError(
                 f"This pipeline's denoiser takes the {channels} channels of an {own.get('_class_name', 'other VAE')}, "
@@ -56,7 +61,16 @@ class PipelineLatents(Latents):
             multiple=prepared.multiple * self._patch_side(),
             native_size=self.family.size(self.denoiser_config, rule.factor),
             frames=self._frame_rule(rule.time) if rule.time else None,
+            warnings=prepared.warnings + self._scale_warnings(rule),
         )
+
+    def _scale_warnings(self, rule: VaeRule) -> tuple[str, ...]:
+        """The VAEs of SD and SDXL have the same shapes, as have those of SD3 and Flux."""
+        configs = (config_of(vae_of(self.vae)), self.own_vae_config)
+        given, own = (config.get("scaling_factor", _DEFAULT_SCALING) for config in configs)
+        if given == own or not self.own_vae_config or not rule.gaussian:
+            return ()
+        return (f"this VAE's scaling_factor is {given} and the pipeline's is {own}, so it may be another family's",)
 
     def _patch_side(self) -> int:
         stated = self.denoiser_config.get("patch_size") or 1

@@ -13,6 +13,7 @@ import torch
 
 from prebake.encoders.base import check_name
 from prebake.encoders.function import source_digest
+from prebake.encoders.pipelines.own_settings import is_plain
 from prebake.encoders.pipelines.rules import Config, FamilyRule, TextRule
 from prebake.encoders.vaes import VaeRule
 from prebake.errors import InputError, gist, listed, one_of, whole_number
@@ -88,29 +89,34 @@ class Family:
     def _text_rule(self) -> TextRule:
         padding: Any = one_of("padding", self.padding, ("kept", "masked", "zeros"))
         returns = (self.returns,) if isinstance(self.returns, str) else tuple(self.returns)
-        _check_returns(returns)
+        _check_returns(returns, padding)
         if self.encode is not None and not callable(self.encode):
             raise InputError(f"encode must be a function, not {type(self.encode).__name__}.")
         try:
             options = json.loads(json.dumps(dict(self.options or {})))
         except (TypeError, ValueError) as error:
             raise InputError(f"options must be a dict of numbers, text and lists ({gist(error)}).") from error
-        code = [source_digest(function) for function in (self.encode, self._own_encode_prompt()) if function]
+        code = [_code_of(function) for function in (self.encode, self._own_encode_prompt()) if function]
         return TextRule(
             returns=returns,
             padding=padding,
             options=options,
             call=self.encode,
             digest=digest_of([returns, padding, code]),
+            runs_outside_code=bool(code) or not _of_diffusers(self.pipeline),
         )
 
     def _own_encode_prompt(self) -> Any:
         """diffusers' is left out, so that an upgrade encodes nothing again."""
         method = getattr(self.pipeline, "encode_prompt", None)
-        return None if method is None or method.__module__.startswith("diffusers.") else method
+        return None if method is None or _of_diffusers(method) else method
 
 
-def _check_returns(returns: Sequence[str]) -> None:
+def _of_diffusers(code: Any) -> bool:
+    return isinstance(code, str) or code.__module__.startswith("diffusers.")
+
+
+def _check_returns(returns: Sequence[str], padding: str) -> None:
     names = [name for name in returns if name != ""]
     for name in names:
         check_name(name)
@@ -119,6 +125,19 @@ def _check_returns(returns: Sequence[str]) -> None:
     masks = [name for name in names if name.endswith("_mask")]
     if stray := [name for name in masks if name.removesuffix("_mask") not in names]:
         raise InputError(f"returns names {listed(stray)}, but not the column that it masks.")
+    if masks and padding != "masked":
+        raise InputError(
+            f"returns names {listed(masks)}, which padding={padding!r} would not store. Pass padding='masked', "
+            "or put '' in its place if the denoiser takes no mask."
+        )
+
+
+def _code_of(function: Any) -> list[Any]:
+    """Its source, and what a partial binds to it."""
+    if not isinstance(function, partial):
+        return [source_digest(function)]
+    bound = [*enumerate(function.args), *sorted(function.keywords.items())]
+    return [*_code_of(function.func), *(argument for argument in bound if is_plain(argument))]
 
 
 def _numbers(name: str, given: Any) -> list[float] | None:

@@ -13,7 +13,7 @@ from prebake.encoders.models.loading import quiet
 from prebake.encoders.models.tokenizer import tokenizer_of
 from prebake.encoders.pipelines.components import Components
 from prebake.encoders.pipelines.rules import FamilyRule, TextRule
-from prebake.errors import EncoderError, InputError, listed
+from prebake.errors import EncoderError, InputError, gist, listed
 from prebake.store.format.shard import MAIN
 
 Rows: TypeAlias = torch.Tensor | list[torch.Tensor]  # one for each caption
@@ -24,6 +24,7 @@ class Prompting(NamedTuple):
 
     options: dict[str, Any]  # the arguments of encode_prompt
     attributes: dict[str, Any]  # of the pipeline
+    arguments: dict[str, Any]  # of its constructor, besides the components
 
 
 def text_fields(rule: TextRule) -> dict[str, str]:
@@ -41,14 +42,14 @@ def encode_prompt(pipeline: Any, captions: list[str], *, device: torch.device, *
     return returned if isinstance(returned, tuple) else (returned,)
 
 
-def bare_pipeline(family: FamilyRule, components: Mapping[str, Any]) -> Any:
-    """A pipeline that has these components, and None for the rest."""
+def bare_pipeline(family: FamilyRule, given: Mapping[str, Any]) -> Any:
+    """A pipeline that has these components and settings, and None for its other components."""
     assert family.text is not None
     with quiet("transformers"), quiet("diffusers") as diffusers:
         if isinstance(family.pipeline, str) and not hasattr(diffusers, family.pipeline):
             raise InputError(f"diffusers {diffusers.__version__} has no {family.pipeline}. Upgrade it.")
         if not family.text.has_pipeline:
-            return SimpleNamespace(**components)
+            return SimpleNamespace(**given)
         pipeline_class = getattr(diffusers, family.pipeline) if isinstance(family.pipeline, str) else family.pipeline
         arguments: dict[str, Any] = {}
         for name, parameter in inspect.signature(pipeline_class).parameters.items():
@@ -56,7 +57,13 @@ def bare_pipeline(family: FamilyRule, components: Mapping[str, Any]) -> Any:
                 arguments[name] = False
             elif parameter.default is parameter.empty:
                 arguments[name] = None
-        return pipeline_class(**{**arguments, **family.text.stand_ins, **components})
+        try:
+            return pipeline_class(**{**arguments, **family.text.stand_ins, **given})
+        except Exception as error:  # it may be the user's class
+            raise InputError(
+                f"{family.class_name} cannot be made with None for a component ({gist(error)}). Its text is encoded "
+                "with nothing loaded but its text encoders and tokenizers, so its constructor must allow that."
+            ) from error
 
 
 class _TokenCount(NamedTuple):
@@ -119,7 +126,7 @@ class PromptEncoder:
     ) -> None:
         assert family.text is not None
         self._rule = family.text
-        self._pipeline = bare_pipeline(family, loaded)
+        self._pipeline = bare_pipeline(family, {**prompting.arguments, **loaded})
         # Some pipelines cut off this many tokens of their template, and must be left with a row.
         least_padded = prompting.attributes.get("prompt_template_encode_start_idx", 0) + 1
         self._tokenizers = {
@@ -150,6 +157,8 @@ class PromptEncoder:
             tokenizer.counts.clear()
         call = self._rule.empty if captions == [""] and self._rule.empty else self._rule.call or encode_prompt
         returned = call(self._pipeline, captions, **self._options)
+        if isinstance(returned, torch.Tensor):
+            returned = (returned,)
         results = dict(zip(self._rule.returns, returned, strict=False))
         for name in text_fields(self._rule):
             rows = results.get(name)

@@ -15,6 +15,7 @@ from prebake.encoders.models.fitting import Fitting, TextNetwork, fit
 from prebake.encoders.models.loading import Description, Model, quiet
 from prebake.encoders.models.tokenizer import inspect_tokenizer
 from prebake.encoders.pipelines.components import Components, describe_network
+from prebake.encoders.pipelines.own_settings import changed_attributes, default_arguments, stated_arguments
 from prebake.encoders.pipelines.prompting import PromptEncoder, Prompting, bare_pipeline, text_fields
 from prebake.encoders.pipelines.rules import FamilyRule, TextRule
 from prebake.encoders.text import text_entry_bytes, text_storage
@@ -95,7 +96,7 @@ class PipelineText(Encoder):
                 "max_length": length,
                 "prompting": digest_of([prompting.options, prompting.attributes, denoiser_settings]),
                 "cleaning": [package for package in cleaners if installed(package)],
-                **({"rules": rule.digest} if rule.digest else {}),
+                **({"rules": digest_of([rule.digest, prompting.arguments])} if rule.digest else {}),
                 **fitted.settings,
             },
             reads=(InputSpec("caption", "caption"),),
@@ -107,6 +108,7 @@ class PipelineText(Encoder):
             models=(*(network.model for network in networks.values()), *tokenizers.values()),
             model_bytes=sum(description["bytes"] for description in descriptions),
             device=placement.device,
+            runs_outside_code=rule.runs_outside_code,
             fitted=fitted,
             origin=origin or self.family.class_name,
             folder=folder,
@@ -150,20 +152,23 @@ class PipelineText(Encoder):
 
     def _prompting(self, memo: Memo) -> Prompting:
         """Generation's defaults, under the caller's options and the pipeline's own attributes."""
-        if isinstance(self.family.pipeline, str):
-            # Remembered, since importing a pipeline takes seconds.
-            topic = ["defaults 2", self.family.pipeline, self._rule.attributes, _diffusers_version()]
-            options, attributes = json.loads(memo.recall(bytes.fromhex(digest_of(topic)), self._read_defaults))
-        else:
-            options, attributes = json.loads(self._read_defaults())
+        options, attributes, arguments = json.loads(self._defaults(memo))
         options |= self._rule.options
         if unknown := sorted(self.options.keys() - options.keys()):
             known = f", only {_as_typed(list(options))}" if options else ""
             raise InputError(f"{self.family.class_name} takes no {_as_typed(unknown)}{known}.")
-        return Prompting(
-            options=json.loads(json.dumps(options | dict(self.options))),
-            attributes={name: self.components.attribute(name, default) for name, default in attributes.items()},
-        )
+        arguments = stated_arguments(self.components.config, arguments)
+        attributes = {name: self.components.attribute(name, default) for name, default in attributes.items()}
+        if not self.family.built_in and (loaded := self.components.loaded_pipeline) is not None:
+            attributes = changed_attributes(loaded, bare_pipeline(self.family, arguments))
+        return Prompting(json.loads(json.dumps(options | dict(self.options))), attributes, arguments)
+
+    def _defaults(self, memo: Memo) -> bytes:
+        """Remembered, since importing a pipeline takes seconds."""
+        if not isinstance(self.family.pipeline, str):
+            return self._read_defaults()
+        topic = ["defaults 3", self.family.pipeline, self.family.built_in, self._rule.attributes, _diffusers_version()]
+        return memo.recall(bytes.fromhex(digest_of(topic)), self._read_defaults)
 
     def _read_defaults(self) -> bytes:
         pipeline = bare_pipeline(self.family, {})
@@ -173,7 +178,8 @@ class PipelineText(Encoder):
             encoding = inspect.signature(pipeline.encode_prompt).parameters
             options = {name: generation[name].default for name in _OPTIONS if name in generation and name in encoding}
         attributes = {name: getattr(pipeline, name) for name in self._rule.attributes if hasattr(pipeline, name)}
-        return json.dumps([options, attributes]).encode()
+        arguments = {} if self.family.built_in else default_arguments(type(pipeline))
+        return json.dumps([options, attributes, arguments]).encode()
 
 
 def installed(package: str) -> bool:

@@ -39,10 +39,12 @@ class TextRule:
     has_pipeline: bool = True  # without one, `call` is given the components alone
     tokenizers: tuple[str, ...] = ()  # that have no text encoder
     optional: tuple[str, ...] = ()  # text encoders that it can do without
+    unprojected: tuple[str, ...] = ()  # CLIPs whose projection is the identity, whatever a single file holds
     # The one of the first encoder's hidden states that is read, or the option or attribute that lists several.
     reads: int | str | None = None
     states: int = 1  # that a token holds, where `reads` does not say. It is for estimating the disk.
     digest: str | None = None  # of the rules of a family from outside, which may change
+    runs_outside_code: bool = False  # which can change, by a helper or a global, in ways that no digest sees
 
 
 def _sample_size(denoiser: Config, factor: int) -> Size:
