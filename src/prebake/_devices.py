@@ -1,4 +1,4 @@
-"""Naming a torch device."""
+"""Naming a torch device, and telling when one is full."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,14 @@ from collections.abc import Sequence
 import torch
 
 from prebake.errors import InputError
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _OUT_OF_MEMORY)
 
 
 def resolve_device(device: str | torch.device) -> torch.device:

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+import transformers
 from support import checkpoints, models, pipelines, recent_pipelines
 from support.checkpoints import stirred, write
 from support.files import assert_same, cli, fill, rows
@@ -33,6 +34,13 @@ def saved_twice(root, family):
 
 def build(src, cache, wanted):
     return prebake.build(src, cache, encoders=wanted, size=32)
+
+
+def verified(cache, *files):
+    """Why each encoder does not agree, or "" if it does."""
+    done = cli("verify", cache, "--json", "--encode", 1, *(f"--model={file}" for file in files))
+    checks = json.loads(done.stdout)["encoded"]
+    return {each["encoder"]: each["reason"] if each["result"] != "agrees" else "" for each in checks}
 
 
 @pytest.fixture(scope="module")
@@ -97,16 +105,9 @@ def test_split_files_are_found_in_any_order_and_again_by_verify_and_the_report(s
     build(src, tmp_path / "expected", encoders.from_pipeline(folder, precision="fp32"))
     assert_same(rows(cache), rows(tmp_path / "expected"))
 
-    def verified(*files):
-        done = cli("verify", cache, "--json", "--encode", 1, *(f"--model={file}" for file in files))
-        return {
-            each["encoder"]: each["reason"] if each["result"] != "agrees" else ""
-            for each in json.loads(done.stdout)["encoded"]
-        }
-
-    assert verified(t5, vae, clip) == {"latents": "", "text": ""}
-    assert verified()["latents"] == "it was made from ae.safetensors. Name each file with --model"
-    assert "clip_l.safetensors, t5xxl.safetensors" in verified(clip)["text"]
+    assert verified(cache, t5, vae, clip) == {"latents": "", "text": ""}
+    assert verified(cache)["latents"] == "it was made from ae.safetensors. Name each file with --model"
+    assert "clip_l.safetensors, t5xxl.safetensors" in verified(cache, clip)["text"]
     with caplog.at_level(logging.INFO, "prebake"):
         plain = cli("report", cache, "--output", tmp_path / "plain.html")
     assert "give the file ae.safetensors as --vae" in caplog.text + plain.output
@@ -169,3 +170,59 @@ def test_a_vae_of_unstated_family_is_refused(src, cache, flux):
     fill(src, 1)
     with pytest.raises(prebake.InputError, match=r"ae\.safetensors is a single file.*--family"):
         build(src, cache, encoders.Latents(flux[0] / "ae.safetensors"))
+
+
+@pytest.mark.parametrize("absent", ["text_projection", "nothing"])
+def test_sd3s_clip_l_has_the_identity_for_a_projection_whatever_its_file_holds(src, cache, tmp_path, absent):
+    fill(src, 1)
+    pipeline = pipelines.make("sd3")
+    pipeline.text_encoder.config.projection_dim = 16
+    clip = pipeline.text_encoder = transformers.CLIPTextModelWithProjection(pipeline.text_encoder.config).eval()
+    tensors = checkpoints.without(checkpoints.whole("sd3", pipeline), f"clip_l.transformer.{absent}")
+    file = write(tmp_path / "sd3.sft", tensors)
+    clip.text_projection.weight.data = torch.eye(16)
+    folder = models.save(tmp_path / "pipeline", pipeline)
+    build(src, cache, encoders.from_pipeline(file, config=folder, **EXACT))
+    assert build(src, cache, encoders.from_pipeline(folder, **EXACT)).encoded == {"latents": 0, "text": 0}
+
+
+def test_wans_image_encoder_comes_as_text_with_or_without_the_others(src, cache, tmp_path):
+    fill(src, 1)
+    pipeline, _, configs = saved_twice(tmp_path, "wan i2v")
+    names = ("vae", "text_encoder", "image_encoder")
+    vae, t5, clip = (write(tmp_path / f"{name}.sft", as_comfyui_has_it(getattr(pipeline, name))) for name in names)
+
+    def columns(*files):
+        return list(build(src, cache, encoders.from_files("wan", *files, config=configs, **EXACT)).encoded)
+
+    assert columns(None, [t5, clip]) == ["text"]
+    with pytest.raises(prebake.InputError, match=r"image_encoder .* give only the image encoder"):
+        columns(vae)
+    assert columns(vae, clip) == ["latents", "condition", "image_embeds"]
+    assert columns(vae, [clip, t5]) == ["latents", "text", "condition", "image_embeds"]
+    assert set(verified(cache, vae, t5, clip).values()) == {""}
+
+
+def test_a_folder_takes_its_place_in_a_checkpoint_even_as_half_of_a_whole_clip(src, cache, tmp_path, flux):
+    _, pipeline, folder, configs = flux
+    fill(src, 1)
+    sizes = {"text_config": pipeline.text_encoder.config.to_dict(), "vision_config": models.SMALL}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(**sizes))
+    clip.text_model.load_state_dict(pipeline.text_encoder.state_dict())
+    file = write(tmp_path / "flux.sft", checkpoints.without(checkpoints.whole("flux", pipeline), "clip_l."))
+    flags = ["--model", file, "--model-config", configs, "--text", models.save(tmp_path / "clip", clip)]
+    assert cli("build", src, cache, *flags, "--size", 32, "--precision", "fp32").exit_code == 0
+    build(src, tmp_path / "expected", encoders.from_pipeline(folder, precision="fp32"))
+    assert_same(rows(cache), rows(tmp_path / "expected"))
+
+
+def test_flags_that_do_not_suit_single_files_are_named(src, cache, flux, caplog):
+    root, _, folder, configs = flux
+    fill(src, 1)
+    several = cli("build", src, cache, "--text", root / "t5xxl.safetensors", "--text", folder / "text_encoder")
+    assert "t5xxl.safetensors is a single file" in several.stderr
+    with pytest.raises(prebake.InputError, match=r"configs/vae has no vae.*--model-config"):
+        encoders.from_files("flux", root / "ae.safetensors", config=configs / "vae")
+    with caplog.at_level(logging.WARNING, "prebake"):
+        encoders.from_files("flux", root / "ae.safetensors", config=configs, variant="fp16")
+    assert "variant has no effect" in caplog.text

@@ -189,15 +189,6 @@ def test_last_layers_may_be_absent_and_are_never_taken_for_others(tmp_path, abse
             found.check_depth(description, deepest)
 
 
-def test_sd3s_clip_l_without_a_projection_has_the_identity(tmp_path):
-    config = models.clip_text().config
-    config.projection_dim = 16
-    model = transformers.CLIPTextModelWithProjection(config)
-    model.text_projection.weight.data = torch.eye(16)
-    file = write(tmp_path / "clip_l.safetensors", without(checkpoints.clip(model), "projection"))
-    assert identity(from_file(file, models.save(tmp_path, model), model)) == model_identity(model)
-
-
 def assert_stands_for(found, model, exact):
     base = model.base_model
     tower = getattr(base, "language_model", base)

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.utils import close_session
-from support import models, pipelines
+from support import checkpoints, models, pipelines
 from support.files import assert_same, cli, fill, rows
 from support.serving import Quiet, served
 
@@ -372,3 +372,16 @@ def test_a_missing_library_is_reported_before_any_weights(hub, sd3, src, cache, 
     assert not hub.weights_sent()
     if module == "sentencepiece":
         assert prebake.build(src, cache, encoders=wanted[0]).encoded == {"latents": 1}
+
+
+def test_the_repository_of_a_files_configs_is_never_asked_for_weights(hub, saved, src, cache, tmp_path):
+    fill(src, 1)
+    file = checkpoints.write(tmp_path / "sd.safetensors", checkpoints.whole("sd", models.stable_diffusion()))
+    with pytest.raises(NotFoundError, match=r"(?s)stable-diffusion-v1-5.*--model-config"):
+        encoders.from_pipeline(file)
+    hub.push("some/sd", files_of(saved / "sd"))
+    prebake.build(src, cache, encoders=encoders.from_pipeline(file, config="some/sd"), size=32)
+    other = checkpoints.write(tmp_path / "other.safetensors", checkpoints.ldm_vae(models.vae(1)))
+    checked = cli("verify", cache, "--encode", 1, "--model", other, "--model", "some/sd")
+    assert "do not give the same encoder" in checked.output
+    assert hub.weights_sent() == []

@@ -57,6 +57,16 @@ def test_a_tiny_vae_stands_in_for_a_pipelines_own_and_is_not_scaled_again(src, c
     torch.testing.assert_close(row["latents"], tiny.encode(row["pixels"][None] / 127.5 - 1).latents[0].detach())
 
 
+def test_a_vae_with_another_scale_than_the_pipelines_is_warned_of(src, cache, saved):
+    fill(src, 1)
+
+    def warnings(vae):
+        return prebake.build(src, cache, encoders=encoders.from_pipeline(saved / "sd", vae, False), size=32).warnings
+
+    assert warnings(models.vae(1)) == []
+    assert "scaling_factor is 0.13025 and the pipeline's is 0.7" in str(warnings(models.vae(scaling_factor=0.13025)))
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -64,6 +74,8 @@ def test_a_tiny_vae_stands_in_for_a_pipelines_own_and_is_not_scaled_again(src, c
         ("--features m --features-layers last", "such as 8 or 4,8,-1"),
         ("--model-config m --vae v", "--model-config goes with"),
         ("--vae v --text t --revision r", "or with one other model alone"),
+        ("--features m --quantize int8", "--quantize is for text encoders"),
+        ("--vae v --text-device cpu", "--text-device is for text encoders"),
         ("--model m --quantize int3", "quantize must be one of"),
         ("--model m --text-precision half", "text_precision must be one of"),
     ],

@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from prebake._devices import is_out_of_memory
 from prebake.builder.decode import NO_ROW, Arguments, Batch, Fault, batch_shape
-from prebake.builder.devices import Downloader, Uploader, is_out_of_memory, release_memory
+from prebake.builder.devices import Downloader, Uploader, release_memory
 from prebake.builder.memory import advice_for_encoding
 from prebake.encoders.base import Encode, Output, PreparedEncoder
 from prebake.encoders.simple import SUPPLIED

@@ -9,14 +9,6 @@ import torch
 from prebake.encoders.base import InputSpec
 from prebake.store.tensor import RawTensor
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _OUT_OF_MEMORY)
-
 
 def release_memory() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from prebake._devices import is_out_of_memory
 from prebake.builder.batcher import Results, encode_batch
 from prebake.builder.decode import Arguments, batch_shape
-from prebake.builder.devices import Uploader, is_out_of_memory, on_device, release_memory
+from prebake.builder.devices import Uploader, on_device, release_memory
 from prebake.builder.memory import advice_for_encoding
 from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.errors import EncoderError, PrebakeError, gist, listed

@@ -9,6 +9,7 @@ from prebake.cli.options import BUILD_OPTIONS
 from prebake.encoders.files.matching import as_file
 from prebake.encoders.models.finding import Location
 from prebake.encoders.models.fitting import Fitting
+from prebake.encoders.models.loading import refuse_bare_file
 from prebake.encoders.models.precision import PRECISIONS, check_precision
 from prebake.errors import InputError, listed, one_of
 
@@ -34,6 +35,9 @@ def check_model_flags(settings: Settings) -> None:
     for name in ("features_size", "features_layers", "features_pooled"):
         if name in settings and "features" not in settings:
             raise InputError(f"--{name.replace('_', '-')} goes with --features.")
+    for name in ("quantize", "offload", "text_device", "text_precision"):
+        if name in settings and "text" not in settings and not _has_pipeline(settings):
+            raise InputError(f"--{name.replace('_', '-')} is for text encoders, and goes with --model or --text.")
     lone = [name for name in _LONE_MODELS if name in settings]
     if _for(Target.HUB, settings) and not _has_pipeline(settings) and len(lone) != 1:
         raise InputError("--revision and --variant go with --model or --family, or with one other model alone.")
@@ -43,7 +47,7 @@ def encoders_of_flags(settings: Settings) -> list[Any]:
     models = _for(Target.MODELS, settings)
     texts = settings.get("text", [])
     # A lone text encoder replaces a pipeline's text, while files take their places in it.
-    in_pipeline = "family" in settings or ("model" in settings and any(map(as_file, texts)))
+    in_pipeline = "family" in settings or ("model" in settings and any(map(as_file, [settings["model"], *texts])))
     chosen: list[Any] = []
     if _has_pipeline(settings):
         own_text = not texts and "model" in settings
@@ -71,7 +75,9 @@ def _of_pipeline(settings: Settings, text: bool | list[str]) -> list[Any]:
 
 
 def _lone_text(settings: Settings, texts: list[str]) -> Any:
-    if len(texts) > 1 and not any(map(as_file, texts)):
+    for text in texts:
+        refuse_bare_file(text)
+    if len(texts) > 1:
         _log.warning("warning: without --family only the last --text counts, and not %s.", listed(texts[:-1]))
     options = _for(Target.MODELS, settings) | _for(Target.TEXT, settings) | _for(Target.FITTING, settings)
     options |= {name: settings[f"text_{name}"] for name in ("device", "precision") if f"text_{name}" in settings}

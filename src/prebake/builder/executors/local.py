@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from prebake.builder.devices import is_out_of_memory, on_device, release_memory
+from prebake._devices import is_out_of_memory
+from prebake.builder.devices import on_device, release_memory
 from prebake.builder.encode import Pass
 from prebake.builder.executors.base import Executor, count_entries, pass_progress
 from prebake.builder.memory import advice_for_opening

@@ -42,14 +42,21 @@ def build_vae(file: WeightsFile, held: Held, model_class: Any, config: Mapping[s
 
 
 def build_network(
-    file: WeightsFile, held: Held, model_class: Any, folder: Path, dtype: torch.dtype | None, expand: bool
+    file: WeightsFile,
+    held: Held,
+    model_class: Any,
+    folder: Path,
+    dtype: torch.dtype | None,
+    expand: bool,
+    unprojected: bool,
 ) -> Any:
     """Quantised weights come to `dtype`. Without `expand` they are left empty, and the model can only be described."""
     config = model_class.config_class.from_pretrained(str(folder))
     vars(config).pop("quantization_config", None)  # which is about the weights that lay beside it
     with _without_weights():
         model = model_class(config)
-    sources = _needed(file, held, model)
+    weights = _identity_projection(config) if unprojected else {}
+    sources = _needed(file, held, model, implied=weights)
     packing = Packing(file, [source.name for source in sources.values()])
     packing.check()
     sources = {name: source for name, source in sources.items() if not is_about_packing(name)}
@@ -58,7 +65,6 @@ def build_network(
 
     wanted = {_plain_name(name): name for name in model.state_dict()}
     tied = {name: first for name, first in _tied(model).items() if name in wanted}
-    weights = _implied(model, wanted, sources)
     empty = {name: _empty(file, source) for name, source in sources.items()}
     shapes = {_plain_name(name): shape for name, shape in _shapes(model.state_dict()).items()}
     _check_fit(file.path, model, {name: shapes[name] for name in wanted if name not in tied}, _shapes(empty | weights))
@@ -92,11 +98,11 @@ def _plain_name(name: str) -> str:
     return bare_name(name).replace("vision_tower.vision_model.", "vision_tower.")
 
 
-def _needed(file: WeightsFile, held: Held, model: Any) -> dict[str, Source]:
+def _needed(file: WeightsFile, held: Held, model: Any, implied: Collection[str]) -> dict[str, Source]:
     """Without what this class has no place for, or what is unused and would take memory to expand."""
     names = {_plain_name(name) for name in model.state_dict()}
     packing = Packing(file, held.names)
-    unwanted = [name for name in _PROJECTIONS if name not in names] + list(_tied(model))
+    unwanted = [name for name in _PROJECTIONS if name not in names] + [*_tied(model), *implied]
     is_packed = any(packing.is_packed(name) for name in held.names)
     unwanted += [f"{part}." for part in _UNUSED if is_packed or not any(name.startswith(part) for name in names)]
     if held.layout == "OpenCLIP":  # SD 2 reads the second-last layer, so its config leaves out the last
@@ -113,13 +119,10 @@ def _tied(model: Any) -> dict[str, str]:
     return tied
 
 
-def _implied(model: Any, wanted: Collection[str], sources: Collection[str]) -> dict[str, torch.Tensor]:
-    """SD3 takes CLIP-L's pooled output as it is, so its files have no projection, and its folder has the identity."""
-    name, config = "text_projection.weight", model.config
-    if name not in wanted or name in sources:
-        return {}
-    is_clip_l = config.hidden_act == "quick_gelu" and config.projection_dim == config.hidden_size
-    return {name: torch.eye(config.hidden_size)} if is_clip_l else {}
+def _identity_projection(config: Any) -> dict[str, torch.Tensor]:
+    """SD3 takes CLIP-L's pooled output as it is. Some files of that CLIP have its own projection all the same."""
+    is_square = config.projection_dim == config.hidden_size
+    return {"text_projection.weight": torch.eye(config.hidden_size)} if is_square else {}
 
 
 def _leave_out_absent(model: Any, sources: Collection[str], layers: int) -> None:

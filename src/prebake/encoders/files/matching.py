@@ -16,7 +16,8 @@ from prebake.encoders.models.finding import Location, read_json
 from prebake.errors import InputError, NotFoundError, listed, printable
 
 # The VAEs of the first two have the same shapes, as have those of the rest. These factors tell their configs apart.
-_SCALING = {"sd": 0.18215, "sdxl": 0.13025, "sd3": 1.5305, "flux": 0.3611, "chroma": 0.3611}
+_SCALING = {"sd": 0.18215, "sdxl": 0.13025, "sd3": 1.5305}
+_SCALING |= dict.fromkeys(("flux", "chroma", "lumina2", "z-image", "hidream"), 0.3611)
 _log = logging.getLogger("prebake")
 
 
@@ -25,6 +26,7 @@ class Place(NamedTuple):
 
     config: Location  # the folder of its config.json
     class_name: str  # in diffusers for a VAE, and otherwise in transformers
+    unprojected: bool = False  # as in `FilePart`
 
 
 class Checkpoint(NamedTuple):
@@ -112,7 +114,10 @@ def _wanted(places: Mapping[str, Place]) -> dict[str, Outline]:
         config = _config_of(place)
         if not config:
             raise NotFoundError(f"{place.config} has no config.json. Give a pipeline's configs (--model-config).")
-        wanted[name] = outline_wanted(place.class_name, config)
+        outline = wanted[name] = outline_wanted(place.class_name, config)
+        for size in (outline.width, outline.layers, outline.vocabulary):
+            if not isinstance(size, int | None):
+                raise InputError(f"{place.config}/config.json has {size!r} where a whole number belongs. Correct it.")
     return wanted
 
 
@@ -175,6 +180,7 @@ def _part(found: _Found, place: Place, wanted: Outline) -> Location:
         library="diffusers" if wanted.kind == VAE else "transformers",
         layout=held.layout,
         prefix=held.prefix,
+        unprojected=place.unprojected,
     )
 
 

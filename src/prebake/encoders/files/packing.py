@@ -14,6 +14,7 @@ from prebake.errors import InputError, import_extra
 # ComfyUI's tensors about a layer's weight. An input's scale matters only to arithmetic in eight bits.
 _BESIDE = re.compile(r"\.(scale_weight|weight_scale|scale_input|input_scale|comfy_quant)$")
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_rowwise", "int8_tensorwise")
+_HARMLESS_NOTES = ("format", "full_precision_matrix_mult", "orig_dtype", "convrot_groupsize")
 _FOREIGN = {
     r"bitsandbytes__nf4$": "bitsandbytes NF4",
     r"bitsandbytes__fp4$": "bitsandbytes FP4",
@@ -42,7 +43,9 @@ class Packing:
         for pattern, method in _FOREIGN.items():
             if name := next(filter(re.compile(pattern).search, self._names), None):
                 raise self._refusal(method, name)
-        has_scales = any(self._scale_name(name) for name in self._names)
+        # ComfyUI's older files mark a scaled model with an empty tensor among its own.
+        marked = tuple(name.removesuffix("scaled_fp8") for name in self._file.tensors if name.endswith("scaled_fp8"))
+        has_scales = any(self._scale_name(name) or name.startswith(marked) for name in self._names)
         for name in self._names:
             if name.endswith("weight") and not is_about_packing(name):
                 self._check_weight(name, has_scales)
@@ -92,9 +95,7 @@ class Packing:
         stored, scale_name = self._file.tensors[name], self._scale_name(name)
         stated = self._stated(name.removesuffix(".weight"))
         method = stated.get("format")
-        options = [
-            key for key, value in stated.items() if value and key not in ("format", "full_precision_matrix_mult")
-        ]
+        options = [key for key, value in stated.items() if value and key not in _HARMLESS_NOTES]
         if options:
             raise self._refusal(f"{method} with {', '.join(options)}", name)
         if method not in (None, *_FORMATS):

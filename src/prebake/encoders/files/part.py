@@ -31,6 +31,7 @@ class FilePart(Location):
     library: str  # "diffusers" or "transformers"
     layout: str
     prefix: str
+    unprojected: bool = False  # a CLIP that gets the identity for its projection
 
     @property
     def file(self) -> Path:
@@ -75,7 +76,7 @@ class FilePart(Location):
         file, held = self._open()
         if self.library == "diffusers":
             return build_vae(file, held, model_class, read_json(self.settings() / "config.json"))
-        return build_network(file, held, model_class, self.settings(), dtype, expand)
+        return build_network(file, held, model_class, self.settings(), dtype, expand, self.unprojected)
 
     def _open(self) -> tuple[WeightsFile, Held]:
         file = open_weights(self.file)

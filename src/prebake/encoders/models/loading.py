@@ -13,13 +13,14 @@ from typing import Any, TypeAlias
 import torch
 import xxhash
 
+from prebake._devices import is_out_of_memory
 from prebake.encoders.files.building import DEPTH
 from prebake.encoders.files.opening import file_named
 from prebake.encoders.files.part import FilePart
 from prebake.encoders.models.finding import SETTINGS_FILES, as_location, files_read
 from prebake.encoders.models.progress import megabytes
 from prebake.encoders.models.weights import activation_dtype, is_quantised, model_bytes
-from prebake.errors import InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
+from prebake.errors import EncoderError, InputError, NotFoundError, PrebakeError, gist, import_extra, listed, printable
 from prebake.store.format.documents import digest_of
 from prebake.store.memo import Memo, settled_stamp, stamp_now
 
@@ -101,12 +102,21 @@ class Model:
             except PrebakeError:
                 raise
             except Exception as error:  # the libraries raise errors of every kind
-                raise InputError(f"{self.location}: the model cannot be loaded ({gist(error)}).") from error
+                raise self._failure(error) from error
         if self._file_states() != self._first_file_states:
             raise InputError(f"{self.location} changed during the build. Run the build again.")
         if not self._part and model_bytes(model) < LARGE_MODEL:
             self._object = model
         return model
+
+    def _failure(self, error: Exception) -> PrebakeError:
+        if is_out_of_memory(error):
+            return EncoderError(
+                f"{self.location} does not fit in this machine's own memory as it loads. Close other programs, or "
+                "for a quantised file run in half precision (--precision bf16)."
+            )
+        config = f" with {self._part.config}/config.json" if self._part else ""
+        return InputError(f"{self.location}: the model cannot be loaded{config} ({gist(error)}).")
 
     def check_depth(self, description: Description, deepest: int | None) -> None:
         """Refuses a file without last layers that are read. `deepest` indexes `hidden_states`; None is the output."""
@@ -158,6 +168,8 @@ class Model:
                 digests[self._part.class_name] = _part_digest(self._part, memo).hex()
             self._digests = digests
         contents = [self._kind, self._digests]
+        if self._part and self._part.unprojected:
+            contents.append("unprojected")
         if self._variant:  # a small model's variants are all among its files, which then do not tell them apart
             contents.append(self._variant)
         return contents

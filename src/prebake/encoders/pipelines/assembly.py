@@ -12,7 +12,7 @@ from prebake.encoders.pipelines.choosing import family_named, family_of
 from prebake.encoders.pipelines.components import Components, config_of
 from prebake.encoders.pipelines.outside import Family
 from prebake.encoders.pipelines.rules import FamilyRule
-from prebake.errors import InputError, listed
+from prebake.errors import InputError, PrebakeError, listed
 
 _log = logging.getLogger("prebake")
 # What tells one published text encoder of its type from another.
@@ -35,6 +35,7 @@ class Assembly(NamedTuple):
     family: FamilyRule
     components: Components
     vae: Any  # None where separate files come with none
+    has_text: bool
 
 
 def assemble(request: Request) -> Assembly:
@@ -49,31 +50,38 @@ def assemble(request: Request) -> Assembly:
         raise InputError("config (--model-config) goes with single files. This pipeline has configs of its own.")
     else:
         home = request.pipeline
-    components = Components(_at_revision(home, request))
+    if in_files and request.variant is not None:
+        _log.warning("warning: variant has no effect, since the weights come from single files.")
+    components = _components_at(_at_revision(home, request), is_default=in_files and request.config is None)
     family = family_of(components, stated)
     if request.text is not None:
         components = components.moved(_kept_elsewhere(components, family, request.text))
 
-    names = [] if request.text is None else components.text_encoders
-    if in_files and family.conditions and components.has("image_encoder") and (checkpoint or request.vae is not None):
-        names = [*names, "image_encoder"]  # the config's repository is not asked for any weights
-    parts = _given_text_encoders(request.text or (), _places(components, names)) if request.text else {}
+    text_names = [] if request.text is None else components.text_encoders
+    # The config's repository is not asked for any weights.
+    image_names = ["image_encoder"] if in_files and family.conditions and components.has("image_encoder") else []
+    places = _places(components, family, text_names + image_names) if in_files or request.text else {}
+    parts = _given_text_encoders(request.text, places) if request.text else {}
     if checkpoint:
-        wanted = [name for name in names if name not in parts] + (["vae"] if request.vae is None else [])
-        parts |= parts_of_checkpoint(checkpoint, _places(components, wanted))
+        wanted = [name for name in places if name not in parts] + (["vae"] if request.vae is None else [])
+        parts |= parts_of_checkpoint(checkpoint, _places(components, family, wanted))
+    has_latents = checkpoint is not None or request.vae is not None
+    if has_latents and "image_encoder" in parts and parts.keys().isdisjoint(text_names):
+        text_names = []  # the one file that came as text is for the condition
     if in_files:
-        absent = _places(components, [name for name in names if name not in parts])
+        needed = text_names + image_names if has_latents else text_names
+        absent = {name: places[name] for name in needed if name not in parts}
         _check_absent(absent, family, checkpoint)
         components = components.moved(dict.fromkeys(absent))
 
     vae = request.vae
     if file := as_file(vae):
-        vae = parts_of_files([file], _places(components, ["vae"]))["vae"]
+        vae = parts_of_files([file], _places(components, family, ["vae"]))["vae"]
     elif vae is None:
         vae = parts.get("vae") if in_files else components.find("vae")
     if vae is None and checkpoint:
         raise InputError(f"{checkpoint} holds no VAE. Give {family.name}'s as a file too (--vae).")
-    return Assembly(family, components.moved(parts), vae)
+    return Assembly(family, components.moved(parts), vae, has_text=bool(text_names))
 
 
 def _family_and_config(checkpoint: Path | None, stated: FamilyRule | None, config: Any) -> tuple[Any, Any]:
@@ -108,6 +116,18 @@ def _at_revision(home: Any, request: Request) -> Any:
     return replace(location, revision=request.revision, variant=request.variant)
 
 
+def _components_at(home: Any, is_default: bool) -> Components:
+    try:
+        return Components(home)
+    except PrebakeError as error:
+        if not is_default:
+            raise
+        raise type(error)(
+            f"{error}\nOnly its configs and tokenizers are wanted. Another repository or a folder of the same model "
+            "will do (--model-config)."
+        ) from error
+
+
 def _kept_elsewhere(components: Components, family: FamilyRule, given: Sequence[Any]) -> dict[str, Location]:
     """HiDream's repository has no Llama. A whole one among the user's text encoders brings its own tokenizer."""
     if components.location is None:
@@ -119,13 +139,19 @@ def _kept_elsewhere(components: Components, family: FamilyRule, given: Sequence[
     return {name: own or Location(family.elsewhere[name]) for name in absent}
 
 
-def _places(components: Components, names: Sequence[str]) -> dict[str, Place]:
+def _places(components: Components, family: FamilyRule, names: Sequence[str]) -> dict[str, Place]:
     places = {}
     for name in names:
+        if components.location and not components.has(name):
+            raise InputError(
+                f"{components.location} has no {name}, and so no config for it. Give a whole pipeline's repository or "
+                "folder (--model-config, or --model)."
+            )
         config = components.find(name)
         if not isinstance(config, Location):
             raise InputError(f"The pipeline is loaded already, so its {name} cannot come from a file. Give its name.")
-        places[name] = Place(config, components.class_of(name)[1])
+        unprojected = family.text is not None and name in family.text.unprojected
+        places[name] = Place(config, components.class_of(name)[1], unprojected)
     return places
 
 
@@ -148,14 +174,17 @@ def _given_text_encoders(given: Sequence[Any], places: Mapping[str, Place]) -> d
 def _telling(model: Location) -> list[Any]:
     config = config_of(model)
     text_config = config.get("text_config") or config
-    return [config.get("model_type"), *(text_config.get(key) for key in _TELLING)]
+    model_type = str(config.get("model_type")).removesuffix("_text_model")  # a whole CLIP holds its text half
+    return [model_type, *(text_config.get(key) for key in _TELLING)]
 
 
 def _check_absent(absent: Mapping[str, Place], family: FamilyRule, checkpoint: Path | None) -> None:
     optional = family.text.optional if family.text else ()
     if needed := {name: place for name, place in absent.items() if name not in optional}:
         lacking = f"{checkpoint} does not hold" if checkpoint else "No file was given for"
-        alternative = "" if "image_encoder" in needed else ", or leave the text out (--no-text)"
+        alternative = ", or leave the text out (--no-text)"
+        if "image_encoder" in needed:
+            alternative = ". For no text, give only the image encoder there, and leave out --no-text"
         raise InputError(f"{lacking} {family.name}'s {_described(needed)}. Give each as a file (--text){alternative}.")
     if absent:
         _log.warning("warning: with no file for %s, zeros take its place, as in generation.", _described(absent))

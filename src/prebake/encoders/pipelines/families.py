@@ -112,6 +112,7 @@ FAMILIES = (
             denoiser_keys=("joint_attention_dim",),
             adjust=calls.give_sd3_its_text_width,
             optional=("text_encoder_3",),
+            unprojected=("text_encoder",),
         ),
         patch=2,
         offset="shift_factor",

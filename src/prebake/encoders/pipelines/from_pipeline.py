@@ -83,7 +83,7 @@ def from_pipeline(
         )
         encoders.append(latents)
         conditions = rule.conditions(components, latents) if rule.conditions else []
-    if given_text is not None:
+    if assembly.has_text:
         encoders.append(_text(assembly, max_length, dtype, text_precision or precision, fitting, prompting))
     return encoders + conditions
 
@@ -140,7 +140,7 @@ def _text_encoders(text: Any) -> list[Any] | None:
 def _text(
     assembly: Assembly, max_length: int | None, dtype: Any, precision: str, fitting: Fitting, options: Mapping[str, Any]
 ) -> Encoder:
-    family, components, _ = assembly
+    family, components = assembly.family, assembly.components
     if family.text is None:
         if unknown := [name for name in options if name != "clip_skip"]:
             raise InputError(f"from_pipeline takes no {listed(unknown)} for {family.class_name}.")
