@@ -61,16 +61,12 @@ class Remembered:
             home = None  # it is their configs', and any weights there are beside the point
         # Likewise a repository that the user names, whose weights would be a long download.
         places = [place for place, name in self._names.items() if not in_files or Location(name).folder]
-        for family in _families():
-            for prepared in self._candidates(record, self._makers_with_files(record, family)):
+        for place, makers in self._searches(record, [home, *places] if home else places):
+            for prepared in self._candidates(record, makers):
                 if prepared.fingerprint == record.fingerprint:
                     return prepared
-            for place in filter(None, (home, *places)):
-                for prepared in self._candidates(record, self._makers(record, place, family)):
-                    if prepared.fingerprint == record.fingerprint:
-                        return prepared
-                    if place == home and ", " not in origin:  # or some of its models were never there
-                        others.append(prepared.identity)
+                if home and place == home and ", " not in origin:  # or some of its models were never there
+                    others.append(prepared.identity)
         for part in ("weights", "config", "tokenizer"):
             if others and all(identity.get(part) != record.identity.get(part) for identity in others):
                 raise ModelChanged(f"the entries were not made with the {part} that {home} has now")
@@ -86,6 +82,13 @@ class Remembered:
         configs = "" if self._pipelines else ", and also the repository or folder of the configs"
         return f"it was made from {origin}. Name each file with --model{configs}"
 
+    def _searches(self, record: EncoderRecord, places: list[Path]) -> Iterator[tuple[Path | None, Iterator[_Maker]]]:
+        """Where to look, with None for the user's files, and what to try there."""
+        for family in _families():
+            yield None, self._makers_with_files(record, family)
+            for place in places:
+                yield place, self._makers(record, place, family)
+
     def _candidates(self, record: EncoderRecord, makers: Iterable[_Maker]) -> Iterator[PreparedEncoder]:
         for make in makers:
             with suppress(PrebakeError, LookupError, TypeError):  # not that kind of model, or a stranger's record
@@ -100,7 +103,8 @@ class Remembered:
         names = (file.name for pattern in ("*", "*/*") for file in place.glob(pattern))
         for variant in (None, *variants_among(names)):
             model = Location(self._names.get(place, place), variant=variant)
-            yield partial(_alone, record, model)
+            if family is None:  # a family changes nothing about a lone model
+                yield partial(_alone, record, model)
             for folder in self._pipelines:
                 of_pipeline = partial(_of_pipeline, record, self._names.get(folder, folder), family=family)
                 if record.kind in ("latents", "condition") and place != folder:
@@ -119,7 +123,8 @@ class Remembered:
             if record.kind in ("latents", "condition", "image_embeds"):
                 for vae in (file for file, kinds in self._files.items() if "vae" in kinds):
                     yield partial(_of_files, record, pipeline, family=family, vae=vae)
-                    yield partial(_of_files, record, pipeline, family=family, vae=vae, text=text)  # an image encoder
+                    if text:  # among which may be an image encoder
+                        yield partial(_of_files, record, pipeline, family=family, vae=vae, text=text)
             elif record.kind == "text" and text:
                 for make in (_of_files,) if only_files else (_of_files, _of_pipeline):
                     yield partial(make, record, pipeline, family=family, text=text)

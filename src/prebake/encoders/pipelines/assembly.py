@@ -63,8 +63,10 @@ def assemble(request: Request) -> Assembly:
     places = _places(components, family, text_names + image_names) if in_files or request.text else {}
     parts = _given_text_encoders(request.text, places) if request.text else {}
     if checkpoint:
-        wanted = [name for name in places if name not in parts] + (["vae"] if request.vae is None else [])
-        parts |= parts_of_checkpoint(checkpoint, _places(components, family, wanted))
+        wanted = {name: place for name, place in places.items() if name not in parts}
+        if request.vae is None:
+            wanted |= _places(components, family, ["vae"])
+        parts |= parts_of_checkpoint(checkpoint, wanted)
     has_latents = checkpoint is not None or request.vae is not None
     if has_latents and "image_encoder" in parts and parts.keys().isdisjoint(text_names):
         text_names = []  # the one file that came as text is for the condition
