@@ -22,7 +22,7 @@ from prebake.builder.cases import stored_cases
 from prebake.builder.hashing import Hasher
 from prebake.builder.plan import Plan
 from prebake.builder.recipe import Options
-from prebake.builder.rows import list_items, make_rows
+from prebake.builder.row_making import list_items, make_rows
 from prebake.builder.spot_check import Case, Comparison, Entry, spot_check
 from prebake.encoders.base import Encoder, Environment
 from prebake.encoders.models.precision import PRECISIONS
@@ -93,7 +93,8 @@ def all_cases(source: Path, encoder: Encoder) -> list[Case]:
     prepared, storage = encoder._prepare(Environment(torch.device("cpu"))), storage_at(cache)
     items = list_items(as_source(source), scan, 0)
     hasher = Hasher(scan.memo, scan.cores, items.count, keeps=False)
-    rows = make_rows(items, [prepared], Options(224).framing([prepared]), scan, hasher)
+    options = Options(224)
+    rows = make_rows(items, [prepared], options, options.resolutions([prepared]), scan, hasher)
     plan = Plan(rows, [prepared], storage, scan, retry=False)
     return list(stored_cases(plan, plan.encoders[0], storage, items.count))
 

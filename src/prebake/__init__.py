@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from prebake.loading.cache import Cache, open
     from prebake.loading.loader import Loader
     from prebake.loading.mix import mix
+    from prebake.media.caption_rules import CaptionRules
     from prebake.media.clips import Clips
     from prebake.media.sizing import Buckets
 
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Buckets",
     "Cache",
+    "CaptionRules",
     "Clips",
     "CorruptCacheError",
     "IncompleteCacheError",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "Buckets": "media.sizing",
     "Cache": "loading.cache",
+    "CaptionRules": "media.caption_rules",
     "Clips": "media.clips",
     "Loader": "loading.loader",
     "Report": "builder.report",

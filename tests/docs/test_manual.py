@@ -49,8 +49,11 @@ def lay_out(folder, text, saved):
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch, saved, request):
     text, scope = page.read_text("utf-8"), {}
-    if any("facebook/" in code for _, code in BLOCK.findall(text)):
+    examples = "".join(code for _, code in BLOCK.findall(text))
+    if "facebook/" in examples or "google-t5/" in examples:
         request.getfixturevalue("pretrained")
+    if "coco/" in examples:
+        (tmp_path / "coco").symlink_to(request.getfixturevalue("shared") / "coco")
     if "pipe," in text:
         scope["pipe"] = models.stable_diffusion()
     monkeypatch.chdir(tmp_path)

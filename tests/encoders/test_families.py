@@ -316,7 +316,7 @@ def test_another_vae_no_text_and_info(built, src, cache, tmp_path):
     ("change", "words"),
     [
         ({"_class_name": "KolorsPipeline"}, r"(?s)KolorsPipeline is not a known family.*FluxPipeline.*add it"),
-        ({"_class_name": "QwenImageEditPipeline"}, "QwenImageEditPipeline is conditioned"),
+        ({"_class_name": "FluxFillPipeline"}, "FluxFillPipeline is conditioned"),
         ({"_class_name": "LTXImageToVideoPipeline"}, "LTXImageToVideoPipeline is conditioned"),
         ({"text_encoder": ["my_code", "Encoder"]}, "remote code is never run"),
     ],

@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import time
 from collections import Counter
@@ -361,6 +362,31 @@ class TestText:
             assert not batch["text"][~batch["text_mask"]].any()
 
 
+class TestBatchSizeByBucket:
+    def test_the_function_is_given_each_buckets_sides_once(self, flippable):
+        given = []
+
+        def fitting(bucket):
+            given.append((bucket.width, bucket.height, bucket.frames, bucket.pixels, bucket.shapes["pixels"]))
+            return 128 // bucket.width
+
+        batches = list(Loader(flippable, fitting, drop_last=True))
+        assert sorted(given) == [(32, 32, 1, 1024, (3, 32, 32)), (64, 16, 1, 1024, (3, 16, 64))]
+        assert Counter(tuple(batch["pixels"].shape) for batch in batches) == {(4, 3, 32, 32): 2, (2, 3, 16, 64): 5}
+
+    def test_one_size_for_all_resumes_a_numbers_state_and_other_sizes_are_refused(self, numbered):
+        cache = numbered(7, 3, 1)
+        state, same = saved_state(Loader(cache, 2)), Loader(cache, lambda bucket: 2)
+        same.load_state_dict(state)
+        assert order(same) == order(Loader(cache, 2))
+        with pytest.raises(InputError, match=r"global_batch_size: saved 2, now \[1, 2, 3\]"):
+            Loader(cache, lambda bucket: bucket.shapes["grid"][0]).load_state_dict(state)
+
+    def test_a_wrong_result_names_its_bucket(self, flippable):
+        with pytest.raises(InputError, match=r"bucket 64x16x1 must be a whole number, 1 or more, not 0"):
+            Loader(flippable, lambda bucket: 32 // bucket.width)
+
+
 def test_dtype_spares_the_tensors_that_a_source_supplied(numbered):
     batch = next(iter(Loader(numbered(64), 4, dtype=torch.float64)))
     assert (batch["text"].dtype, batch["grid"].dtype) == (torch.float64, torch.float32)
@@ -368,20 +394,29 @@ def test_dtype_spares_the_tensors_that_a_source_supplied(numbered):
 
 @given(
     sizes=st.lists(st.integers(0, 12), min_size=1, max_size=4),
-    size=st.integers(1, 4),
+    size=st.integers(1, 4) | st.lists(st.integers(1, 4), min_size=4, max_size=4),
     world=st.integers(1, 4),
-    shuffle=st.booleans(),
+    shuffle=st.sampled_from([False, True, "blocks"]),
     drop_last=st.booleans(),
     seed=st.integers(0, 2**64),
     data=st.data(),
 )
 def test_order_partition_and_resume(numbered, sizes, size, world, shuffle, drop_last, seed, data):
     rows = [12 * bucket + row for bucket, count in enumerate(sizes) for row in range(count)]
-    cache, whole = numbered(12, 12, 12, 12).select(rows), size * world
-    options = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed, "prefetch": 0, **DRAWS}
-    full, short = sum(count // whole for count in sizes), [count % whole for count in sizes if count % whole]
-    lengths = sorted([whole] * full + ([] if drop_last else short))
-    steps, loaders = len(lengths), ranks(cache, size, world, **options)
+    cache = numbered(12, 12, 12, 12).select(rows)
+    wholes = [own * world for own in (size if isinstance(size, list) else [size] * 4)]
+
+    def for_each_of(count):
+        if isinstance(size, list):
+            return lambda bucket: wholes[bucket.shapes["grid"][0] - 1] // count
+        return wholes[0] // count
+
+    options = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed, "prefetch": 0, "block_bytes": 500, **DRAWS}
+    lengths = []
+    for count, whole in zip(sizes, wholes, strict=False):
+        lengths += [whole] * (count // whole) + ([count % whole] if count % whole and not drop_last else [])
+    lengths.sort()
+    steps, loaders = len(lengths), ranks(cache, for_each_of(world), world, **options)
     assert [len(loader) for loader in loaders] == [steps] * world
 
     by_rank = [[*loader, *loader] for loader in loaders]
@@ -390,18 +425,20 @@ def test_order_partition_and_resume(numbered, sizes, size, world, shuffle, drop_
         assert sorted(map(len, epoch)) == lengths
         assert Counter(chain(*epoch)) <= Counter(rows)
     for parts in zip(*by_rank, strict=True):
-        assert len({row // 12 for row in column(parts, "row")}) == 1
-        assert world == 1 or all(len(part["row"]) == size for part in parts)
-    alone = Loader(cache, whole, **options)
+        (bucket,) = {row // 12 for row in column(parts, "row")}
+        assert world == 1 or all(len(part["row"]) == wholes[bucket] // world for part in parts)
+    alone = Loader(cache, for_each_of(1), **options)
     assert_same(joined, global_batches([[*alone, *alone]]))
     if not steps:
         return
 
     stop = data.draw(st.integers(0, 2 * steps - 1), "stop")
-    later = data.draw(st.sampled_from([count for count in range(1, 9) if not whole % count]), "later world size")
+    later = data.draw(
+        st.sampled_from([count for count in range(1, 9) if not math.gcd(*wholes) % count]), "later world size"
+    )
     loaders[-1].set_epoch(0)
     take(loaders[-1], stop)
-    resumed = ranks(cache, whole // later, later, **options)
+    resumed = ranks(cache, for_each_of(later), later, **options)
     for loader in resumed:
         loader.load_state_dict(saved_state(loaders[-1]))
     assert_same(global_batches([take(loader, 2 * steps - stop) for loader in resumed]), joined[stop:])

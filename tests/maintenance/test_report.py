@@ -164,3 +164,49 @@ def test_the_page_in_a_browser(browser, src, cache, tmp_path):
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert trouble == [], json.dumps(trouble, default=str)
+
+
+def cards(page):
+    return re.findall(r"<article.*?</article>", page, re.DOTALL)
+
+
+def test_references_are_beside_their_target_in_their_own_shape(src, cache, saved, tmp_path):
+    fill(src, 2)
+    put(tmp_path / "inputs" / "000_0.png", (0, 200, 0), (96, 48))
+    put(tmp_path / "inputs" / "000_1.png", (200, 0, 0), (48, 64))
+    for _ in range(2):  # the second time, the files are old enough for the memo
+        source = sources.Folder(src, references=tmp_path / "inputs")
+        prebake.build(source, cache, encoders=encoders.Latents(saved / "vae"), reference_size="own")
+    first, second = cards(report(cache))
+    (green,), (red,) = (pictures(first, f"reference {number}") for number in (0, 1))
+    assert (green.shape, red.shape) == ((48, 96, 3), (64, 48, 3))
+    assert np.abs(green - (0, 200, 0)).max() < 5
+    assert "reference" not in second.partition("<h3>")[0]
+    shutil.rmtree(tmp_path / "inputs")
+    assert pictures(report(cache), "reference_1_latents, decoded")[0].shape == (64, 48, 3)
+
+
+def test_a_pictures_sizes_share_a_card_also_in_a_sample(src, cache):
+    fill(src, 9, (48, 48))
+    prebake.build(src, cache, encoders=encoders.Pixels(), size=prebake.Buckets([16, 32, 64]))
+    assert len(cards(report(cache))) == 9
+    page = report(cache, "--rows", 4)
+    assert 0 < len(cards(page)) <= 4
+    for card in cards(page):
+        assert re.findall("<b>(@.*?)</b> (.*?)<", card) == [("@16", "16x16"), ("@32", "32x32"), ("@64", "64x64")]
+        assert "upscaled from 48x48 to 64x64" in card
+    assert "copy of" not in page
+
+
+def test_each_caption_has_its_own_warning(src, cache, saved):
+    put(src / "a.png", 0, caption="\n".join([*(f"cat {number}" for number in range(9)), "dog " * 20]))
+    rules = prebake.CaptionRules("photo", keep_trigger=True)
+    prebake.build(src, cache, encoders=encoders.Text(saved / "t5"), caption_rules=rules, prompts=[HOSTILE])
+    (card,) = cards(page := report(cache))
+    told = re.findall(r'<p class="(caption|flag)[^>]*>(.*?)</p>', card)
+    assert [kind for kind, _ in told] == ["caption"] * 9 + ["flag"]
+    assert (told[-2][1][:9], told[-1][1]) == ("photo dog", "its caption was truncated from 22 tokens to 16")
+    assert "9 more, <b>1 with a warning" in card
+    assert "Caption dropout leaves: photo<" in card
+    assert "Validation prompts" in page
+    assert "<script>window" not in page

@@ -6,10 +6,12 @@ import re
 import numpy as np
 import pytest
 from support.archives import png, scanned, write_tar
-from support.files import cli, put, reasons, rows
+from support.files import cli, noise, put, reasons, rows
+from support.functions import letters
 
 import prebake
 from prebake import InputError
+from prebake.maintenance.reencode import reencode
 from prebake.sources import DatasetToml
 
 SUBSET = "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'd'\n"
@@ -254,3 +256,114 @@ def test_every_option_that_a_message_names_can_be_given(config, cache, text):
 def test_wrong_configs(config, text, words):
     with pytest.raises(InputError, match=words):
         scanned(DatasetToml(config(text, {"d/a.png": None})))
+
+
+class TestAsTrainer:
+    @pytest.fixture
+    def build(self, cache):
+        def run(path, as_trainer=True, **options):
+            wanted = [prebake.encoders.Pixels(), letters()]
+            run.report = prebake.build(DatasetToml(path, as_trainer=as_trainer), cache, encoders=wanted, **options)
+            table = prebake.open(cache, None).table.to_pylist()
+            return {row["id"]: row for row in table}
+
+        return run
+
+    def test_a_folder_in_several_datasets_is_one_picture_at_several_sizes(self, config, build, src):
+        def dataset(resolution, repeats, more=""):
+            head = f"[[datasets]]\nresolution = {resolution}\nnum_repeats = {repeats}\n{more}\n"
+            return head + "[[datasets.subsets]]\nimage_dir = 'd'\n"
+
+        text = "[general]\nenable_bucket = true\nbucket_no_upscale = true\nbucket_reso_steps = 8\n"
+        text += dataset(64, 1) + dataset(16, 3) + dataset([32, 16], 2, "enable_bucket = false")
+        put(src / "d" / "big.png", 9, (64, 64))
+        found = build(config(text, {"d/a.png": None}))
+        assert {id: (row["target_size"], row["repeats"]) for id, row in found.items()} == {
+            "d/a.png@16": ([16, 16], 3),
+            "d/a.png@32x16": ([16, 32], 2),
+            "d/big.png@16": ([16, 16], 3),
+            "d/big.png@32x16": ([16, 32], 2),
+            "d/big.png@64": ([64, 64], 1),
+        }
+        assert not reasons(build.report.warnings, "set.toml")
+        assert [own.result for own in reencode(src.parent / "cache-out", 5, str(src / "set.toml"))][0] == "agrees"
+        plain = build(src / "set.toml", as_trainer=False, size=16)
+        assert list(plain) == list(build(src / "set.toml", size=16))
+        assert sorted(plain)[:3] == ["d/a.png", "d/big.png", "subset 2/d/a.png"]
+
+    def test_a_picture_that_one_dataset_holds_out_is_held_out_at_every_size(self, config, build):
+        text = SUBSET.replace("\n", "\nresolution = 16\nvalidation_split = 0.5\n", 1)
+        text += SUBSET.replace("\n", "\nresolution = 8\n", 1)
+        found = build(config(text, {f"d/{name}.png": None for name in "abcd"}))
+        assert [row["split"] for row in found.values()].count("val") == 4
+        assert all(row["split"] == found[id.replace("@8", "@16")]["split"] for id, row in found.items())
+
+    def test_sd_scripts_tags_follow_each_subsets_own_rules(self, config, build):
+        text = "[general]\nshuffle_caption = true\nkeep_tokens = 2\n" + SUBSET + "caption_prefix = 'sks,'\n"
+        text += "[[datasets.subsets]]\nimage_dir = 'e'\nkeep_tokens_separator = '|||'\nsecondary_separator = ';;;'\n"
+        text += "[[datasets.subsets]]\nimage_dir = 'f'\nshuffle_caption = false\nenable_wildcard = true\n"
+        text += "[[datasets.subsets]]\nimage_dir = 'g'\ncaption_tag_dropout_rate = 1\n"
+        texts = {"d": "dog, a, b", "e": "x, y ||| a;;;b, c ||| z", "f": "{a|b}, c\nd", "g": "a, b, c, d"}
+        files = {f"{name}/1.png": None for name in texts} | {f"{name}/1.txt": own for name, own in texts.items()}
+        found = build(config(text, files), caption_rules=prebake.CaptionRules(variants=30))
+        assert {id[0]: set(row["captions"]) for id, row in found.items()} == {
+            "d": {"sks, dog, a, b", "sks, dog, b, a"},
+            "e": {"x, y, a,b, c, z", "x, y, c, a,b, z"},
+            "f": {"a, c", "b, c", "d"},
+            "g": {"a, b"},
+        }
+        assert build.report.warnings == []
+
+    def test_without_it_the_rows_are_as_they_were_and_the_warning_says_how(self, config, build):
+        text = "[general]\nshuffle_caption = true\nresolution = 8\n" + SUBSET
+        path = config(text, {"d/a.png": None, "d/a.txt": "a, b, c, d, e"})
+        (row,) = build(path, as_trainer=False).values()
+        assert (row["captions"], row["target_size"]) == (["a, b, c, d, e"], [16, 16])
+        assert "general.shuffle_caption (see --as-trainer)" in reasons(build.report.warnings, "set.toml")
+        (row,) = build(path).values()
+        assert (row["id"], len(row["captions"]), row["target_size"]) == ("d/a.png", 8, [8, 8])
+
+    @pytest.mark.parametrize(
+        ("keys", "shape"),
+        [("", (16, 16)), ("no_resize_control = true", (24, 48)), ("control_resolution = [32, 32]", (24, 40))],
+    )
+    def test_musubis_controls_are_references_of_the_size_that_it_gives_them(
+        self, config, build, src, cache, keys, shape
+    ):
+        for name in ("a_0", "a_1"):
+            put(src / "c" / f"{name}.png", 5, (48, 24))
+        build(
+            config(f"{MUSUBI}resolution = [16, 16]\ncontrol_directory = 'c'\n{keys}", {"d/a.png": None, "d/a.txt": "x"})
+        )
+        row = rows(cache)["d/a.png"]
+        assert row["reference_0_pixels"].shape[1:] == row["reference_1_pixels"].shape[1:] == shape
+        assert build.report.warnings == []
+
+    def test_musubis_lists_name_them_by_number(self, config, build, cache):
+        entry = {"image_path": "a.png", "control_path_0": "x.png", "control_path_1": "y.png", "caption": "p"}
+        lost = entry | {"image_path": "x.png", "control_path_1": "gone.png"}
+        files = dict.fromkeys(["a.png", "x.png", "y.png"]) | {"l.jsonl": [entry, lost]}
+        (id,) = build(config("[[datasets]]\nimage_jsonl_file = 'l.jsonl'", files), max_rejected=1)
+        assert np.array_equal(rows(cache)[id]["reference_1_pixels"].permute(1, 2, 0), noise(2, (16, 16)))
+        assert "its reference_1, gone.png: there is no such file" in build.report.rejected[0][1]
+
+    def test_diffusion_pipes_resolutions_shuffles_and_controls(self, config, build, cache):
+        text = "resolutions = [32, [128, 32]]\ncache_shuffle_num = 20\ncaption_prefix = 'sks, '\n"
+        found = build(config(f"{text}{PIPE}control_path = 'c'", {"d/a.png": None, "d/a.txt": "a, b", "c/a.png": None}))
+        assert {id: set(row["captions"]) for id, row in found.items()} == dict.fromkeys(
+            ["d/a.png@32", "d/a.png@64"], {"sks, a, b", "sks, b, a"}
+        )
+        assert rows(cache)["d/a.png@64"]["reference_0_pixels"].shape == (3, 64, 64)
+
+    @pytest.mark.parametrize(
+        ("text", "words"),
+        [
+            (MUSUBI + "resolution = '512,512'", "resolution must be a whole number or"),
+            (MUSUBI + "resolution = 16\n" + MUSUBI, "only some of its data sets"),
+            ("resolutions = 512\n" + PIPE, "must be a list"),
+            (SUBSET + "caption_tag_dropout_rate = 10", r"set\.toml: .*from 0 to 1"),
+        ],
+    )
+    def test_a_wrong_value_is_named(self, config, build, text, words):
+        with pytest.raises(InputError, match=words):
+            build(config(text, {"d/a.png": None, "d/a.txt": "a"}))

@@ -16,11 +16,20 @@ from support.files import assert_same, cli, fill, put
 from support.functions import letters
 
 import prebake
-from prebake import encoders
+from prebake import Buckets, CaptionRules, encoders, sources
 from prebake.maintenance.gc import collect
 from prebake.maintenance.repair import verify
 
 names = st.sampled_from(["a", "b", "c", "sub/a", "sub/d"])
+RULES = [
+    None,
+    CaptionRules("t", keep_trigger=True),
+    *(CaptionRules(variants=count, shuffle=True, tag_dropout=0.3, wildcards=True) for count in (2, 4)),
+]
+
+
+def seeing(captions, pictures):
+    return torch.stack([torch.tensor([len(text) for text in captions]), pictures[..., 0].sum((1, 2))], 1)
 
 
 class Edits(RuleBasedStateMachine):
@@ -29,6 +38,7 @@ class Edits(RuleBasedStateMachine):
         self.root = Path(tempfile.mkdtemp())
         self.source, self.cache, self.built = self.root / "src", self.root / "out", None
         put(self.source / "sub" / "always.bmp", 99, (8, 8))
+        put(self.root / "inputs" / "sub" / "always.bmp", 0, (8, 8))
 
     def teardown(self):
         shutil.rmtree(self.root)
@@ -37,7 +47,7 @@ class Edits(RuleBasedStateMachine):
     def add_or_edit_a_picture(self, name, seed):
         put(self.source / f"{name}.bmp", seed, (8, 8))
 
-    @rule(name=names, text=st.sampled_from(["", "x", "y", "x\nyz"]))
+    @rule(name=names, text=st.sampled_from(["", "x", "y", "x\nyz", "x, {y|z}, w", "{x"]))
     def edit_a_caption(self, name, text):
         (self.source / f"{name}.txt").write_text(text)
 
@@ -46,12 +56,31 @@ class Edits(RuleBasedStateMachine):
         if (path := self.source / f"{name}{suffix}").exists():
             path.replace(self.source / f"{to}{suffix}") if to else path.unlink()
 
-    @rule(flip=st.booleans(), shard_bytes=st.sampled_from([1, 1000]))
-    def build(self, flip, shard_bytes):
-        options = {"encoders": [encoders.Pixels(), letters()], "flip": flip}
-        report = prebake.build(self.source, self.cache, shard_bytes=shard_bytes, **options)
-        assert report.snapshot == prebake.build(self.source, self.root / "fresh", **options).snapshot
-        self.built = content(self.root / "fresh"), list(prebake.Loader(prebake.open(self.root / "fresh"), 2))
+    @rule(name=names, number=st.integers(0, 1), seed=st.integers(0, 2) | st.none(), width=st.sampled_from([8, 16]))
+    def add_edit_or_delete_a_reference(self, name, number, seed, width):
+        path = self.root / "inputs" / f"{name}_{number}.bmp"
+        path.unlink(missing_ok=True) if seed is None else put(path, seed, (width, 8))
+
+    @rule(
+        flip=st.booleans(),
+        shard_bytes=st.sampled_from([1, 1000]),
+        size=st.sampled_from([None, Buckets(8), Buckets([8, 16]), Buckets([8, 16], upscale=False)]),
+        references=st.sampled_from([None, "auto", "target", "seen"]),
+        rules=st.sampled_from(RULES),
+        prompts=st.sampled_from([(), ("x", "new")]),
+    )
+    def build(self, flip, shard_bytes, size, references, rules, prompts):
+        source = sources.Folder(self.source, references=self.root / "inputs" if references else None)
+        options = {"encoders": [encoders.Pixels(), letters()], "flip": flip, "size": size, "max_rejected": 1}
+        options |= {"caption_rules": rules, "prompts": prompts}
+        if references == "seen":
+            options["encoders"].append(encoders.Function("seen", seeing, ("caption", "reference_0")))
+        elif references:
+            options["reference_size"] = references
+        report = prebake.build(source, self.cache, shard_bytes=shard_bytes, **options)
+        assert report.snapshot == prebake.build(source, self.root / "fresh", **options).snapshot
+        self.has_prompts = bool(prompts)
+        self.built = self.read(self.root / "fresh")
         shutil.rmtree(self.root / "fresh")
         self.check()
 
@@ -61,8 +90,16 @@ class Edits(RuleBasedStateMachine):
         collect(self.cache, keep, unfinished)
         self.check()
 
+    def read(self, path):
+        cache = prebake.open(path)
+        return [
+            content(path),
+            list(prebake.Loader(cache, 2, caption_dropout=0.5)),
+            self.has_prompts and cache.prompts(),
+        ]
+
     def check(self):
-        assert_same([content(self.cache), list(prebake.Loader(prebake.open(self.cache), 2))], list(self.built))
+        assert_same(self.read(self.cache), self.built)
         verdict = verify(self.cache)
         assert (verdict.ok, verdict.older) == (True, {})
 

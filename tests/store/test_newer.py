@@ -5,7 +5,8 @@ import json
 import pytest
 import xxhash
 from support.damage import bake, content, current, files, flip, forge, forge_shard, sign
-from support.files import assert_same, cli, shards
+from support.files import assert_same, cli, fill, put, shards
+from support.functions import letters
 
 import prebake
 from prebake.maintenance.gc import collect
@@ -234,6 +235,24 @@ def test_release_1_takes_format_1_and_leaves_format_2_untouched(tmp_path, later,
     before = [files(cache) for cache in newer]
     assert release_1(_RELEASE_1_USES, plain, *newer).splitlines() == ["done"] * 3 + ["refused"] * 12
     assert [files(cache) for cache in newer] == before
+
+
+def test_release_1_refuses_what_it_would_misread_of_references_triggers_and_prompts(tmp_path, src, release_1):
+    fill(src, 2)
+    source = prebake.sources.Folder(src, references=put(tmp_path / "inputs" / "000.png", 9).parent)
+    wanted = [prebake.encoders.Pixels(), letters()]
+    prebake.build(source, tmp_path / "lacking", encoders=wanted)
+    prebake.build(src, tmp_path / "prompts", encoders=wanted, prompts=["a dog"])
+    prebake.build(
+        src, tmp_path / "trigger", encoders=wanted, caption_rules=prebake.CaptionRules("x", keep_trigger=True)
+    )
+    put(tmp_path / "inputs" / "001.png", 8)
+    options = {"size": prebake.Buckets([32, 64]), "caption_rules": prebake.CaptionRules("x")}
+    prebake.build(source, tmp_path / "plain", encoders=wanted, **options)
+    code = "import sys, prebake; print(*prebake.open(sys.argv[1])[1]['reference_0_pixels'].shape)"
+    assert release_1(code, tmp_path / "plain").split() == ["3", "64", "64"]
+    newer = [tmp_path / name for name in ("lacking", "prompts", "trigger")]
+    assert release_1(_RELEASE_1_USES, *newer).splitlines() == ["refused"] * 9
 
 
 def test_a_build_can_claim_a_newer_format_before_its_first_shard(cache, monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from prebake._devices import is_out_of_memory
-from prebake.builder.decode import NO_ROW, Arguments, Batch, Fault, batch_shape
+from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Arguments, Batch, Fault, batch_shape
 from prebake.builder.devices import Downloader, Uploader, release_memory
 from prebake.builder.memory import advice_for_encoding
 from prebake.encoders.base import Encode, Output, PreparedEncoder
@@ -41,7 +41,7 @@ class Outcome:
 
 
 def default_batch(encoder: PreparedEncoder, pixels: int) -> int:
-    return max(1, min(encoder.batch, encoder.batch_pixels // pixels)) if encoder.framed else encoder.batch
+    return max(1, min(encoder.batch, encoder.batch_pixels // max(pixels, 1))) if encoder.framed else encoder.batch
 
 
 @dataclass
@@ -152,7 +152,7 @@ class Batcher:
             if is_out_of_memory(error) and (count > 1 or encoder.may_offload):
                 return False
             cause = f"{type(error).__name__}: {gist(error)}"
-            if first.rows[0] == NO_ROW and encoder.kind == "function":
+            if first.ids == [EMPTY_CAPTION] and first.rows == [NO_ROW] and encoder.kind == "function":
                 # No row needs it, and a function need not expect it. Caption dropout will say so.
                 reason = f"{encoder.name} fails on the empty caption ({cause})"
                 self.reject(Fault(NO_ROW, first.ids[0], bytes(first.keys[0]), reason, lasting=True))
@@ -168,9 +168,10 @@ class Batcher:
         keys = np.concatenate([piece.keys for piece in pieces])
         rows = [row for piece in pieces for row in piece.rows]
         remarks = [note for piece in pieces for note in piece.notes]
+        is_real = pieces[0].pixels > 0 or self._encoder.varies != "picture"  # and not a reference that a row lacks
         if (stacked := results.stacked()) is not None:
             self._writer.add_batch(keys.tobytes(), stacked, remarks, rows)
-            self.outcome.encoded += len(rows)
+            self.outcome.encoded += len(rows) if is_real else 0
             return
         for key, row, remark, (tensors, note) in zip(keys.tolist(), rows, remarks, results, strict=True):
             if tensors is not None:

@@ -20,15 +20,17 @@ from prebake.builder.metadata import Metadata
 from prebake.builder.plan import Plan
 from prebake.builder.recipe import Options, Recipe, check_names, flat_encoders, settle_recipe
 from prebake.builder.report import Report, check_rejections
-from prebake.builder.rows import Rows, list_items, make_rows, wanted_inputs
+from prebake.builder.row_making import list_items, make_rows, wanted_inputs
+from prebake.builder.rows import Rows
 from prebake.builder.splits import assign_splits
 from prebake.builder.summary import Summary
 from prebake.builder.team import Seat, Team, find_seat
 from prebake.encoders.base import Encoder, PreparedEncoder
 from prebake.encoders.simple import states_meaning
+from prebake.media.caption_rules import CaptionRules
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
-from prebake.sources.base import Scan, Source
+from prebake.sources.base import References, Scan, Source
 from prebake.sources.detect import as_source
 from prebake.store.format.writer import SHARD_BYTES
 from prebake.store.storage.base import PathLike
@@ -59,6 +61,9 @@ def build(
     world_size: int | None = None,
     wait: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    reference_size: Literal["auto", "target", "own"] | int = "auto",
+    caption_rules: CaptionRules | None = None,
+    prompts: Sequence[str] = (),
 ) -> Report:
     """Bring `cache` up to date with `source`, encoding only what it lacks.
 
@@ -86,6 +91,10 @@ def build(
             torch.distributed, torchrun or a Slurm job array.
         wait: Whether one of several builders stays until the commit, or leaves when its share is done.
         storage_options: For the fsspec file system of the cache's URL.
+        reference_size: "auto" sizes references by the model's own rule, "target" crops them to their row's bucket,
+            "own" leaves them unscaled, and a side gives each the bucket of its own shape at that side.
+        caption_rules: A prefix and a suffix, and seeded variants of each caption.
+        prompts: Texts to encode for validation, which `Cache.prompts` gives.
     """
     options = Options(
         size=size,
@@ -99,6 +108,9 @@ def build(
         shard_bytes=shard_bytes,
         background=background,
         clips=clips,
+        reference_size=reference_size,
+        caption_rules=caption_rules,
+        prompts=prompts,
     )
     origin, storage, wanted = as_source(source), storage_at(cache, storage_options), flat_encoders(encoders)
     check_names(encoder.name for encoder in wanted)
@@ -109,6 +121,8 @@ def build(
         scan = Scan(destination.memo, storage.root, runner.cores, resources, wants_clips=clips is not None)
         scan.checks_jpegs = may_hold_cut_jpegs(storage, destination.memo)
         scan.keeps_masks = any(map(states_meaning, wanted))
+        scan.has_size = options.has_size
+        scan.references = max((encoder._references for encoder in wanted), default=References.NONE)
         context = _Context(options, destination, runner, seat, scan, dry_run)
         rows, recipe, prepared = _find_rows(context, origin, wanted)
         metadata = Metadata(rows, scan)
@@ -154,8 +168,8 @@ def _find_rows(
     # Contents are kept only for decoding in this process.
     keeps = not context.dry_run and seat.world_size == 1 and executor.decodes_here
     hasher = Hasher(scan.memo, cores, items.count * len(names), keeps, scan.checks_jpegs)
-    rows = make_rows(items, encoders, recipe.framing, scan, hasher)
-    check_rejections(scan.rejected, options.max_rejected, len(rows))
+    rows = make_rows(items, encoders, options, recipe.resolutions, scan, hasher)
+    check_rejections(scan.rejected, options.max_rejected, len(rows) - rows.further_sizes)
     return rows, recipe, encoders
 
 
@@ -163,7 +177,7 @@ def _make_plan(context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder
     """Find what is missing, make sure of what is not, and tell the user."""
     options, destination, storage = context.options, context.destination, context.destination.storage
     encoders = [as_last_time(encoder, destination.last) for encoder in encoders]
-    plan = Plan(rows, encoders, storage, context.scan, retry=options.rehash)
+    plan = Plan(rows, encoders, storage, context.scan, retry=options.rehash, prompts=options.prompts)
     behaviours = Behaviours(plan, storage, options, context.executor, context.dry_run)
     findings = behaviours.settle()
     # These fail now, and not after hours.
@@ -179,6 +193,7 @@ def _make_plan(context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder
 
 def _begin(context: _Context, recipe: Recipe, plan: Plan) -> None:
     places = {"": context.scan.root} | {own.encoder.name: own.encoder.folder for own in plan.encoders}
+    places |= {f"references/{number}": place for number, place in enumerate(context.scan.reference_places)}
     context.destination.begin(recipe.precisions, places)
 
 
@@ -189,4 +204,4 @@ def _commit(context: _Context, recipe: Recipe, plan: Plan, metadata: Metadata, s
     _, splits, problems = summary.conclude()
     last = destination.last if context.seat.world_size == 1 else last_snapshot(storage)
     destination.memo.save()
-    return commit(plan, metadata, splits, recipe.describe(), problems, storage, last.snapshot if last else None)
+    return commit(plan, metadata, splits, dict(recipe.description), problems, storage, last.snapshot if last else None)

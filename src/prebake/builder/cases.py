@@ -59,6 +59,6 @@ def _loaded(plan: Plan, own: EncoderPlan, slots: Array) -> Iterator[tuple[int, C
 def _spread(own: EncoderPlan, slots: Array, count: int) -> Array:
     """Distinct entries. The empty caption's comes besides, as the shortest text and the one that every cache has."""
     distinct = np.sort(slots[np.unique(own.entries[slots], return_index=True)[1]])
-    of_rows, empty = np.split(distinct, [np.searchsorted(distinct, own.starts[-1])])
+    of_rows, rowless = np.split(distinct, [np.searchsorted(distinct, own.starts[-1])])
     places = np.linspace(0, len(of_rows) - 1, min(count, len(of_rows))).round().astype(np.int64)
-    return np.concatenate([of_rows[places], empty])
+    return np.concatenate([of_rows[places], rowless[-1:]])

@@ -204,6 +204,8 @@ class Changes:
             reasons[now != before] = f"{'picture' if spec.input == 'image' else spec.input} changed"
         reasons[olds < 0] = "new"
         reasons[slots >= own.starts[-1]] = "lost or damaged"
+        new_prompts = [number for number, text in enumerate(self._plan.prompts) if text not in last.content.prompts]
+        reasons[np.isin(slots - own.starts[-1], new_prompts)] = "new prompt"
         wanted = KeyTable(own.keys[slots])
         places, former_keys, words = self._corrected(own, slots, rows)
         former = KeyTable(former_keys)

@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     ids: Array  # by row
 
 
-def describe_column(shapes: Shapes, sizes: Sizes | None) -> Column:
+def describe_column(shapes: Shapes, sizes: Sizes | None, has_dropout_captions: bool) -> Column:
     encoder, name = shapes.encoder, shapes.encoder.column(shapes.field)
     spec = encoder.traits.get(shapes.field) or encoder.traits[MAIN]
     padding = _padding(shapes, spec, sizes)
@@ -46,6 +46,7 @@ def describe_column(shapes: Shapes, sizes: Sizes | None) -> Column:
         if None in shape[1:]:
             raise EncoderError(f"{name}: entries may differ in their first axis only.")
         shape[0] = None
+    has_empty = shapes.has_empty or (has_dropout_captions and encoder.varies == "both")
     return Column(
         name=name,
         encoder=encoder.name,
@@ -56,8 +57,9 @@ def describe_column(shapes: Shapes, sizes: Sizes | None) -> Column:
         varies=encoder.varies,
         padding=padding,
         normalisation=spec.normalisation,
-        unconditional=spec.unconditional if shapes.has_empty or spec.unconditional == "zeros" else None,
+        unconditional=spec.unconditional if has_empty or spec.unconditional == "zeros" else None,
         views=spec.views,
+        optional=bool(encoder.references) and encoder.varies == "picture" and not shapes.distinct.all(),
     )
 
 

@@ -15,11 +15,12 @@ from prebake.builder.plan import EncoderPlan, Plan
 from prebake.builder.recipe import check_names
 from prebake.builder.rows import RowPart
 from prebake.builder.splits import TRAIN
+from prebake.errors import EncoderError
 from prebake.media.text import storable
 from prebake.store.format import snapshot
 from prebake.store.format.index import distinct_rows, key_array, make_index, write_index
 from prebake.store.format.parts import write_problems, write_rows
-from prebake.store.format.schema import RESERVED, Content, EncoderRecord, Notes
+from prebake.store.format.schema import RESERVED, Content, EncoderRecord, Notes, prompt_id
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
@@ -40,7 +41,7 @@ def commit(
         records.append(record)
         fields += shapes
     sizes = _sizes(plan)
-    columns = [describe_column(shapes, sizes) for shapes in fields]
+    columns = [describe_column(shapes, sizes, bool(plan.rows.dropout_caption)) for shapes in fields]
     names = [*RESERVED, *(column.name for column in columns)]
     if plan.scan.classes:
         names.append("label")
@@ -62,6 +63,8 @@ def commit(
         captioned=table.captioned,
         repeated=table.repeated,
         parts=parts,
+        prompts=plan.prompts,
+        dropout_caption=plan.rows.dropout_caption,
     )
     origins = {own.encoder.name: own.encoder.origin for own in plan.encoders if own.encoder.origin}
     rejected = sum(problem.kind in REJECTIONS for problem in problems)
@@ -74,6 +77,10 @@ def _write_index(plan: Plan, own: EncoderPlan, storage: Storage) -> tuple[Encode
     has_empty = encoder.encodes_empty and own.entries[-1] >= 0
     if encoder.encodes_empty:
         used[-1] = has_empty
+    of_prompts = range(own.starts[-1], len(own.keys) - 1)
+    if lost := [slot for slot in of_prompts if own.entries[slot] < 0]:
+        prompt = prompt_id(lost[0] - of_prompts.start)
+        raise EncoderError(f"{prompt}: {own.refusals()[lost[0]]}. Change or remove it. Nothing was committed.")
     entries = own.entries[used]
     if (entries < 0).any():
         raise AssertionError(f"{encoder.name}: an entry was neither stored nor rejected")
@@ -87,6 +94,7 @@ def _write_index(plan: Plan, own: EncoderPlan, storage: Storage) -> tuple[Encode
         keys=xxhash.xxh3_128_hexdigest(own.keys[used].view(np.uint8).data),
         slots=len(entries),
         empty_key=own.keys[-1].tobytes().hex() if has_empty else None,
+        prompt_keys=[own.keys[slot].tobytes().hex() for slot in of_prompts],
     )
     index = make_index(encoder.name, own.stored, entries)
     write_index(storage, record.keys, index)
@@ -163,6 +171,8 @@ class _RowTable:
             columns["crop_top_left"] = _fixed_lists(placements.crop_top_left().reshape(len(part), -1))
         for name, known in part.inputs.items():
             columns[f"digest:{name}"] = key_array(known.digests.tobytes())
+            if known.sized and known.placements:
+                columns[f"placement:{name}"] = _fixed_lists(known.placements.numbers[:, 0, :6])
         for own in self._plan.encoders:
             starts = own.starts[rows.start : rows.stop + 1]
             keys = key_array(own.keys[starts[0] : starts[-1]].tobytes())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from prebake.builder.placing import RowInput
+from prebake.builder.placing import RowInput, is_still
 from prebake.errors import EncoderError, printable
 from prebake.media.animations import decode_animation
 from prebake.media.coverage import faintness
@@ -21,7 +21,7 @@ from prebake.sources.inputs import Home, Input, InputColumn, InputSpec, Promised
 from prebake.sources.paths import stamp_of
 from prebake.store.tensor import Array, RawTensor
 
-NO_ROW = -1  # of the entry that the empty caption makes
+NO_ROW = -1  # of the entries of prompts and the empty caption
 EMPTY_CAPTION = "the empty caption"
 Arguments: TypeAlias = tuple[RawTensor | list[str], ...]  # an encoder's inputs, each with the batch axis first
 
@@ -70,9 +70,26 @@ class Work:
         sources = {name: column.take(rows) for name, column in self.sources.items()}
         return Work(self.rows[rows], self.ids[start:stop], inputs, sources, wanted)
 
+    def end_of_picture(self, row: int) -> int:
+        """`row`, or the first after it that is not another size of the picture before it."""
+        known = self.inputs.get("image")
+        while known and 0 < row < len(self) and _is_other_size(known, row - 1, row):
+            row += 1
+        return row
+
     def loading_here(self, homes: Sequence[Home]) -> "Work":
         """For a process that cannot reach inputs in these homes."""
         return replace(self, sources=preloaded(self.sources, homes))
+
+
+def _is_other_size(known: RowInput, row: int, other: int) -> bool:
+    """Whether two rows are of one still, and so can share its decoding."""
+    placements = known.placements
+    if placements is None or known.digests[row] != known.digests[other] or known.turns[row] != known.turns[other]:
+        return False
+    if placements.clips is not None and not is_still(placements.clips[[row, other]]).all():
+        return False
+    return bool((placements.target[row] != placements.target[other]).any())
 
 
 @dataclass(frozen=True)
@@ -156,7 +173,14 @@ class _Loaded:
         sources = {spec: work.sources[spec.input].inputs() for spec in self._values}
         # Row by row, since a scene or a data set's sample comes with all of its inputs at once.
         for row, spec in sorted(variants, key=lambda pair: pair[0]):
-            self._load(spec, row, sources[spec][row], list(variants[row, spec]))
+            if (row, spec) not in variants:
+                continue
+            known, places = work.inputs[spec.input].under(spec.sizing), {row: list(variants.pop((row, spec)))}
+            other = row + 1
+            while (other, spec) in variants and spec.form == "picture" and _is_other_size(known, other - 1, other):
+                places[other] = list(variants.pop((other, spec)))
+                other += 1
+            self._load(spec, known, sources[spec][row], places)
 
     def _take_whole(self, spec: InputSpec) -> bool:
         if spec not in self._whole and not spec.framed:
@@ -165,18 +189,21 @@ class _Loaded:
                 self._whole[spec] = tensor
         return spec in self._whole
 
-    def _load(self, spec: InputSpec, row: int, source: Input | None, variants: list[int]) -> None:
+    def _load(self, spec: InputSpec, known: RowInput, source: Input | None, places: Mapping[int, list[int]]) -> None:
+        """`places` has the variants of some rows that all have this content."""
+        row = next(iter(places))
         try:
-            values, note = load_input(source, spec, self._work.inputs[spec.input], row, variants)
+            values, note = load_input(source, spec, known, places)
         except (OSError, Unusable) as error:
             reason = failure(error) if spec.input == "image" else f"its {spec.input}: {failure(error)}"
-            self._faults[spec, row] = reason, not isinstance(error, OSError | Unavailable)
+            is_lasting = not isinstance(error, OSError | Unavailable)
+            self._faults |= {(spec, row): (reason, is_lasting) for row in places}
         except MemoryError as error:
             id = printable(self._work.ids[row])
             raise EncoderError(f"{id}: memory ran out while decoding it. Scale it down, or free memory.") from error
         else:
-            for variant, value in zip(variants, values, strict=True):
-                self._values[spec][row, variant] = value
+            each = [(row, variant) for row, variants in places.items() for variant in variants]
+            self._values[spec].update(zip(each, values, strict=True))
             if note:
                 self._notes[spec, row] = note
 
@@ -196,7 +223,8 @@ class _Loaded:
 
     def batch(self, wanted: Wanted) -> Batch:
         work, rows = self._work, wanted.rows.tolist()
-        placements = next((work.inputs[spec.input].placements for spec in wanted.specs if spec.framed), None)
+        framed = (work.inputs[spec.input].under(spec.sizing) for spec in wanted.specs if spec.framed)
+        placements = next((known.placements for known in framed), None)
         return Batch(
             rows=work.rows[wanted.rows].tolist(),
             ids=list(map(work.ids.__getitem__, rows)),
@@ -233,16 +261,17 @@ def _stacked(values: list[Any]) -> RawTensor:
 
 
 def load_input(
-    source: Input | None, spec: InputSpec, known: RowInput, row: int, variants: list[int]
+    source: Input | None, spec: InputSpec, known: RowInput, places: Mapping[int, list[int]]
 ) -> tuple[list[Any], str]:
-    """A value for each variant, and a note on the input. Raises OSError or Unusable."""
+    """A value for each variant of each row in `places`, and a note on the input. Raises OSError or Unusable."""
+    row = next(iter(places))
     try:
         content = None if source is None else source.load()
     except Unusable as error:  # it loaded when it was hashed
         raise Unavailable(str(error)) from error
     try:
         if spec.framed:
-            return _decode(content, spec, known, row, variants, judged=source is not None and not source.is_exact)
+            return _decode(content, spec, known, places, judged=source is not None and not source.is_exact)
         if not isinstance(content, RawTensor):
             raise Unavailable("it is a file, where a tensor is needed")
         return [content], ""
@@ -259,15 +288,20 @@ def _changed(source: Input, content: Content | Video, digest: bytes) -> bool:
 
 
 def _decode(
-    content: Content | Video | None, spec: InputSpec, known: RowInput, row: int, variants: list[int], judged: bool
+    content: Content | Video | None, spec: InputSpec, known: RowInput, places: Mapping[int, list[int]], judged: bool
 ) -> tuple[list[Array], str]:
     assert known.placements is not None
-    placements, turn = known.placements.of_row(row, variants), int(known.turns[row]) or None
+    placements = [own for row, variants in places.items() for own in known.placements.of_row(row, variants)]
+    row = next(iter(places))
+    turn = int(known.turns[row]) or None
+    if content is None and spec.sizing:
+        return [np.zeros((1, 0, 0, 3) if placements[0].clip else (0, 0, 3), np.uint8)] * len(placements), ""
     background, traits = known.placements.background, Trait(int(known.traits[row]))
     if isinstance(content := as_video(content) or content, Video):
         if spec.form == "mask" or placements[0].clip is None:
             raise Unusable("it is a video, where a still is needed")
-        return decode_clip(content, placements, background, traits), ""
+        of_rows = (known.placements.of_row(row, variants) for row, variants in places.items())
+        return [clip for own in of_rows for clip in decode_clip(content, own, background, traits)], ""
     if content is None or spec.form == "mask":
         if isinstance(content, bytes):
             check_picture(content)

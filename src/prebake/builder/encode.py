@@ -16,7 +16,7 @@ import torch
 from prebake._cores import Cores
 from prebake._threads import ahead_within
 from prebake.builder.batcher import Batcher, Outcome, default_batch
-from prebake.builder.decode import Decoded, Work, decode
+from prebake.builder.decode import NO_ROW, Decoded, Work, decode
 from prebake.builder.devices import on_device
 from prebake.builder.recipe import Options
 from prebake.encoders.base import Encode, PreparedEncoder
@@ -60,7 +60,7 @@ class Pass:
             }
             window = 0
             for decoded in stack.enter_context(closing(self._decoded(iter(works), entries))):
-                if decoded.first_row // WINDOW != window:
+                if decoded.first_row // WINDOW != window or decoded.first_row == NO_ROW:
                     window = decoded.first_row // WINDOW
                     _flush(batchers.values())
                 _feed(decoded, batchers)
@@ -166,8 +166,10 @@ def _run_length(work: Work, threads: int) -> int:
 
 
 def _runs(work: Work, threads: int) -> Iterator[Work]:
-    length = _run_length(work, threads)
-    return (work.cut(start, start + length) for start in range(0, len(work), length))
+    length, start = _run_length(work, threads), 0
+    while start < len(work):
+        yield (run := work.cut(start, work.end_of_picture(start + length)))
+        start += len(run)
 
 
 class _WriterThread:

@@ -1,6 +1,7 @@
 """Where each variant of each row lies in its picture or video: pure functions of the inputs' records."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from prebake.media.colour import WHITE, Colour
 from prebake.media.formats import CUT
 from prebake.media.limits import Unusable
 from prebake.media.records import DIGEST, Records
+from prebake.media.references import Sizing
 from prebake.media.sizing import Framing, Placement, Size
 from prebake.media.traits import Trait
 from prebake.store.tensor import Array
@@ -92,10 +94,15 @@ class RowInput:
     turns: Array  # the orientation that a mask or control borrows from the picture, or 0
     traits: Array  # those of its file that bear on each row
     placements: Placements | None
+    sized: Mapping[Sizing, Placements] = field(default_factory=dict)  # a reference's, for each way that it is read
+
+    def under(self, sizing: Sizing | None) -> "RowInput":
+        return replace(self, placements=self.sized[sizing]) if sizing else self
 
     def take(self, rows: Array) -> "RowInput":
         placements = self.placements and self.placements.take(rows)
-        return RowInput(self.digests[rows], self.turns[rows], self.traits[rows], placements)
+        sized = {sizing: own.take(rows) for sizing, own in self.sized.items()}
+        return RowInput(self.digests[rows], self.turns[rows], self.traits[rows], placements, sized)
 
 
 def row_traits(records: Array, clips: Array | None) -> Array:
@@ -111,6 +118,10 @@ def row_traits(records: Array, clips: Array | None) -> Array:
     return traits
 
 
+def still_clips(count: int) -> Array:
+    return np.full(count, np.array(tuple(Clip()), _CLIP))
+
+
 def is_still(clips: Array) -> Array:
     """Which are a picture, or an animation's first frame."""
     found: Array = clips == np.array(tuple(Clip()), _CLIP)
@@ -120,16 +131,22 @@ def is_still(clips: Array) -> Array:
 class Placer:
     """Pictures of one size are placed once, unless their crops are random."""
 
-    def __init__(self, framing: Framing) -> None:
-        self._framing = framing
+    def __init__(self, framings: Sequence[Framing]) -> None:
+        """They differ only in their size."""
+        self._framings, self._framing = framings, framings[0]
         self._known: dict[bytes, list[bytes]] = {}
 
-    def place(self, records: Records, faults: dict[int, str]) -> tuple[Array, Placements]:
-        """Each row's item, and the rows' placements. An item gives a row for each clip, and none if it has a fault."""
+    def place(self, records: Records, framings: Array, faults: dict[int, str]) -> tuple[Array, Placements]:
+        """Each row's item, and the rows' placements. An item gives a row for each clip, and none if it has a fault.
+
+        `framings` has the number of each item's.
+        """
         framing, values = self._framing, records.values
         deciding = values.view(np.uint8).reshape(len(values), -1)
         if framing.crops == 1:  # only random crops depend on the digest
             deciding = deciding[:, DIGEST.stop :]
+        if len(self._framings) > 1:
+            deciding = np.hstack([deciding, framings.astype(np.uint32)[:, None].view(np.uint8)])
         likenesses = np.ascontiguousarray(deciding).view(f"V{deciding.shape[1]}").ravel().tolist()
         if len(self._known) > _MOST_REMEMBERED or framing.crops > 1:
             self._known = {}
@@ -139,7 +156,7 @@ class Placer:
                 continue
             if likeness not in self._known:
                 try:
-                    self._known[likeness] = self._codes(records, item)
+                    self._known[likeness] = self._codes(records, item, self._framings[framings[item]])
                 except Unusable as error:
                     faults[item] = str(error)
                     continue
@@ -152,11 +169,11 @@ class Placer:
         owners = np.array(items, np.int64)
         return owners, Placements(values["size"][owners], placed["numbers"].copy(), clips, framing.background)
 
-    def _codes(self, records: Records, item: int) -> list[bytes]:
+    def _codes(self, records: Records, item: int, framing: Framing) -> list[bytes]:
         record = records.values[item]
         size, digest = tuple(record["size"].tolist()), record["digest"].tobytes()
         return [
-            b"".join(placement.code() for placement in self._framing.place(size, digest, clip))
+            b"".join(placement.code() for placement in framing.place(size, digest, clip))
             for clip in self._clips(records.timing(item), records.traits(item))
         ]
 

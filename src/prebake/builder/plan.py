@@ -16,6 +16,7 @@ from prebake.encoders.simple import EMPTY_MASK
 from prebake.media.traits import KEYED, Trait
 from prebake.sources.base import Scan
 from prebake.store.format.index import KeyIndex, read_key_indexes
+from prebake.store.format.schema import prompt_id
 from prebake.store.format.shard import Shard
 from prebake.store.keys import KEY, digests_of, first_places, is_set
 from prebake.store.storage.base import Storage
@@ -32,7 +33,7 @@ def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
     """
     heads = [bytes.fromhex(encoder.fingerprint)] * len(part)
     for spec in encoder.reads:
-        if spec.form != "caption":
+        if spec.form != "caption" and not spec.sizing:
             known = part.inputs[spec.input]
             heads = list(map(bytes.__add__, heads, known.digests.tolist()))
             for row in np.flatnonzero(known.turns).tolist():
@@ -44,12 +45,31 @@ def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
         return digests_of(heads)
     if encoder.varies == "caption":
         return digests_of([heads[row] + text for row, text in _captions(part)])
-    placements = next(part.inputs[spec.input].placements for spec in encoder.reads if spec.framed)
-    assert placements is not None
-    codes = placements.codes()
+    codes = _codes(encoder, part)
     if encoder.varies == "picture":
         return digests_of([head + code for head, own in zip(heads, codes, strict=True) for code in own])
     return digests_of([heads[row] + code + text for row, text in _captions(part) for code in codes[row]])
+
+
+def _codes(encoder: PreparedEncoder, part: RowPart) -> list[list[bytes]]:
+    """Of each row's variants. References come first, with their number, and those that a row lacks play no part."""
+    shared = next(
+        (part.inputs[spec.input].placements for spec in encoder.reads if spec.framed and not spec.sizing), None
+    )
+    if shared and not encoder.references:
+        return shared.codes()
+    assert part.placements is not None
+    codes = shared.codes() if shared else [[b""] * len(part.placements.flips) for _ in range(len(part))]
+    counts = [0] * len(part)
+    for spec in reversed(encoder.references):
+        known = part.inputs[spec.input].under(spec.sizing)
+        assert known.placements is not None
+        placed = known.placements.codes()
+        for row in np.flatnonzero(is_set(known.digests)).tolist():
+            head = bytes(known.digests[row]) + _corrections(known, row)
+            codes[row] = [head + own + later for own, later in zip(placed[row], codes[row], strict=True)]
+            counts[row] += 1
+    return [[bytes([count]) + code for code in own] for count, own in zip(counts, codes, strict=True)]
 
 
 def _corrections(known: RowInput, row: int) -> bytes:
@@ -74,7 +94,7 @@ class EncoderPlan:
 
     encoder: PreparedEncoder
     keys: Array  # by slot
-    starts: Array  # each row's first slot; the empty caption's follows the last row's
+    starts: Array  # each row's first slot; the prompts' and then the empty caption's follow the last row's
     stored: KeyIndex
     # By id and not by key, since a duplicate's file may be readable. It holds for this build only.
     failed: dict[str, str] = field(default_factory=dict)
@@ -89,12 +109,19 @@ class EncoderPlan:
         self.entries = stored.table().find(self.keys)  # by slot; -1 where there is none
 
     def owners(self, slots: Array) -> Array:
-        """The row of each slot. The empty caption's is one past the last."""
+        """The row of each slot. That of a prompt or the empty caption is one past the last."""
         return np.searchsorted(self.starts, slots, "right") - 1
 
     def slots_of(self, rows: Array) -> Array:
         """A mask over the slots, from one over the rows."""
         return np.append(np.repeat(rows, np.diff(self.starts)), np.ones(len(self.keys) - self.starts[-1], bool))
+
+    def are_real(self, slots: Array) -> Array:
+        """False for the entry of no values, which stands where a row lacks the one reference that is read."""
+        if len(self.encoder.references) != len(self.encoder.reads):
+            return np.ones(len(slots), bool)
+        real: Array = self.keys[slots] != digests_of([bytes.fromhex(self.encoder.fingerprint) + b"\0"])
+        return real
 
     def refusals(self) -> dict[int, str]:
         """Why some slots have no entry for good."""
@@ -105,8 +132,15 @@ class Plan:
     """A row lives until one of its entries is rejected."""
 
     def __init__(
-        self, rows: Rows, encoders: Sequence[PreparedEncoder], storage: Storage, scan: Scan, retry: bool
+        self,
+        rows: Rows,
+        encoders: Sequence[PreparedEncoder],
+        storage: Storage,
+        scan: Scan,
+        retry: bool,
+        prompts: Sequence[str] = (),
     ) -> None:
+        self.prompts = list(prompts)
         self.rows, self.scan, self._storage, self._retry = rows, scan, storage, retry
         self.alive = np.ones(len(rows), bool)
         self._dropped: list[Problem] = []
@@ -132,11 +166,11 @@ class Plan:
 
     def plan_for(self, encoder: PreparedEncoder) -> EncoderPlan:
         starts = self.rows.slots.starts(encoder.varies)
-        keys = np.empty(starts[-1] + encoder.encodes_empty, KEY)
+        rowless = [*self.prompts, ""] if encoder.encodes_empty else []
+        keys = np.empty(starts[-1] + len(rowless), KEY)
         for rows, part in self.rows:
             keys[starts[rows.start] : starts[rows.stop]] = entry_keys(encoder, part)
-        if encoder.encodes_empty:
-            keys[-1:] = digests_of([bytes.fromhex(encoder.fingerprint)])
+        keys[starts[-1] :] = digests_of([bytes.fromhex(encoder.fingerprint) + text.encode() for text in rowless])
         return EncoderPlan(encoder, keys, starts, self.stored[encoder.fingerprint])
 
     def replace(self, old: EncoderPlan, new: EncoderPlan) -> None:
@@ -147,7 +181,15 @@ class Plan:
 
     def absorb(self, own: EncoderPlan, sealed: Sequence[Shard]) -> None:
         self.shards |= {shard.path: shard for shard in sealed}
-        own.look_up(KeyIndex([*own.stored.shards, *sealed]))
+        for other in self.encoders:
+            if other is own or self.share_entries(own, other):
+                other.look_up(KeyIndex([*other.stored.shards, *sealed]))
+
+    @staticmethod
+    def share_entries(own: EncoderPlan, other: EncoderPlan) -> bool:
+        """One row's first reference may be another's second."""
+        is_alike = own.encoder.fingerprint == other.encoder.fingerprint
+        return is_alike and bool(own.encoder.references and other.encoder.references)
 
     def reread(self) -> None:
         """Take in the shards that have come or gone since the plan was made."""
@@ -191,30 +233,35 @@ class Plan:
     def missing(self, own: EncoderPlan) -> Array:
         """The first slot of each key that a living row needs and no shard holds."""
         wanted = own.slots_of(self.alive) & (own.entries < 0)
-        if own.encoder.encodes_empty and not (self._retry or own.retries) and own.stored.rejections(own.keys[-1:]):
-            wanted[-1] = False
+        if own.encoder.encodes_empty and not (self._retry or own.retries):
+            rowless = own.starts[-1]
+            wanted[[rowless + place for place in own.stored.rejections(own.keys[rowless:])]] = False
         slots = np.flatnonzero(wanted)
         return np.compress(first_places(own.keys[slots]) == np.arange(len(slots), dtype=np.int64), slots)
 
     def present(self, own: EncoderPlan) -> int:
         """How many distinct entries the living rows already have."""
         used = np.zeros(int(own.entries.max()) + 2, bool)
-        used[own.entries[own.slots_of(self.alive)]] = True
+        wanted = own.slots_of(self.alive)
+        if own.encoder.references:
+            wanted &= own.are_real(np.arange(len(wanted)))
+        used[own.entries[wanted]] = True
         return int(np.count_nonzero(used[:-1]))
 
     def passes(self) -> list[list[EncoderPlan]]:
         """Picture encoders share a pass, and so a decode, but a pass never holds two large models.
 
-        A source's own tensors join them, since loading one may make all. Captions go last, so that a broken
-        picture's is not encoded.
+        A source's own tensors join them, since loading one may make all. References go one after another, so that
+        each finds what the others stored. Captions go last, so that a broken picture's is not encoded.
         """
         groups: list[list[EncoderPlan]] = []
-        loading = [own for own in self.encoders if not own.encoder.encodes_empty]
+        loading = [own for own in self.encoders if not own.encoder.encodes_empty and not own.encoder.references]
         for own in sorted(loading, key=lambda own: -own.encoder.model_bytes):
             if own.encoder.model_bytes >= LARGE_MODEL or not groups:
                 groups.append([])
             groups[-1].append(own)
-        return groups + [[own] for own in self.encoders if own not in loading]
+        later = [own for own in self.encoders if own not in loading]
+        return groups + [[own] for own in sorted(later, key=lambda own: own.encoder.varies != "picture")]
 
     def pass_number(self, encoder: str) -> int:
         names = ({own.encoder.name for own in together} for together in self.passes())
@@ -228,10 +275,18 @@ class Plan:
             if some := {own: slots for own, slots in in_part.items() if len(slots)}:
                 yield self._work_of_part(number, some)
         for own, slots in missing.items():
-            if slots[-1] == own.starts[-1]:
-                first = np.zeros(1, np.int64)
-                wanted = Wanted(own.encoder.reads, own.keys[-1:].copy(), first, first, [""])
-                yield Work(np.array([NO_ROW]), [EMPTY_CAPTION], {}, {}, {own.encoder.name: wanted})
+            numbers = slots[slots >= own.starts[-1]] - own.starts[-1]
+            # Apart, since a function may fail on the empty caption.
+            for some in (numbers[numbers < len(self.prompts)], numbers[numbers == len(self.prompts)]):
+                if len(some):
+                    yield self._rowless_work(own, some)
+
+    def _rowless_work(self, own: EncoderPlan, numbers: Array) -> Work:
+        texts = [[*self.prompts, ""][number] for number in numbers.tolist()]
+        ids = [prompt_id(number) if number < len(self.prompts) else EMPTY_CAPTION for number in numbers.tolist()]
+        keys, places = own.keys[own.starts[-1] + numbers], np.arange(len(numbers))
+        wanted = Wanted(own.encoder.reads, keys, places, np.zeros_like(places), texts)
+        return Work(np.full(len(numbers), NO_ROW), ids, {}, {}, {own.encoder.name: wanted})
 
     def _work_of_part(self, number: int, missing: Missing) -> Work:
         part, first = self.rows.part(number), self.rows.starts[number]
@@ -260,7 +315,7 @@ class Plan:
         if not (notes := own.stored.notes()):
             return []
         slots = np.flatnonzero((own.slots_of(self.alive) & np.isin(own.entries, list(notes)))[: own.starts[-1]])
-        names = [spec.input for spec in own.encoder.reads if spec.form != "caption"]
+        names = [spec.input for spec in own.encoder.reads if spec.form != "caption" and not spec.sizing]
 
         def ids_of_complete_rows(part: RowPart, rows: Array) -> list[str | None]:
             """A missing mask has its own warning, and is not called empty as well."""
@@ -271,7 +326,11 @@ class Plan:
                 id if whole else None for id, whole in zip(part.items.ids.take(rows).to_pylist(), complete, strict=True)
             ]
 
-        found = zip(self.rows.pick(own.owners(slots), ids_of_complete_rows), own.entries[slots].tolist(), strict=True)
+        found = [
+            *zip(self.rows.pick(own.owners(slots), ids_of_complete_rows), own.entries[slots].tolist(), strict=True)
+        ]
+        of_prompts = enumerate(own.entries[own.starts[-1] : -1].tolist())
+        found += [(prompt_id(number), entry) for number, entry in of_prompts if entry in notes]
         return [Problem(id, notes[entry], _kind(own.encoder, notes[entry])) for id, entry in found if id is not None]
 
 

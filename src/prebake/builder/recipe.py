@@ -11,15 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from prebake.builder.references import with_references
+from prebake.builder.resolutions import Resolutions
 from prebake.encoders.base import ColumnSpec, Encoder, Environment, PreparedEncoder
 from prebake.encoders.models.pinning import Pins, run_pinned
 from prebake.encoders.simple import IfPresent, Pixels, supplied
 from prebake.encoders.views import per_view
 from prebake.errors import InputError, fraction, whole_number
+from prebake.media.caption_rules import CaptionRules
 from prebake.media.clips import Clips, frame_counts
 from prebake.media.colour import WHITE, parse_colour
-from prebake.media.sizing import Buckets, Framing, Size, default_step, parse_size
-from prebake.sources.base import Items, Scan
+from prebake.media.limits import Unusable
+from prebake.media.references import ReferenceSize, parse_reference_size
+from prebake.media.sizing import Buckets, Framing, Size, default_step, nominal_area, parse_size
+from prebake.media.text import clean_caption
+from prebake.sources.base import Items, References, Scan, Treatment
 from prebake.sources.inputs import loaded_bytes
 from prebake.store.format.writer import SHARD_BYTES
 from prebake.store.memo import Memo
@@ -42,6 +48,10 @@ class Options:
     shard_bytes: int = SHARD_BYTES
     background: Any = WHITE
     clips: Clips | None = None
+    reference_size: ReferenceSize = "auto"
+    caption_rules: CaptionRules | None = None
+    prompts: Sequence[str] = ()
+    multiple: int = 1  # that sides must have for the sake of encoders which are not here
 
     def __post_init__(self) -> None:
         checked = {
@@ -54,7 +64,11 @@ class Options:
             "batch_size": None if self.batch_size is None else whole_number("batch_size", self.batch_size),
             "max_rejected": fraction("max_rejected", self.max_rejected),
             "shard_bytes": whole_number("shard_bytes", self.shard_bytes),
+            "reference_size": parse_reference_size(self.reference_size),
+            "prompts": _prompts(self.prompts),
         }
+        if not isinstance(self.caption_rules, CaptionRules | None):
+            raise InputError(f"caption_rules must be a prebake.CaptionRules, not {self.caption_rules!r}.")
         if not isinstance(self.clips, Clips | None):
             raise InputError(f"clips must be a prebake.Clips, such as Clips(33, fps=16), not {self.clips!r}.")
         for name, value in checked.items():
@@ -71,7 +85,14 @@ class Options:
         check_size(size, encoders)
         return [per_view(encoder, colour) if encoder.framed else encoder for encoder in encoders]
 
-    def framing(self, encoders: Sequence[PreparedEncoder]) -> Framing | None:
+    @property
+    def has_size(self) -> bool:
+        size = self.size.side if isinstance(self.size, Buckets) else self.size
+        return size not in (None, "auto")
+
+    def resolutions(
+        self, encoders: Sequence[PreparedEncoder], treatments: Sequence[Treatment] = ()
+    ) -> Resolutions | None:
         """None when no encoder reads a picture."""
         framed = [encoder for encoder in encoders if encoder.framed]
         if not framed:
@@ -80,16 +101,19 @@ class Options:
                     "flip, crops and clips need an encoder that reads pictures, such as Pixels or Latents."
                 )
             return None
-        size = self.size
-        if size == "auto":
-            size = _native_size(framed)
-        elif isinstance(size, Buckets):
-            size = _settle_buckets(size, framed)
-        if isinstance(size, tuple):
-            check_size(size, framed)
+        multiple = math.lcm(self.multiple, *(encoder.multiple for encoder in framed))
         stills = all(encoder.frames.takes(1) for encoder in framed if encoder.frames)
-        return Framing(
-            size, self.flip, self.crops, self.seed, self.background, _settle_clips(self.clips, framed), stills
+        framing = Framing(None, self.flip, self.crops, self.seed, self.background, stills=stills)
+        asked = [own.sizes for own in treatments if own.sizes] or [(self.size,)]
+        by_treatment = [[size for given in own for size in _settled(given, framed, multiple)] for own in asked]
+        sizes = list(dict.fromkeys(size for own in by_treatment for size in own))
+        sizes.sort(key=lambda size: nominal_area(size) if size else 0)
+        framing = replace(framing, clips=_settle_clips(self.clips, framed))
+        return Resolutions(
+            framings=tuple(replace(framing, size=size) for size in sizes),
+            chosen=tuple(tuple(sorted(set(map(sizes.index, own)))) for own in by_treatment),
+            named=len(sizes) > 1 or (isinstance(self.size, Buckets) and isinstance(self.size.side, tuple)),
+            multiple=multiple,
         )
 
     @classmethod
@@ -98,17 +122,31 @@ class Options:
         size = Buckets(**recipe["buckets"]) if recipe["buckets"] else recipe["size"]
         clips = Clips(**recipe["clips"]) if recipe["clips"] else None
         options = {name: recipe[name] for name in ("flip", "crops", "seed", "background")}
+        options |= {name: recipe[name] for name in ("reference_size", "multiple") if name in recipe}
+        if "caption_rules" in recipe:
+            options["caption_rules"] = CaptionRules(**recipe["caption_rules"])
+        if recipe.get("sized_by_source"):
+            size = None
         return cls(size, clips=clips, max_rejected=1, **options)
 
-    def describe(self, framing: Framing | None) -> dict[str, Any]:
-        size = framing and framing.size
-        return {
-            "size": list(size) if isinstance(size, tuple) else None,
-            "buckets": vars(size) if isinstance(size, Buckets) else None,
-            "clips": vars(framing.clips) if framing and framing.clips else None,
+    def describe(self, resolutions: Resolutions | None, has_references: bool, scan: Scan) -> dict[str, Any]:
+        """What came after the first release is left out where it is not used, so that snapshots keep their ids."""
+        clips = resolutions and resolutions.first.clips
+        described = {
+            **(resolutions.describe() if resolutions else {"size": None, "buckets": None}),
+            "clips": vars(clips) if clips else None,
             "background": list(self.background),
             **{name: getattr(self, name) for name in ("flip", "crops", "val", "seed")},
         }
+        if resolutions and (resolutions.named or has_references):
+            described["multiple"] = resolutions.multiple
+        if has_references:
+            described["reference_size"] = self.reference_size
+        if self.caption_rules not in (None, CaptionRules()):
+            described["caption_rules"] = vars(self.caption_rules)
+        if scan.treatments:
+            described |= {"as_trainer": True, "sized_by_source": bool(scan.treatments[0].sizes)}
+        return described
 
 
 @dataclass(frozen=True)
@@ -121,11 +159,9 @@ class Recipe:
     views: Shape | None
     precisions: Mapping[str, str]  # by encoder
     memo: Memo
-    framing: Framing | None = None
+    resolutions: Resolutions | None = None
+    description: Mapping[str, Any] = field(default_factory=dict)  # for the snapshot
     pins: Pins = field(default_factory=dict)  # the hub's commits, which the first `prepare` fills in
-
-    def describe(self) -> dict[str, Any]:
-        return self.options.describe(self.framing)
 
     def prepare(self, device: torch.device, native_bf16: Callable[[], bool] | None = None) -> list[PreparedEncoder]:
         environment = Environment(device, self.memo, self.precisions, native_bf16)
@@ -147,6 +183,7 @@ def settle_recipe(
     encoders = [own for own in wanted if not isinstance(own, IfPresent) or own.input in items.input_names]
     if not encoders and scan.pixels_by_default:
         encoders = [Pixels()]
+    encoders = with_references(encoders, items, scan)
     recipe = Recipe(options, encoders, _supplied_encoders(items, scan), scan.views, precisions, scan.memo)
     with scan.memo.excerpt() as facts:
         prepared = recipe.prepare(device, native_bf16)
@@ -154,8 +191,37 @@ def settle_recipe(
         raise InputError("Nothing to encode. Name an encoder: --model, --vae, --text, --features or --pixels.")
     columns = [encoder.column(field) for encoder in prepared for field in encoder.traits]
     check_names([*columns, "label"] if scan.classes else columns)
+    _check_prompts(options.prompts, prepared)
+    has_references = any(encoder.references for encoder in prepared)
+    if options.reference_size != "auto" and not has_references:
+        raise InputError("reference_size is for references, and this build has none. Give some (--references).")
+    if scan.references == References.ALL and not has_references:
+        scan.warn("references", "ignored: no encoder here reads them. A VAE or --pixels would")
+    resolutions = options.resolutions(prepared, scan.treatments)
+    described = options.describe(resolutions, has_references, scan)
     chosen = {encoder.name: encoder.settings["precision"] for encoder in prepared if "precision" in encoder.settings}
-    return replace(recipe, precisions=chosen, memo=Memo(facts), framing=options.framing(prepared)), prepared
+    settled = replace(recipe, precisions=chosen, memo=Memo(facts), resolutions=resolutions, description=described)
+    return settled, prepared
+
+
+def _prompts(given: Any) -> tuple[str, ...]:
+    if not isinstance(given, list | tuple) or not all(isinstance(prompt, str) for prompt in given):
+        raise InputError(f"prompts must be a list of texts, not {given!r:.60}.")
+    try:
+        return tuple(map(clean_caption, given))
+    except Unusable as error:
+        raise InputError(f"A prompt cannot be used: {error}.") from error
+
+
+def _check_prompts(prompts: Sequence[str], encoders: Sequence[PreparedEncoder]) -> None:
+    if not prompts or any(encoder.encodes_empty for encoder in encoders):
+        return
+    if seeing := next((encoder for encoder in encoders if encoder.varies == "both"), None):
+        raise InputError(
+            f"{seeing.name} encodes a caption together with its row's pictures, and a prompt has none. "
+            "Leave out the prompts, and validate on rows that are held out (--val)."
+        )
+    raise InputError("Prompts need a text encoder. Name one: --model or --text.")
 
 
 def _supplied_encoders(items: Items, scan: Scan) -> list[PreparedEncoder]:
@@ -189,14 +255,24 @@ def _native_size(encoders: Sequence[PreparedEncoder]) -> Size | None:
     return None
 
 
-def _settle_buckets(buckets: Buckets, encoders: Sequence[PreparedEncoder]) -> Buckets:
-    side = buckets.side
+def _settled(size: Any, encoders: Sequence[PreparedEncoder], multiple: int) -> list[Size | Buckets | None]:
+    if isinstance(size, Buckets):
+        sides = size.side if isinstance(size.side, tuple) else [size.side]
+        return [_settle_buckets(replace(size, side=side), encoders, multiple) for side in sides]
+    if size == "auto":
+        size = _native_size(encoders)
+    if size is not None:
+        check_size(size, encoders)
+    return [size]
+
+
+def _settle_buckets(buckets: Buckets, encoders: Sequence[PreparedEncoder], multiple: int) -> Buckets:
+    side: Any = buckets.side
     if side == "auto":
         native = _native_size(encoders)
         if native is None:
             raise InputError("Buckets need a side, and no model here has a size of its own. Give a size.")
         side = round(math.sqrt(native[0] * native[1]))
-    multiple = math.lcm(*(encoder.multiple for encoder in encoders))
     step = buckets.step or default_step(side, multiple)
     if step % multiple:
         raise InputError(f"The step of Buckets is {step}, but the encoders need a multiple of {multiple}.")

@@ -13,10 +13,12 @@ from prebake._problems import Problem
 from prebake.builder.changes import Changes
 from prebake.builder.plan import EncoderPlan, Plan
 from prebake.builder.recipe import Options
+from prebake.builder.references import lonely_rows
 from prebake.builder.report import Report, log_problems
 from prebake.builder.rows import RowPart
-from prebake.builder.splits import assign_splits, split_warnings
+from prebake.builder.splits import TRAIN, assign_splits, split_warnings
 from prebake.store.format.schema import SPLITS
+from prebake.store.keys import KeyTable
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
@@ -59,7 +61,7 @@ class Summary:
 
     def _announce(self, own: EncoderPlan) -> int:
         """Returns the bytes that the encoder's missing entries will take."""
-        name, missing, planned = own.encoder.name, self._plan.missing(own), self._planned
+        name, missing, planned = own.encoder.name, self._to_encode(own), self._planned
         planned.encoded[name] = len(missing)
         planned.reused[name] = reused = self._plan.present(own)
         planned.reasons[name] = reasons = self._changes.why_missing(own, missing)
@@ -73,6 +75,15 @@ class Summary:
         _log.info("%s%s: %s", name, f" ({precision})" if precision else "", ", ".join(details))
         return size
 
+    def _to_encode(self, own: EncoderPlan) -> Array:
+        """Without the references that an earlier encoder will have stored by then."""
+        plan, missing = self._plan, self._plan.missing(own)
+        missing = missing[own.are_real(missing)]
+        for earlier in plan.encoders[: plan.encoders.index(own)]:
+            if plan.share_entries(own, earlier):
+                missing = missing[KeyTable(earlier.keys[plan.missing(earlier)]).find(own.keys[missing]) < 0]
+        return missing
+
     def conclude(self) -> Conclusion:
         """The first call logs what has not been said."""
         self._conclusion = self._conclusion or self._conclude()
@@ -83,6 +94,7 @@ class Summary:
         splits, losses = assign_splits(plan, options.val, options.seed), self._changes.losses()
         warnings = plan.scan.warnings + self._findings + losses.warnings
         warnings += split_warnings(plan, splits, options.val) + self._changes.warnings(splits)
+        warnings += lonely_rows(plan.rows, plan.alive & (splits == TRAIN))
         for own in plan.encoders:
             warnings += [Problem(own.encoder.name, warning) for warning in own.encoder.warnings] + plan.notes(own)
         rejected = sorted(plan.rejected)
@@ -113,6 +125,11 @@ def _estimate_bytes(plan: Plan, own: EncoderPlan, slots: Array) -> int:
         captions, placements = part.captions().take(rows).to_pylist(), part.placements
         if not (encoder.framed and placements):
             return [(texts, (0, 0), 1) for texts in captions]
+        if encoder.references:  # only their area counts
+            areas = sum(
+                part.inputs[spec.input].sized[spec.sizing].pixels[rows] for spec in encoder.references if spec.sizing
+            )
+            return [(texts, (area, 1), 1) for texts, area in zip(captions, np.asarray(areas).tolist(), strict=True)]
         sizes = map(tuple, placements.target[rows].tolist())
         return list(zip(captions, sizes, placements.frames[rows].tolist(), strict=True))
 

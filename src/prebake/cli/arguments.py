@@ -12,9 +12,11 @@ from prebake.builder.team import find_seat
 from prebake.cli.declare import Settings, Target, arguments_for
 from prebake.cli.models import check_model_flags, encoders_of_flags
 from prebake.cli.options import BUILD_OPTIONS
+from prebake.cli.prompts import read_prompts
 from prebake.encoders.simple import IfPresent
 from prebake.errors import InputError, gist, one_of
 from prebake.media import sizing
+from prebake.media.caption_rules import CaptionRules
 from prebake.media.clips import Clips
 from prebake.sources.detect import detect_source
 
@@ -45,6 +47,10 @@ def build_arguments(settings: Settings) -> dict[str, Any]:
     arguments = {"size": _size(settings), **recipe_arguments(settings), **_for(Target.BUILD, settings)}
     if clips := _for(Target.CLIPS, settings):
         arguments["clips"] = Clips(clips.pop("frames", "auto"), **clips)
+    if rules := _for(Target.CAPTIONS, settings):
+        arguments["caption_rules"] = CaptionRules(**rules)
+    if "prompts" in settings:
+        arguments["prompts"] = read_prompts(settings["prompts"])
     check_model_flags(settings)
     encoders.Mask(**_mask_meaning(settings))
     one_of("executor", settings.get("executor", "local"), EXECUTORS)
@@ -54,6 +60,10 @@ def build_arguments(settings: Settings) -> dict[str, Any]:
 
 def _size(settings: Settings) -> Any:
     size = sizing.parse_size(settings.get("size", "auto"))
+    if isinstance(size, sizing.Buckets):
+        if not settings.get("buckets"):
+            raise InputError("Several sizes go with --buckets. For one width and height, write 768x512.")
+        return replace(size, upscale=not settings.get("no_upscale"))
     if settings.get("buckets"):
         side = round(math.sqrt(size[0] * size[1])) if isinstance(size, tuple) else None
         return sizing.Buckets(side or "auto", upscale=not settings.get("no_upscale"))

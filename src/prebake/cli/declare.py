@@ -19,6 +19,7 @@ class Target(Enum):
     RECIPE = auto()  # the arguments of `prebake.build` that the recipe checks
     BUILD = auto()  # its other arguments
     CLIPS = auto()
+    CAPTIONS = auto()  # `CaptionRules`
     MODELS = auto()  # every encoder that runs a model
     TEXT = auto()  # text encoders and pipelines
     VAE = auto()  # VAEs and pipelines
@@ -39,6 +40,7 @@ class Option:
     metavar: str | None = None
     to: Target | None = None  # None where the command reads it itself
     sets: tuple[str, Any] | None = None  # a switch passes this argument in place of its own name, and wins
+    argument: str | None = None  # its name there, if that is another
     parse: Callable[[Any], Any] | None = None  # checks the value, and returns what to pass. Raises InputError
     config_type: Any = None  # where a config file takes other types than the flag
     path: Literal["always", "if found"] | None = None  # whether a config file's value is relative to that file
@@ -85,7 +87,7 @@ def parse_settings(options: Sequence[Option], given: Settings) -> Settings:
 
 def arguments_for(target: Target, options: Sequence[Option], settings: Settings) -> dict[str, Any]:
     given = [option for option in options if option.to is target and option.name in settings]
-    arguments = {option.name: settings[option.name] for option in given if not option.sets}
+    arguments = {option.argument or option.name: settings[option.name] for option in given if not option.sets}
     for option in given:
         if option.sets and settings[option.name]:
             name, value = option.sets

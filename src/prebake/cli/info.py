@@ -47,6 +47,10 @@ def _facts(described: dict[str, Any]) -> list[str]:
         facts.append("mirrored variants")
     if recipe["crops"] > 1:
         facts.append(f"{recipe['crops']} random crops")
+    if "sizes" in recipe:
+        facts.append(f"at the sizes {listed(recipe['sizes'], 8)}")
+    if described["prompts"]:
+        facts.append(counted(len(described["prompts"]), "validation prompt"))
     facts.append(f"{described['rejected']:,} rejected")
     facts.append(counted(described["warnings"], "warning"))
     return facts
@@ -78,6 +82,8 @@ def _column(column: dict[str, Any]) -> tuple[str, ...]:
             remarks.append(f"with {padding['mask']}")
     if column["unconditional"] == "zeros":
         remarks.append("dropout gives zeros")
+    if column["optional"]:
+        remarks.append("some rows lack it")
     if column["imported"]:
         remarks.append("imported: its origin cannot be checked")
     shape = " x ".join("*" if side is None else str(side) for side in column["shape"])

@@ -1,15 +1,21 @@
 """Every option of a build. One entry here makes its flag, its help, its config key and its argument."""
 
+from dataclasses import replace
+
 from prebake.cli.declare import Option, Target
 from prebake.cli.values import (
     as_list,
     at_least,
+    names_or_none,
     parse_frames,
     parse_layers,
     parse_names,
+    parse_reference_size,
     parse_size,
+    parse_sizes,
     parse_val,
     path_or_none,
+    paths_or_none,
 )
 
 # Other commands take these too, with help of their own.
@@ -90,7 +96,11 @@ _ENCODERS = (
 )
 
 _PICTURES = (
-    SIZE,
+    replace(
+        SIZE,
+        help="Scale and crop to this; N,N,... for several. Default: the model's.",
+        parse=parse_sizes,
+    ),
     Option("buckets", bool, "Keep aspect ratios, at the area of --size."),
     Option("no_upscale", bool, "Let small pictures have small buckets."),
     Option(
@@ -131,7 +141,7 @@ _DATA_SET = (
     Option(
         "max_length",
         int,
-        "Truncate captions to this many tokens.",
+        "Truncate captions to this many tokens. CLIP takes 150 or 225 too.",
         "N",
         to=Target.TEXT,
         parse=at_least(2, "max_length"),
@@ -163,6 +173,36 @@ _DATA_SET = (
         parse=path_or_none,
         path="always",
     ),
+    Option(
+        "references",
+        list[str],
+        "A folder of an edit model's input pictures. It may be repeated.",
+        "PATH",
+        to=Target.SOURCE,
+        parse=paths_or_none,
+        config_type=str | list[str],
+        path="always",
+    ),
+    Option(
+        "reference_column",
+        list[str],
+        "A table's column of them. It may be repeated.",
+        "NAME",
+        to=Target.SOURCE,
+        argument="reference_columns",
+        parse=names_or_none,
+        config_type=str | list[str],
+    ),
+    Option(
+        "reference_size",
+        str,
+        "Their size: target, own or a side. Default: the model's rule.",
+        "RULE",
+        to=Target.RECIPE,
+        parse=parse_reference_size,
+        config_type=int | str,
+    ),
+    Option("as_trainer", bool, "Follow a dataset TOML's resolutions, tag rules and controls.", to=Target.SOURCE),
     Option("instances", str, "COCO instances, to store as masks.", "FILE", to=Target.SOURCE, path="always"),
     Option(
         "categories",
@@ -182,6 +222,34 @@ _DATA_SET = (
     Option("allow_outside", bool, "Let tables name files outside SOURCE.", to=Target.SOURCE),
     VAL,
     SEED,
+)
+
+_CAPTIONS = (
+    Option(
+        "caption_prefix",
+        str,
+        "Put this, such as a trigger word, before each.",
+        "TEXT",
+        to=Target.CAPTIONS,
+        argument="prefix",
+    ),
+    Option("caption_suffix", str, "Put this after each.", "TEXT", to=Target.CAPTIONS, argument="suffix"),
+    Option(
+        "caption_variants",
+        int,
+        "Make this many of each caption, by the next four.",
+        "N",
+        to=Target.CAPTIONS,
+        argument="variants",
+    ),
+    Option("shuffle_tags", bool, "Shuffle what commas separate.", to=Target.CAPTIONS, argument="shuffle"),
+    Option("keep_tags", int, "Leave this many leading tags as they are.", "N", to=Target.CAPTIONS, argument="keep"),
+    Option(
+        "tag_dropout", float, "Drop each other tag with this chance.", "X", to=Target.CAPTIONS, config_type=int | float
+    ),
+    Option("wildcards", bool, "Choose one of each {a|b}.", to=Target.CAPTIONS),
+    Option("keep_trigger", bool, "Let caption dropout leave the prefix, kept tags and suffix.", to=Target.CAPTIONS),
+    Option("prompts", str, "Also encode these validation prompts, one a line.", "FILE", path="always"),
 )
 
 _MODELS = (
@@ -224,6 +292,6 @@ _RUNNING = (
     ),
 )
 
-BUILD_OPTIONS = (*_PLACES, CONFIG, *_ENCODERS, *_PICTURES, *_DATA_SET, *_MODELS, *_RUNNING, JSON)
+BUILD_OPTIONS = (*_PLACES, CONFIG, *_ENCODERS, *_PICTURES, *_DATA_SET, *_CAPTIONS, *_MODELS, *_RUNNING, JSON)
 # The others are about one run of the command, and not about the cache.
 CONFIG_KEYS = tuple(option for option in BUILD_OPTIONS if option not in (CONFIG, DRY_RUN, JSON))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import prebake
 from prebake.errors import InputError, whole_number
 
 
@@ -19,6 +20,27 @@ def parse_size(size: Any) -> Any:
     if not found:
         raise InputError(f"The size must be a number or WIDTHxHEIGHT, such as 512 or 768x512, not {size!r}.")
     return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def parse_sizes(size: Any) -> Any:
+    """Several sides come as `Buckets`. A list of two is a width and a height."""
+    if isinstance(size, str) and "," in size:
+        if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)+", size):
+            raise InputError(f"Several sizes are sides with commas between, such as 512,768,1024, not {size!r}.")
+        return prebake.Buckets([int(side) for side in size.split(",")])
+    return prebake.Buckets(size) if isinstance(size, list) and len(size) != 2 else parse_size(size)
+
+
+def parse_reference_size(size: str | int) -> str | int:
+    return int(size) if isinstance(size, str) and size.strip().isdecimal() else size
+
+
+def paths_or_none(given: str | list[str]) -> list[str] | bool:
+    return False if as_list(given) == ["none"] else as_list(given)
+
+
+def names_or_none(given: str | list[str]) -> list[str]:
+    return [] if as_list(given) == ["none"] else [name for own in as_list(given) for name in parse_names(own)]
 
 
 def parse_frames(frames: Any) -> Any:

@@ -15,6 +15,7 @@ from prebake.encoders.models.loading import Model
 from prebake.errors import InputError
 from prebake.media.images import PREPROCESSING
 from prebake.media.sizing import Size
+from prebake.sources.base import References
 from prebake.sources.inputs import InputSpec as InputSpec
 from prebake.store.format.documents import digest_of
 from prebake.store.format.schema import RESERVED, Normalisation, Varies
@@ -63,6 +64,14 @@ class FrameRule(NamedTuple):
         return frames >= self.first and (frames - self.first) % self.step == 0
 
 
+class Takes(NamedTuple):
+    """How many references a family's denoiser takes."""
+
+    family: str
+    needs_one: bool
+    most: int | None
+
+
 class Offloadable(Protocol):
     """What the builder asks of a text encoder's `Fitted`."""
 
@@ -98,6 +107,7 @@ class PreparedEncoder:
     batch_pixels: int = 1 << 24  # fewer pictures make a batch when they are large
     multiple: int = 1  # of a picture's sides
     frames: FrameRule | None = None
+    takes: Takes | None = None
     native_size: Size | None = None
     models: tuple[Model, ...] = ()  # with their tokenizers and processors
     model_bytes: int = 0
@@ -142,6 +152,10 @@ class PreparedEncoder:
     def framed(self) -> bool:
         return any(read.framed for read in self.reads)
 
+    @property
+    def references(self) -> list[InputSpec]:
+        return [read for read in self.reads if read.sizing]
+
     @cached_property
     def varies(self) -> Varies:
         if any(read.form == "caption" for read in self.reads):
@@ -167,6 +181,15 @@ class Encoder(ABC):
 
     @abstractmethod
     def _prepare(self, environment: Environment) -> PreparedEncoder: ...
+
+    @property
+    def _references(self) -> References:
+        """Which of a source's second pictures it would have as references, unasked."""
+        return References.NONE
+
+    def _for_references(self, count: int) -> list["Encoder"]:
+        """What takes its place in a build whose rows have up to `count` references."""
+        return [self]
 
 
 def check_name(name: str) -> None:

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch
 from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.models.precision import storage_dtype
 from prebake.errors import EncoderError, InputError
+from prebake.media.references import Sizing
 from prebake.store.format.documents import digest_of
+from prebake.store.format.schema import reference_number
 from prebake.store.format.shard import MAIN, NAME
 
 _KNOWN_INPUTS = {
@@ -29,6 +31,7 @@ class Function(Encoder):
     """`fn` gets one batch for each of `inputs`, on the CPU, and returns a batch or a dict of batches.
 
     A picture is uint8 (B, 3, H, W), a clip (B, 3, F, H, W), a mask float32 (B, H, W) and a caption a list.
+    `reference_0` and so on are pictures, where the source has references.
     A dict's key `k` becomes the column `name_k`. A list of tensors in place of a batch may differ in length by row.
     Entries are keyed on `name` and `version`, so change `version` when `fn` changes.
     """
@@ -47,6 +50,9 @@ class Function(Encoder):
             raise InputError(f"{self.name}: fn must be callable, not {type(self.fn).__name__}.")
         if not self.inputs:
             raise InputError(f"{self.name}: inputs must name at least one input, such as ('image',).")
+
+    def _for_references(self, count: int) -> list[Encoder]:
+        return [_ReadingReferences(self) if count else self]
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         inputs = [self.inputs] if isinstance(self.inputs, str) else list(self.inputs)
@@ -92,6 +98,24 @@ class Function(Encoder):
             f"{self.name}: for a batch of {rows} the function returned {found}. "
             "It must return a tensor with the batch axis first, or a dict of them."
         )
+
+
+@dataclass(frozen=True)
+class _ReadingReferences(Encoder):
+    """Without references, such a name is a tensor's."""
+
+    function: Function
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.function.name)
+
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
+        prepared, sizing = self.function._prepare(environment), Sizing(optional=False)
+        reads = [
+            spec if reference_number(spec.input) is None else InputSpec(spec.input, "picture", sizing=sizing)
+            for spec in prepared.reads
+        ]
+        return replace(prepared, reads=tuple(reads))
 
 
 def _contiguous(batch: Any) -> Any:

@@ -23,6 +23,7 @@ from prebake.encoders.models.finding import as_location
 from prebake.encoders.models.loading import Description, Model, refuse_bare_file
 from prebake.encoders.models.precision import Placement, check_precision, choose_placement, storage_dtype
 from prebake.encoders.models.weights import borrowed
+from prebake.encoders.references import with_twins
 from prebake.encoders.vaes import VaeRule, inspect_vae, load_vae
 from prebake.encoders.views import per_frame
 from prebake.errors import EncoderError, InputError, one_of
@@ -57,6 +58,9 @@ class Latents(Encoder):
         super().__post_init__()
         one_of("posterior", self.posterior, ("moments", "mean"))
         check_precision(self.precision, self.dtype)
+
+    def _for_references(self, count: int) -> list[Encoder]:
+        return with_twins(self, count, posterior="mean")  # every edit model is given the mode
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         model = Model(vae_of(self.vae), load_vae)
@@ -123,6 +127,9 @@ class Latents(Encoder):
         run_vae = _normalising(vae, rule, with_std, placement.device)
 
         def encode(pictures: torch.Tensor) -> Output:
+            if not pictures.numel():  # a reference that these rows lack
+                shape = (len(pictures), rule.channels * rule.fold**2, *pictures.shape[2:])
+                return Output(dict.fromkeys((MAIN, "std") if with_std else (MAIN,), torch.empty(shape)))
             pixels = pictures.float() / 255 if rule.unit_pixels else pictures.float() / 127.5 - 1
             return Output(self._encode_pixels(run_vae, pixels.to(placement.dtype), rule))
 

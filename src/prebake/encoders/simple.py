@@ -9,6 +9,7 @@ import torch
 
 from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, Output, PreparedEncoder, check_name
 from prebake.encoders.models.precision import storage_dtype
+from prebake.encoders.references import with_twins
 from prebake.errors import EncoderError, whole_number
 from prebake.geometry import gaussian_pyramid, laplacian_pyramid
 from prebake.media.meaning import parse_meaning
@@ -24,6 +25,9 @@ class Pixels(Encoder):
 
     name: str = "pixels"
     input: str = "image"
+
+    def _for_references(self, count: int) -> list[Encoder]:
+        return with_twins(self, count)
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         return PreparedEncoder(

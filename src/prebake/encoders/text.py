@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from prebake.encoders import chunks
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.models.finding import as_location, read_json
 from prebake.encoders.models.fitting import Fitting, TextNetwork, fit
@@ -27,7 +28,8 @@ class Text(Encoder):
 
     CLIP is padded to `max_length` and given no mask, as Stable Diffusion has it. The others are given a
     mask, stored without their padding, and read back with `text_mask`. `clip_skip` leaves out that many of CLIP's
-    last layers, counted as diffusers does.
+    last layers, counted as diffusers does. With a `max_length` of 150 or 225, CLIP reads a caption in chunks of 75
+    tokens, as sd-scripts has it.
 
     `offload` keeps the weights off the device until each is used, which changes no value; None does so if they do not
     fit. `quantize` is "int8" or "nf4", and changes the values. `device` replaces the build's.
@@ -64,7 +66,7 @@ class Text(Encoder):
         description = model.describe(environment.memo, "text 3", _inspect)
         tokenizer = tokenizer_model(self._tokenizer(model))
         tokenizer_description = tokenizer.describe(environment.memo, "tokenizer 2", inspect_tokenizer)
-        length = self._length(tokenizer_description["limit"], description["positions"])
+        length = self._length(tokenizer_description["limit"], description)
         networks = {"model": TextNetwork(model, description, part=_text_tower)}
         fitted = fit(self.name, networks, self.precision, self._fitting(), environment)
         placement = fitted.placement
@@ -92,6 +94,7 @@ class Text(Encoder):
                     tokenizer=tokenizer.take(),
                     device=placement.device,
                     max_length=length,
+                    window=min(length, description["positions"] or length),
                     trimmed=trimmed,
                     masked=masked,
                     clip_skip=clip_skip,
@@ -130,9 +133,12 @@ class Text(Encoder):
             return origin
         raise InputError(f"{self.name}: pass tokenizer= too, since this model does not say where it came from.")
 
-    def _length(self, tokenizer_limit: int, positions: int | None) -> int:
+    def _length(self, tokenizer_limit: int, description: Description) -> int:
+        positions: int | None = description["positions"]
         if self.max_length is not None:
             if positions and self.max_length > positions:
+                if description["clip"]:
+                    return chunks.chunked_length(self.max_length, positions)
                 raise InputError(
                     f"{self.name}: max_length is {self.max_length}, but the model takes {positions} tokens."
                 )
@@ -160,6 +166,7 @@ class _CaptionEncoder:
     tokenizer: Any
     device: torch.device
     max_length: int
+    window: int  # the most tokens that it reads at once
     trimmed: bool
     masked: bool
     clip_skip: int
@@ -167,13 +174,23 @@ class _CaptionEncoder:
     def __call__(self, captions: list[str]) -> Output:
         rows = self.tokenizer(captions, truncation=True, max_length=self.max_length)["input_ids"]
         lengths = [len(row) for row in rows]
+        notes = [self._truncation_note(caption, length) for caption, length in zip(captions, lengths, strict=True)]
+        if self.window < self.max_length:
+            return Output(self._run_in_chunks(rows), notes=notes)
         width = max(1, *lengths) if self.trimmed else self.max_length
         pad = self.tokenizer.pad_token_id or 0
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows])
         mask = torch.arange(width) < torch.tensor(lengths)[:, None]
         fields = self._run(ids.to(self.device), mask.to(self.device))
-        notes = [self._truncation_note(caption, length) for caption, length in zip(captions, lengths, strict=True)]
         return Output(fields, lengths=lengths if self.trimmed else None, notes=notes)
+
+    def _run_in_chunks(self, rows: list[list[int]]) -> dict[str, torch.Tensor]:
+        ids = chunks.in_chunks(rows, self.tokenizer, self.max_length, self.window).to(self.device)
+        fields = self._run(ids, torch.ones_like(ids))
+        return {
+            name: chunks.joined(values, len(rows)) if name == MAIN else chunks.of_first_chunks(values, len(rows))
+            for name, values in fields.items()
+        }
 
     def _run(self, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, torch.Tensor]:
         tower = _text_tower(self.network)

@@ -37,7 +37,6 @@ class Steps:
     combiner: "Combiner"
     epoch: Epoch
     seed: int
-    batch_size: int
     rank: int
     world_size: int
     dropout: float
@@ -56,7 +55,7 @@ class Steps:
         if self.read_ahead:
             self.read_ahead.reach(step)
         if step not in self._prepared:
-            count = min(_PREPARED_STEPS, max(_PREPARED_ROWS // (self.batch_size * self.world_size), 1))
+            count = min(_PREPARED_STEPS, max(_PREPARED_ROWS // max(self.epoch.sizes), 1))
             self._prepared.update(self._prepare(range(step, len(self.epoch), self.threads)[:count]))
         gather = self._prepared.pop(step)
         if self.device is None and not self.transforms and not self.casts:
@@ -84,10 +83,11 @@ class Steps:
             valid = np.ones(len(draws.rows), bool)
         else:
             # A short batch wraps round.
-            own_sizes = np.full(len(steps), self.batch_size)
-            places = self.rank * self.batch_size + np.arange(self.batch_size)
-            draws = draws.part((starts[:, None] + places % sizes[:, None]).ravel())
-            valid = (places < sizes[:, None]).ravel()
+            own_sizes = np.array([self._own_size(step) for step in steps])
+            places = np.concatenate([np.arange(self.rank * size, (self.rank + 1) * size) for size in own_sizes])
+            global_sizes = np.repeat(sizes, own_sizes)
+            draws = draws.part(np.repeat(starts, own_sizes) + places % global_sizes)
+            valid = places < global_sizes
         weight = valid * np.repeat((self.world_size / sizes).astype(np.float32), own_sizes)
         added = {"valid": in_spans(valid), "weight": in_spans(weight)}
         if self.reports_dropped:
@@ -104,6 +104,9 @@ class Steps:
 
         spans = [slice(start, stop) for start, stop in pairwise(accumulate(own_sizes.tolist(), initial=0))]
         return {step: partial(gather, spans[number], lengths[number]) for number, step in enumerate(steps)}
+
+    def _own_size(self, step: int) -> int:
+        return self.epoch.size(step) // self.world_size
 
     def _draw(self, rows: Array, steps: range, sizes: Array) -> Draws:
         """Three numbers for each row choose its caption, its picture variant, and whether its text is dropped."""
@@ -123,7 +126,7 @@ class Steps:
     def _transform(self, batch: Batch, step: int) -> Batch:
         random = Random(
             key=(self.seed, self.epoch.number, step),
-            first=self.rank * self.batch_size,
+            first=self.rank * self._own_size(step),
             rows=len(batch["valid"]),
             device=self.device,
         )
@@ -149,14 +152,16 @@ class Combiner:
         self._mixed = mixed
         self._metadata = {name: JoinedMetadata(snapshots, name) for name in _shared(snapshots, names)} if mixed else {}
         self._gatherers = gatherers(snapshots, [name for name in names if name not in self._metadata], reading)
-        self.columns = self._gatherers[0].columns
+        # The caches of a mix may differ in how many references they have.
+        self.columns = list({column.name: column for own in self._gatherers for column in own.columns}.values())
         self._longest: dict[str, int] = {}
         for gatherer in self._gatherers:
             for column in gatherer.columns:
                 if column.padding:
                     self._longest[column.name] = max(self._longest.get(column.name, 0), column.padding.length)
         self.has_variants = any(
-            len(snapshot.content.flips) > 1 or snapshot.content.captions > len(snapshot.rows) for snapshot in snapshots
+            len(snapshot.content.flips) > 1 or snapshot.content.drawn_captions > len(snapshot.rows)
+            for snapshot in snapshots
         )
 
     def preload(self, rows: Array, device: torch.device) -> None:
@@ -178,9 +183,11 @@ class Combiner:
         """Each row's caption and picture variant, from two uniform numbers a row."""
         counts = np.empty((len(rows), 2), np.int64)
         for number, places, draws in self._parts(Draws(rows)):
-            slots = self._snapshots[number].rows.slots
-            counts[places, 0] = slots.caption_counts(draws.rows)
-            counts[places, 1] = slots.variants
+            snapshot = self._snapshots[number]
+            counts[places, 0] = snapshot.rows.slots.caption_counts(draws.rows)
+            if snapshot.content.dropout_caption:
+                counts[places, 0] -= 1
+            counts[places, 1] = snapshot.rows.slots.variants
         chosen = (uniform * counts).astype(np.int64)
         return chosen[:, 0], chosen[:, 1]
 

@@ -18,8 +18,9 @@ from prebake.errors import InputError, counted, listed, one_of, printable
 from prebake.loading.batches import Combiner
 from prebake.loading.columns import Reading, default_names, mask_names
 from prebake.loading.metadata import for_table
+from prebake.loading.prompts import read_prompts
 from prebake.store.format.parts import group
-from prebake.store.format.schema import SPLITS, Content
+from prebake.store.format.schema import SPLITS, Bucket, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
 from prebake.store.format.values import encoding_of
 from prebake.store.storage.base import PathLike
@@ -54,6 +55,11 @@ class Readable(Dataset[Batch]):
     @abstractmethod
     def _row_buckets(self) -> Array:
         """The bucket of every row of the snapshots."""
+
+    @property
+    def _buckets(self) -> Sequence[Bucket]:
+        """What `_row_buckets` indexes."""
+        return self._content.buckets
 
     @property
     @abstractmethod
@@ -126,9 +132,19 @@ class Readable(Dataset[Batch]):
             raise InputError("to_dict needs rows of one size. Use select to take one bucket of `table`.")
         return self._read(self._rows)
 
+    def prompts(self, unconditional: bool = False) -> Batch:
+        """The build's validation prompts as one batch: `caption`, and the text columns with their masks.
+
+        With `unconditional`, each row is instead what the model's generation takes for its negative prompt.
+        """
+        for snapshot in self._snapshots:
+            if snapshot.content.prompts:
+                return read_prompts(snapshot, unconditional)
+        raise InputError("This cache has no validation prompts. Build it with prompts= (--prompts FILE).")
+
     def denormalize(self, latents: torch.Tensor, column: str | None = None) -> torch.Tensor:
         """Undo a latent column's normalisation, for the VAE's decoder. Takes one row or a batch."""
-        known = {column.name: column for column in self._content.columns if column.normalisation}
+        known = {own.name: own for content in self._contents for own in content.columns if own.normalisation}
         chosen = known.get(column or ("latents" if len(known) != 1 else next(iter(known))))
         if chosen is None or chosen.normalisation is None:
             raise InputError(f"Name a normalised column. This cache has {listed(list(known)) or 'none'}.")
@@ -225,10 +241,13 @@ class Cache(Readable):
         stored = self._snapshot.rows.table()
         if self._chosen is not None or len(self) < len(stored):
             stored = stored.take(self._rows)
+        captions = stored["captions"]
+        if self._content.dropout_caption:
+            captions = pa.chunked_array(map(_without_last, captions.chunks), captions.type)
         columns = {
             "id": stored["id"],
-            "caption": pc.list_element(stored["captions"], 0),
-            "captions": stored["captions"],
+            "caption": pc.list_element(captions, 0),
+            "captions": captions,
             "split": pa.array(SPLITS).take(stored["split"]),
             "bucket": stored["bucket"],
             "repeats": stored["repeats"] if self._counts is None else pa.array(self._counts),
@@ -291,6 +310,12 @@ class Cache(Readable):
         if self._content.repeated:
             return np.repeat(self._rows, self._snapshot.rows.numbers("repeats")[self._rows])
         return self._rows
+
+
+def _without_last(lists: Any) -> Any:
+    offsets = lists.offsets.to_numpy() - lists.offsets[0].as_py()
+    kept = np.delete(np.arange(offsets[-1]), offsets[1:] - 1)
+    return pa.LargeListArray.from_arrays(offsets - np.arange(len(offsets)), lists.flatten().take(kept))
 
 
 def _as_array(values: Any) -> Array:

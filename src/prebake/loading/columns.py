@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from prebake.errors import InputError, listed
-from prebake.loading.dropout import is_zeroed
+from prebake.loading.dropout import is_zeroed, uses_dropout_caption
 from prebake.loading.metadata import JoinedMetadata, batch_dtype, is_sparse, list_reader, metadata_names
 from prebake.store.format.index import Index, distinct_rows
-from prebake.store.format.schema import Column, Content, EncoderRecord
+from prebake.store.format.schema import Column, Content, EncoderRecord, Slots
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.format.values import encoding_of, python_values
 from prebake.store.read.entries import Entries, Fetch, Method, choose_methods
@@ -59,9 +59,9 @@ class Reading:
 
 
 def default_names(contents: Sequence[Content]) -> list[str]:
-    """Of one cache or a mix, whose caches differ only in their metadata."""
+    """Of one cache or a mix, whose caches differ only in their metadata and their number of references."""
     content = contents[0]
-    names = ["id", "caption", *(column.name for column in content.columns)]
+    names = ["id", "caption", *dict.fromkeys(column.name for own in contents for column in own.columns)]
     if content.classes:
         names.append("label")
     if "is_reg" in metadata_names(contents):
@@ -106,10 +106,12 @@ def gatherers(snapshots: Sequence[Snapshot], names: Sequence[str], reading: Read
     """For snapshots that are read together, and so share the memory and the local disk."""
     caches = [(snapshot.storage, _read_indexes(snapshot, names)) for snapshot in snapshots]
     methods = choose_methods(caches, reading.method, reading.copies)
-    return [
-        Gatherer(snapshot, names, reading, (indexes, method))
-        for snapshot, (_, indexes), method in zip(snapshots, caches, methods, strict=True)
-    ]
+    tensors = {column.name for snapshot in snapshots for column in snapshot.content.columns}
+    found = []
+    for snapshot, (_, indexes), method in zip(snapshots, caches, methods, strict=True):
+        lacking = tensors - {column.name for column in snapshot.content.columns}
+        found.append(Gatherer(snapshot, [name for name in names if name not in lacking], reading, (indexes, method)))
+    return found
 
 
 def _encoders_of(content: Content, names: Sequence[str]) -> list[EncoderRecord]:
@@ -145,11 +147,14 @@ class Gatherer:
             for record, index in zip(records, indexes, strict=True)
         }
         self._empty_slots = {record.name: record.slots - 1 for record in records if record.empty_key}
-        self._zeroed = {column.name for column in self.columns if is_zeroed(column, reading.unconditional)}
+        self._drops_to_last = uses_dropout_caption(snapshot.content, reading.unconditional)
+        self._zeroed = {
+            column.name for column in self.columns if is_zeroed(snapshot.content, column, reading.unconditional)
+        }
         self._readers: dict[str, StoredColumn | PreloadedColumn] = {
             column.name: StoredColumn(self._entries[column.encoder], column) for column in self.columns
         }
-        table = _TableColumns(snapshot)
+        table = _TableColumns(snapshot, self._drops_to_last)
         self._getters = {name: table.getter(name) for name in names if name not in self._readers}
 
     def preload(self, rows: Array, device: torch.device) -> None:
@@ -190,7 +195,10 @@ class Gatherer:
             batch: Batch = {name: values(span) for name, values in by_span.items()}
             for column, read in zip(self.columns, readers, strict=True):
                 name, padding = column.name, column.padding
-                batch[name] = read(span, lengths[name] if padding else None)
+                values = read(span, lengths[name] if padding else None)
+                if column.optional and not values.numel():
+                    continue
+                batch[name] = values
                 if draws.dropped is not None and name in self._zeroed:
                     batch[name][torch.from_numpy(draws.dropped[span])] = 0
                 if padding and padding.mask:
@@ -200,8 +208,9 @@ class Gatherer:
         return gather
 
     def _slots(self, column: Column, draws: Draws) -> Array:
-        slots = self._rows.slots.slot(column.varies, draws.rows, draws.captions, draws.variants)
-        if draws.dropped is not None and column.encoder in self._empty_slots:
+        captions = _caption_numbers(self._rows.slots, draws) if self._drops_to_last else draws.captions
+        slots = self._rows.slots.slot(column.varies, draws.rows, captions, draws.variants)
+        if draws.dropped is not None and column.encoder in self._empty_slots and not self._drops_to_last:
             return np.where(draws.dropped, self._empty_slots[column.encoder], slots)
         return slots
 
@@ -218,11 +227,21 @@ class Gatherer:
         return slots
 
 
+def _caption_numbers(slots: Slots, draws: Draws) -> Array | None:
+    """With each dropped row's last caption in place of the drawn one."""
+    if draws.dropped is None:
+        return draws.captions
+    return np.where(
+        draws.dropped, slots.caption_counts(draws.rows) - 1, 0 if draws.captions is None else draws.captions
+    )
+
+
 class _TableColumns:
     """What a batch takes from the snapshot's table of rows: ids, captions, geometry and metadata."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, drops_to_last: bool) -> None:
         self._snapshot = snapshot
+        self._drops_to_last = drops_to_last
         self._rows = snapshot.rows
         self._content = snapshot.content
         self._texts: dict[str, Array] = {}
@@ -273,6 +292,8 @@ class _TableColumns:
     def _captions(self, draws: Draws) -> SpanValues:
         if not self._content.captioned:
             return lambda span: [""] * len(draws.rows[span])
+        if self._drops_to_last:
+            return self._drawn_captions(draws._replace(captions=_caption_numbers(self._rows.slots, draws)))
         drawn = self._drawn_captions(draws)
 
         def captions(span: slice) -> list[str]:

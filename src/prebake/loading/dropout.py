@@ -71,15 +71,25 @@ def check_replaceable(
         for column in content.columns:
             if not column.textual or column.name not in names or column.name in values:
                 continue
-            if not is_zeroed(column, unconditional) and column.encoder not in with_empty:
+            if uses_dropout_caption(content, unconditional) and column.varies in ("caption", "both"):
+                continue
+            if not is_zeroed(content, column, unconditional) and column.encoder not in with_empty:
                 raise InputError(
                     f"{column.name} has no entry for the empty caption, so caption dropout cannot replace it. "
                     "Pass unconditional='zeros', give its value in dropout_values, or leave it out of columns."
                 )
 
 
-def is_zeroed(column: Column, unconditional: str) -> bool:
-    return column.textual and (column.unconditional if unconditional == "auto" else unconditional) == "zeros"
+def uses_dropout_caption(content: Content, unconditional: str) -> bool:
+    """Whether a dropped row gets its own last caption, and not the empty one that all rows share."""
+    return content.dropout_caption is not None and unconditional in ("auto", content.dropout_caption)
+
+
+def is_zeroed(content: Content, column: Column, unconditional: str) -> bool:
+    if unconditional != "auto":
+        return column.textual and unconditional == "zeros"
+    keeps_trigger = content.dropout_caption == "trigger" and column.varies in ("caption", "both")
+    return column.textual and column.unconditional == "zeros" and not keeps_trigger
 
 
 def warn_if_idle(
@@ -90,7 +100,9 @@ def warn_if_idle(
     columns = [column for column in contents[0].columns if column.name in names]
     replaced = [name for name, value in values.items() if value is not None]
     replaced += [
-        column.name for column in columns if column.textual and (captioned or is_zeroed(column, unconditional))
+        column.name
+        for column in columns
+        if column.textual and (captioned or is_zeroed(contents[0], column, unconditional))
     ]
     unexplained = [
         column for column in columns if _is_unexplained(column) and column.shape and column.name not in values
@@ -142,6 +154,8 @@ class Replacer:
     def apply(self, batch: Batch, dropped: Array) -> None:
         rows = torch.from_numpy(dropped)
         for name, value in self._values.items():
+            if name not in batch:  # a reference that these rows lack
+                continue
             tensor, padding = batch[name], self._paddings.get(name)
             if not isinstance(value, torch.Tensor):
                 tensor[rows] = value

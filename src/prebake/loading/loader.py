@@ -6,12 +6,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from prebake._devices import resolve_device
 from prebake.errors import InputError, fraction, one_of, rank_within, whole_number
 from prebake.loading import dropout
 from prebake.loading.accelerate import AcceleratedLoop, check_accelerator
+from prebake.loading.batch_sizes import BatchSize, sizes_by_bucket
 from prebake.loading.batches import Combiner, Steps
 from prebake.loading.cache import Readable
 from prebake.loading.columns import Reading, chosen_names
@@ -34,13 +36,15 @@ class Loader:
 
     Args:
         cache: From `prebake.open` or `prebake.mix`.
-        batch_size: Rows for each rank.
+        batch_size: Rows for each rank, or a function that gives them for a bucket, by its `width`, `height`,
+            `frames`, `pixels` (their product), `references` and `shapes`. It is called once for each.
         shuffle: True, False, or "blocks" for a remote cache that outgrows the local disk. Variants and dropout
             are drawn in any case.
         seed: Decides the order and every draw. Give all ranks the same.
         drop_last: Leave out each bucket's short last batch.
         caption_dropout: The chance that a row's text is replaced by the unconditional value.
-        unconditional: "empty" (the empty caption's embedding), "zeros", or "auto" for the model's own.
+        unconditional: "empty" (the empty caption's embedding), "zeros", or "auto" for the model's own, or for
+            the trigger if the cache was built to keep it.
         transforms: Functions `(batch, random) -> batch`, applied in order on `device`.
         columns: Read only these. Metadata comes only when it is named here.
         device: Where batches are delivered.
@@ -61,7 +65,7 @@ class Loader:
     def __init__(
         self,
         cache: Readable,
-        batch_size: int,
+        batch_size: BatchSize,
         *,
         shuffle: bool | Literal["blocks"] = True,
         seed: int = 0,
@@ -86,7 +90,8 @@ class Loader:
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
         cache._require_split()
         self.cache = cache
-        self.batch_size = whole_number("batch_size", batch_size)
+        self.batch_size = batch_size if callable(batch_size) else whole_number("batch_size", batch_size)
+        self._bucket_sizes = sizes_by_bucket(batch_size, cache._buckets) if callable(batch_size) else []
         self._shuffle = one_of("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else bool(shuffle)
         self._block_bytes = _block_bytes(block_bytes, cache._snapshots)
         self._seed = whole_number("seed", seed, 0)
@@ -118,7 +123,7 @@ class Loader:
         self._transforms = _bind_transforms(transforms, read_columns, cache._content)
         # A user's function may keep state, so it sees the batches in order and on one thread.
         self._threads = 2 if all(isinstance(transform, Transform) for transform in transforms) else 1
-        self._casts = _casts(dtype, cache._content)
+        self._casts = {name: cast for content in cache._contents for name, cast in _casts(dtype, content).items()}
         if preload and len(cache):
             self._combiner.preload(cache._reachable, self._device or torch.device("cpu"))
             if self._device is not None and self._device.type == "cuda":
@@ -135,7 +140,7 @@ class Loader:
         self.batch_sampler = EpochFollower(self._cursor, self._length)
         self._continued: Loop | None = None
         self._grouped: tuple[int, list[Array]] | None = None
-        self._warned_at: int | None = None
+        self._warned_at: int | list[int] | None = None
         self._warned_of_rival = False
         if drop_last:
             len(self)  # warns now of buckets that can never fill a batch
@@ -180,7 +185,6 @@ class Loader:
                 combiner=self._combiner,
                 epoch=epoch,
                 seed=self._seed,
-                batch_size=self.batch_size,
                 rank=rank,
                 world_size=world_size,
                 dropout=self._dropout,
@@ -215,7 +219,7 @@ class Loader:
         return Epoch(
             groups=groups,
             places=places,
-            size=self._global_size(),
+            sizes=self._group_sizes(groups),
             shuffle=bool(self._shuffle),
             drop_last=self._drop_last,
             seed=self._seed,
@@ -245,11 +249,12 @@ class Loader:
 
     def _require_batches(self) -> None:
         # A mix draws afresh, so one epoch that fills no batch says little about the next.
-        varies = self.cache._mixed and len(self.cache) >= self._global_size()
+        size = self._global_size()
+        varies = self.cache._mixed and len(self.cache) >= np.min(size)
         if not len(self) and not (varies and any(map(self._length, range(_EMPTY_EPOCHS)))):
             raise InputError(
                 f"The loader has no batches: no bucket of its {len(self.cache)} rows fills one of "
-                f"{self._global_size()}. Lower batch_size, or turn drop_last off."
+                f"{_as_range(size)}. Lower batch_size, or turn drop_last off."
             )
 
     def set_epoch(self, epoch: int) -> None:
@@ -296,9 +301,20 @@ class Loader:
             "unconditional": self._unconditional,
         }
 
-    def _global_size(self) -> int:
+    def _global_size(self) -> int | list[int]:
+        """A list has one for each bucket, if they differ."""
         # Asked for each time, since frameworks start the process group after the loader is made.
-        return self.batch_size * _ranks(*self._given_ranks)[1]
+        world_size = _ranks(*self._given_ranks)[1]
+        if not callable(self.batch_size):
+            return self.batch_size * world_size
+        sizes = [size * world_size for size in self._bucket_sizes]
+        return sizes if len(set(sizes)) > 1 else sizes[0]
+
+    def _group_sizes(self, groups: Sequence[Array]) -> list[int]:
+        size = self._global_size()
+        if isinstance(size, int):
+            return [size] * len(groups)
+        return [size[self.cache._row_buckets[rows[0]]] for rows in groups]
 
     def _groups(self, epoch: int) -> list[Array]:
         key = epoch if self.cache._mixed else 0
@@ -308,16 +324,21 @@ class Loader:
 
     def _length(self, epoch: int) -> int:
         groups, size = self._groups(epoch), self._global_size()
-        small = [len(rows) for rows in groups if len(rows) < size]
+        sizes = self._group_sizes(groups)
+        small = [len(rows) for rows, full in zip(groups, sizes, strict=True) if len(rows) < full]
         if self._drop_last and small and self._warned_at != size:
             self._warned_at = size
             _log.warning(
-                "drop_last leaves out %d row(s) in %d bucket(s) too small for a batch of %d.",
+                "drop_last leaves out %d row(s) in %d bucket(s) too small for a batch of %s.",
                 sum(small),
                 len(small),
-                size,
+                _as_range(size),
             )
-        return sum(step_counts(groups, size, self._drop_last))
+        return sum(step_counts(groups, sizes, self._drop_last))
+
+
+def _as_range(size: int | list[int]) -> str:
+    return str(size) if isinstance(size, int) else f"{min(size)} to {max(size)}"
 
 
 def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

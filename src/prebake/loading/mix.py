@@ -14,7 +14,7 @@ from prebake.errors import InputError, counted, listed, whole_number
 from prebake.loading.cache import Cache, Readable, selection
 from prebake.loading.metadata import JoinedMetadata, metadata_names
 from prebake.loading.order import permutation, row_offsets
-from prebake.store.format.schema import Content
+from prebake.store.format.schema import Bucket, Content, reference_number
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
 
@@ -47,6 +47,10 @@ def _is_share(value: Any) -> bool:
 
 
 def _check_alike(first: Content, other: Content, number: int) -> None:
+    # One may have more references than the other, since a batch has only those of its bucket.
+    unshared = {record.name for record in first.encoders} ^ {record.name for record in other.encoders}
+    spared = {name for name in unshared if reference_number(name) is not None}
+
     def traits(content: Content) -> dict[str, Any]:
         fixed = content.buckets[0].size is None and len(content.buckets) == 1
         columns = {
@@ -55,14 +59,15 @@ def _check_alike(first: Content, other: Content, number: int) -> None:
                 shape=column.shape if fixed else [None] * len(column.shape),
                 padding=column.padding
                 and (column.padding if column.padding.exact else replace(column.padding, length=0)),
+                optional=False,
             )
             for column in content.columns
+            if column.encoder not in spared
         }
+        records = [record for record in content.encoders if record.name not in spared]
         return {
             "columns": sorted(columns),
-            **{
-                f"{record.name}'s {key}": value for record in content.encoders for key, value in record.identity.items()
-            },
+            **{f"{record.name}'s {key}": value for record in records for key, value in record.identity.items()},
             **{f"{name}'s {key}": value for name, column in columns.items() for key, value in vars(column).items()},
             "classes": content.classes,
         }
@@ -155,15 +160,16 @@ class Mix(Readable):
         offsets = row_offsets(self._snapshots)
         return np.concatenate([cache._rows + offset for cache, offset in zip(self._caches, offsets, strict=False)])
 
+    @property
+    def _buckets(self) -> list[Bucket]:
+        return list({_likeness(bucket): bucket for content in self._contents for bucket in content.buckets}.values())
+
     @cached_property
     def _row_buckets(self) -> Array:
-        known: dict[str, int] = {}
+        numbers = {_likeness(bucket): number for number, bucket in enumerate(self._buckets)}
         pieces = []
         for cache in self._caches:
-            names = [
-                repr((bucket.size, bucket.frames, sorted(bucket.shapes.items()))) for bucket in cache._content.buckets
-            ]
-            shared = np.array([known.setdefault(name, len(known)) for name in names], np.int32)
+            shared = np.array([numbers[_likeness(bucket)] for bucket in cache._buckets], np.int32)
             pieces.append(shared[cache._row_buckets])
         return np.concatenate(pieces)
 
@@ -183,6 +189,11 @@ class Mix(Readable):
             if stops[number] > starts[number]:
                 pieces.append(_laps(rows, starts[number], stops[number], (seed, "mix", number)) + offset)
         return np.concatenate(pieces)
+
+
+def _likeness(bucket: Bucket) -> str:
+    """Equal for buckets whose rows stack."""
+    return repr((bucket.size, bucket.frames, sorted(bucket.present_shapes().items())))
 
 
 def _laps(rows: Array, start: int, stop: int, key: tuple[object, ...]) -> Array:

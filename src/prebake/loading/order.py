@@ -29,8 +29,8 @@ def permutation(count: int, *key: object) -> Array:
     return keys.view(np.int64)
 
 
-def step_counts(groups: Sequence[Array], size: int, drop_last: bool) -> list[int]:
-    return [len(rows) // size if drop_last else -(-len(rows) // size) for rows in groups]
+def step_counts(groups: Sequence[Array], sizes: Sequence[int], drop_last: bool) -> list[int]:
+    return [len(rows) // size if drop_last else -(-len(rows) // size) for rows, size in zip(groups, sizes, strict=True)]
 
 
 def _stages(blocks: Array, count: int, size: int) -> Array:
@@ -42,7 +42,7 @@ def _stages(blocks: Array, count: int, size: int) -> Array:
 
 
 class Epoch:
-    """Global batches of `size` rows, each from one of `groups`.
+    """Global batches, each from one of `groups`, and of that group's number of rows in `sizes`.
 
     Unshuffled, batches come in the order of their first rows' `places`, which are grouped as the rows are.
     With each row's block in `blocks`, the epoch goes through them in turn. `windows` has the steps at which it passes
@@ -53,7 +53,7 @@ class Epoch:
         self,
         groups: Sequence[Array],
         places: Sequence[Array],
-        size: int,
+        sizes: Sequence[int],
         shuffle: bool,
         drop_last: bool,
         seed: int,
@@ -62,11 +62,11 @@ class Epoch:
         windows: int = 1,
     ) -> None:
         self.number = number
-        self._size = size
+        self.sizes = sizes
         self._groups = groups
-        counts = step_counts(groups, size, drop_last)
+        counts = step_counts(groups, sizes, drop_last)
         homes = np.repeat(np.arange(len(groups)), counts)
-        starts = np.concatenate([np.arange(count) * size for count in counts] or [homes])
+        starts = np.concatenate([np.arange(count) * size for count, size in zip(counts, sizes, strict=True)] or [homes])
         self.windows = np.unique(np.arange(windows + 1) * len(homes) // windows)
         if shuffle:
             self._groups = []
@@ -75,7 +75,7 @@ class Epoch:
                 order = permutation(len(rows), seed, number, "rows", home)
                 if blocks:
                     order = order[np.argsort(blocks[home][order], kind="stable")]
-                    stages.append(_stages(blocks[home][order], counts[home], size))
+                    stages.append(_stages(blocks[home][order], counts[home], sizes[home]))
                 self._groups.append(rows[order])
             steps = permutation(len(homes), seed, number, "steps")
             if blocks:
@@ -83,7 +83,7 @@ class Epoch:
                 steps = steps[np.argsort(stage[steps], kind="stable")]
                 self.windows = np.flatnonzero(np.diff(stage[steps] // 2, prepend=-1, append=-1))
         elif len(groups) > 1:
-            firsts = [of_group[: count * size : size] for of_group, count in zip(places, counts, strict=True)]
+            firsts = [own[: count * size : size] for own, count, size in zip(places, counts, sizes, strict=True)]
             steps = np.argsort(np.concatenate(firsts), kind="stable")
         else:
             steps = np.arange(len(homes))
@@ -93,10 +93,14 @@ class Epoch:
     def __len__(self) -> int:
         return len(self._homes)
 
+    def size(self, step: int) -> int:
+        """Of a full batch of that step's group."""
+        return self.sizes[int(self._homes[step])]
+
     def rows(self, step: int) -> Array:
         """A bucket's last batch may be short."""
         start = self._starts[step]
-        rows: Array = self._groups[self._homes[step]][start : start + self._size].astype(np.int64)
+        rows: Array = self._groups[self._homes[step]][start : start + self.size(step)].astype(np.int64)
         return rows
 
 

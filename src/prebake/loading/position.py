@@ -182,7 +182,7 @@ def _check_settings(state: Any, settings: Mapping[str, Any]) -> None:
     differing = [name for name, value in settings.items() if state.get(name) != value]
     if not differing:
         return
-    lines = [f"  {name}: saved {state.get(name)!r}, now {settings[name]!r}" for name in differing]
+    lines = [f"  {name}: saved {state.get(name)!r:.400}, now {settings[name]!r:.400}" for name in differing]
     if "snapshot" in differing and isinstance(state.get("snapshot"), str):
         lines.append(f"To resume on the saved rows, use prebake.open(path, snapshot={state['snapshot'][:12]!r}).")
     if "global_batch_size" in differing:

@@ -16,12 +16,12 @@ from prebake.builder.hashing import Hasher
 from prebake.builder.plan import Plan
 from prebake.builder.recipe import Options
 from prebake.builder.report import check_rejections
-from prebake.builder.rows import make_rows
+from prebake.builder.row_making import make_rows
 from prebake.encoders.base import Environment, PreparedEncoder
 from prebake.errors import InputError, counted
 from prebake.maintenance.remembered import ModelChanged, Remembered
+from prebake.maintenance.rescan import rescan
 from prebake.sources.base import ItemBatch, Items, Scan, batch_ranges
-from prebake.sources.detect import detect_source
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot, open_snapshot
 from prebake.store.memo import Hints, Memo
@@ -83,16 +83,17 @@ class _Inputs:
         self.resources = self._scan.resources
         self.resources.callback(self._scan.cores.close)
         # At once, so that a mistyped path is an error.
-        self._given = None if source is None else Items(detect_source(source)._scan(self._scan), None)
+        self._given = None if source is None else Items(rescan(snapshot, source, self._scan), None)
 
     def plan(self, encoder: PreparedEncoder) -> Plan:
         if encoder.encodes_empty:
-            items, options = Items(self._captions(), None), Options()
+            items, options, treatments = Items(self._captions(), None), Options(), []
         else:
             items, options = self._pictures, Options.described(self._snapshot.content.recipe)
-        scan = Scan(self._scan.memo)
+            treatments = self._scan.treatments
+        scan = Scan(self._scan.memo, treatments=treatments)
         hasher = Hasher(scan.memo, self._scan.cores, items.count, keeps=False, thorough=False)
-        rows = make_rows(items, [encoder], options.framing([encoder]), scan, hasher)
+        rows = make_rows(items, [encoder], options, options.resolutions([encoder], treatments), scan, hasher)
         check_rejections(scan.rejected, 1, len(rows))
         return Plan(rows, [encoder], self._snapshot.storage, scan, retry=False)
 
@@ -105,7 +106,7 @@ class _Inputs:
     def _pictures(self) -> Items:
         items, folder = self._given, Hints(self._snapshot.storage).place("")
         if items is None and folder and folder.is_dir():
-            items = Items(detect_source(folder)._scan(self._scan), None)
+            items = Items(rescan(self._snapshot, folder, self._scan), None)
         if items is None or not items.count:
             raise InputError("its pictures are not at hand. Say where they are with --source")
         return items

@@ -14,9 +14,10 @@ from prebake.encoders.models.finding import Location, in_hub_cache
 from prebake.encoders.models.variants import variants_among
 from prebake.encoders.pipelines.choosing import family_of
 from prebake.encoders.pipelines.components import Components
+from prebake.encoders.pipelines.families import FAMILIES
 from prebake.encoders.pipelines.outside import installed_families
 from prebake.errors import InputError, PrebakeError
-from prebake.store.format.schema import EncoderRecord
+from prebake.store.format.schema import EncoderRecord, reference_number
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.memo import Hints
 
@@ -49,7 +50,7 @@ class Remembered:
         if record.inputs == ["control"]:
             raise InputError("a cache does not record where its control pictures are")
         if record.kind == "pixels":
-            return encoders.Pixels(name=record.name, input=record.inputs[0])._prepare(self._setup)
+            return _as_recorded(encoders.Pixels(name=record.name, input=record.inputs[0]), record)._prepare(self._setup)
         if record.kind == "function":
             raise InputError("a cache holds no code. Every build checks a function")
         if record.kind not in _OF_MODELS:
@@ -84,7 +85,7 @@ class Remembered:
 
     def _searches(self, record: EncoderRecord, places: list[Path]) -> Iterator[tuple[Path | None, Iterator[_Maker]]]:
         """Where to look, with None for the user's files, and what to try there."""
-        for family in _families():
+        for family in _families(record):
             yield None, self._makers_with_files(record, family)
             for place in places:
                 yield place, self._makers(record, place, family)
@@ -96,7 +97,8 @@ class Remembered:
                     if record.kind == "latents" and encoder.name == "latents":
                         encoder = replace(encoder, name=record.name, input=record.inputs[0])
                     if encoder.name == record.name:
-                        yield encoder._prepare(self._setup).behaving(record.identity.get("behaviour", 0))
+                        prepared = _as_recorded(encoder, record)._prepare(self._setup)
+                        yield prepared.behaving(record.identity.get("behaviour", 0))
 
     def _makers(self, record: EncoderRecord, place: Path, family: str | None) -> Iterator[_Maker]:
         """For each variant of the weights there, since a cache does not record which it was."""
@@ -131,9 +133,17 @@ class Remembered:
                     yield partial(make, record, pipeline, family=family, text=text, **_lengths(record))
 
 
-def _families() -> Iterator[str | None]:
-    """None for a pipeline's own. A family from outside may have been named in its place."""
+def _as_recorded(encoder: Encoder, record: EncoderRecord) -> Encoder:
+    """For as many references as it read."""
+    count = sum(reference_number(name) is not None for name in record.inputs)
+    return encoder._for_references(count)[0] if count else encoder
+
+
+def _families(record: EncoderRecord) -> Iterator[str | None]:
+    """None for a pipeline's own. An edit model, or a family from outside, may have been named in its place."""
     yield None
+    if any(reference_number(name) is not None for name in record.inputs):
+        yield from (family.name for family in FAMILIES if family.based_on)
     yield from (family.name for family in installed_families())
 
 

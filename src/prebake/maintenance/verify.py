@@ -14,7 +14,7 @@ from prebake.maintenance.inventory import Inventory, take_inventory
 from prebake.store.format.documents import damaged
 from prebake.store.format.index import Index, KeyIndex, index_path, key_array, make_index, positions, read_index
 from prebake.store.format.parts import part_path, read_part
-from prebake.store.format.schema import EncoderRecord
+from prebake.store.format.schema import EncoderRecord, prompt_id
 from prebake.store.format.shard import Shard
 from prebake.store.format.snapshot import Snapshot, read_build_record
 from prebake.store.format.writer import good_entries
@@ -144,6 +144,7 @@ def _owners(snapshot: Snapshot, record: EncoderRecord, lost: Array) -> list[str]
     count = snapshot.rows.slots.count(record.varies)
     rows = np.unique(snapshot.rows.slots.locate(record.varies, np.flatnonzero(lost[:count]))[0])
     ids = snapshot.rows.take("id", rows)
-    if lost[count:].any():
+    ids += map(prompt_id, np.flatnonzero(lost[count:][: len(record.prompt_keys)]).tolist())
+    if record.empty_key and lost[-1]:
         ids.append(EMPTY_CAPTION)
     return ids

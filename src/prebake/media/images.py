@@ -14,7 +14,7 @@ from prebake.media.colour import WHITE, Colour, is_opaque_rgb, is_srgb, to_srgb
 from prebake.media.limits import Unavailable, Unusable
 from prebake.media.orientation import TRANSPOSES, turned, upright, upright_box
 from prebake.media.pillow import hold_switches, release_switches
-from prebake.media.resizing import Box, cut_crops
+from prebake.media.resizing import Box, Decoded, cut_crops
 from prebake.media.sizing import Placement, Size
 from prebake.store.tensor import Array, RawTensor
 
@@ -122,23 +122,39 @@ def check_picture(content: bytes) -> None:
 def decode_picture(
     content: Content, placements: list[Placement], background: Colour = WHITE, turn: int | None = None
 ) -> list[Array]:
-    """uint8 (height, width, 3) for each placement, all of one resized size. `turn` replaces the orientation."""
-    if isinstance(content, RawTensor):
-        pixels = _from_tensor(content)
-        if turn:
-            pixels = np.asarray(upright(Image.fromarray(pixels), turn))
-        return cut_crops(pixels, placements)
-    with opened(content) as (image, orientation):
-        orientation = turn or orientation
-        box = _draft(image, placements[0].resized, orientation)
-        if image.format not in jpeg.FORMATS:
-            adopt_tags(content, image)
-        elif (decoded := jpeg.decode_jpeg(content, image)) is not None:
-            if orientation == 1 and is_srgb(image):
-                return cut_crops(decoded, placements, box)
-            info, image = image.info, Image.fromarray(decoded)
-            image.info = info
-        return cut_crops(decode_upright(image, orientation, background), placements, box)
+    """uint8 (height, width, 3) for each placement. `turn` replaces the orientation.
+
+    Several sizes share a decoding, unless a JPEG would be decoded at another scale for one of them alone: an entry
+    must not depend on which other sizes its build had.
+    """
+    by_size: dict[tuple[Size, Size], list[Placement]] = {}
+    for placement in placements:
+        by_size.setdefault((placement.resized, placement.target), []).append(placement)
+    crops: dict[Placement, Array] = {}
+    decodings: dict[Size, Decoded] = {}  # by the size at which the file is decoded
+    for (resized, _), alike in by_size.items():
+        if isinstance(content, RawTensor):
+            pixels = _from_tensor(content)
+            cut = cut_crops(np.asarray(upright(Image.fromarray(pixels), turn)) if turn else pixels, alike)
+        else:
+            with opened(content) as (image, orientation):
+                box = _draft(image, resized, turn or orientation)
+                if (scale := image.size) not in decodings:
+                    decodings[scale] = _decoded(content, image, turn or orientation, background)
+                cut = cut_crops(decodings[scale], alike, box)
+        crops.update(zip(alike, cut, strict=True))
+    return [crops[placement] for placement in placements]
+
+
+def _decoded(content: bytes, image: Image.Image, orientation: int, background: Colour) -> Decoded:
+    if image.format not in jpeg.FORMATS:
+        adopt_tags(content, image)
+    elif (decoded := jpeg.decode_jpeg(content, image)) is not None:
+        if orientation == 1 and is_srgb(image):
+            return decoded
+        info, image = image.info, Image.fromarray(decoded)
+        image.info = info
+    return decode_upright(image, orientation, background)
 
 
 def adopt_tags(content: bytes, image: Image.Image) -> None:

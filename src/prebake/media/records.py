@@ -60,6 +60,10 @@ class Records:
         heads = pc.binary_slice(packed, 0, RECORD.itemsize)
         return cls(np.frombuffer(heads.buffers()[2], RECORD, len(heads)).copy(), reasons)
 
+    def take(self, positions: Array) -> "Records":
+        pairs = enumerate(positions.tolist()) if self.reasons else ()
+        return Records(self.values[positions], {new: self.reasons[old] for new, old in pairs if old in self.reasons})
+
     def timing(self, position: int) -> Timing:
         record = self.values[position]
         jittery = Trait.JITTERY in self.traits(position)

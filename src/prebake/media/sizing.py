@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -18,6 +19,8 @@ from prebake.store.tensor import Array
 
 Size: TypeAlias = tuple[int, int]
 
+_SEVERAL = " Several sizes go in Buckets([512, 768, 1024])."
+
 
 @dataclass(frozen=True)
 class Buckets:
@@ -26,14 +29,22 @@ class Buckets:
     `side="auto"` is the model's own size. Sides are multiples of `step`: by default the largest of 64,
     32, 16 and 8 that divides `side` at least eight times, raised to what the encoders need.
     With `upscale=False`, a small picture keeps its own size, cropped to the step.
+
+    A list of sides gives each picture a row at each, with ids such as `a.jpg@512`. With `upscale=False`, it has the
+    smallest, and those others that it can fill.
     """
 
-    side: int | Literal["auto"]
+    side: int | Sequence[int] | Literal["auto"]
     step: int | None = None
     upscale: bool = True
 
     def __post_init__(self) -> None:
-        if self.side != "auto":
+        if isinstance(self.side, list | tuple):
+            if not self.side:
+                raise InputError("Buckets need a side, or a list of sides such as [512, 768].")
+            sides = {_check_area("The side of Buckets", side, side)[0] for side in self.side}
+            object.__setattr__(self, "side", tuple(sorted(sides)))
+        elif self.side != "auto":
             _check_area("The side of Buckets", self.side, self.side)
         if self.step is not None:
             _check_area("The step of Buckets", self.step, self.step)
@@ -46,7 +57,7 @@ def parse_size(size: Any) -> Size | Buckets | Literal["auto"] | None:
         return "auto"
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
-        raise InputError(f"size must be a number, (width, height), Buckets or None, not {size!r}.")
+        raise InputError(f"size must be a number, (width, height), Buckets or None, not {size!r}.{_SEVERAL}")
     return _check_area("size", *sides)
 
 
@@ -55,6 +66,20 @@ def _check_area(name: str, width: Any, height: Any) -> Size:
     if width * height > limits.PICTURE_PIXELS:
         raise InputError(f"{name} is too large: {width}x{height} is more than {limits.PICTURE_PIXELS:,} pixels.")
     return width, height
+
+
+def size_label(size: Size | Buckets) -> str:
+    """What follows the @ of an id."""
+    if isinstance(size, Buckets):
+        return str(size.side)
+    return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
+
+
+def nominal_area(size: Size | Buckets) -> int:
+    if not isinstance(size, Buckets):
+        return size[0] * size[1]
+    assert isinstance(size.side, int)
+    return size.side**2
 
 
 def default_step(side: int, multiple: int) -> int:
@@ -72,6 +97,7 @@ def bucket_sizes(side: int, step: int) -> tuple[Size, ...]:
     return tuple(sorted(sizes))
 
 
+@lru_cache(maxsize=1 << 12)
 def choose_bucket(size: Size, side: int, step: int, upscale: bool) -> Size:
     """The nearest by log ratio, so that portraits and landscapes are treated alike."""
     width, height = size
@@ -138,12 +164,23 @@ class Framing:
         flips = (False, True) if self.flip else (False,)
         return tuple(Placement(resized, target, *corner, flip, clip) for corner in corners for flip in flips)
 
+    def is_filled_by(self, size: Size) -> bool:
+        """False if upscaling is off, and a picture of this size is too small for its bucket."""
+        if not isinstance(self.size, Buckets) or self.size.upscale:
+            return True
+        width, height = choose_bucket(size, *self._side_and_step(), upscale=True)
+        return width <= size[0] and height <= size[1]
+
+    def _side_and_step(self) -> tuple[int, int]:
+        assert isinstance(self.size, Buckets)
+        assert isinstance(self.size.side, int)
+        assert self.size.step is not None
+        return self.size.side, self.size.step
+
     def _sizes(self, size: Size) -> tuple[Size, Size]:
         if not isinstance(self.size, Buckets):
             return cover(size, self.size or size), self.size or size
-        side, step = self.size.side, self.size.step
-        assert isinstance(side, int)
-        assert step is not None
+        side, step = self._side_and_step()
         target = choose_bucket(size, side, step, self.size.upscale)
         if not self.size.upscale and target == (size[0] // step * step, size[1] // step * step):
             return size, target  # cropping alone is enough, and sharper than scaling by a few per cent

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,9 @@ import xxhash
 from prebake._cores import Cores
 from prebake._problems import Kind, Problem
 from prebake._spool import Spool
+from prebake.media.caption_rules import CaptionRules, Marks
+from prebake.media.references import ReferenceSize
+from prebake.media.sizing import Buckets, Size
 from prebake.media.text import storable
 from prebake.sources.inputs import Home, Input, InputColumn, Inputs
 from prebake.sources.paths import Place
@@ -26,6 +30,23 @@ from prebake.store.tensor import Array
 
 BATCH_ITEMS = 4096
 NO_LABEL = -1
+
+
+class References(IntEnum):
+    """Which of a source's second pictures are references, and not controls."""
+
+    NONE = 0
+    NAMED = 1  # those whose names say so
+    ALL = 2
+
+
+class Treatment(NamedTuple):
+    """What a trainer's config asks for some of its items. The build's own options win."""
+
+    sizes: tuple[Size | Buckets, ...] = ()
+    caption_rules: CaptionRules | None = None
+    marks: Marks = Marks()
+    reference_size: ReferenceSize = "auto"
 
 
 @dataclass(slots=True)
@@ -39,6 +60,7 @@ class Item:
     label: int | None = None  # an index into the scan's classes
     repeats: int = 1
     metadata: dict[str, Any] | None = None
+    treatment: int = 0  # an index into the scan's, if it has any
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,7 @@ class ItemBatch:
     labels: Array
     repeats: Array
     packed_metadata: bytes | None = None  # most steps pass it on unread
+    treatments: Array | None = None
 
     @classmethod
     def plain(cls, ids: Any, inputs: Mapping[str, InputColumn]) -> "ItemBatch":
@@ -76,6 +99,7 @@ class ItemBatch:
             splits=np.array([SPLITS.index(item.split) for item in items], np.uint8),
             labels=np.array([NO_LABEL if item.label is None else item.label for item in items], np.int64),
             repeats=np.array([item.repeats for item in items], np.int64),
+            treatments=np.array([item.treatment for item in items]) if any(item.treatment for item in items) else None,
         )
         return batch.with_metadata([item.metadata for item in items])
 
@@ -84,6 +108,9 @@ class ItemBatch:
 
     def id_list(self) -> list[str]:
         return list(self.ids.to_numpy(zero_copy_only=False))
+
+    def treatment_numbers(self) -> Array:
+        return np.zeros(len(self), np.int64) if self.treatments is None else self.treatments
 
     def caption_counts(self) -> Array:
         counts: Array = pc.list_value_length(self.captions).to_numpy()
@@ -116,6 +143,7 @@ class ItemBatch:
             splits=self.splits[rows],
             labels=self.labels[rows],
             repeats=self.repeats[rows],
+            treatments=None if self.treatments is None else self.treatments[rows],
         )
         if self.packed_metadata is None:
             return taken
@@ -197,6 +225,8 @@ class Scan:
     cores: Cores = field(default_factory=lambda: Cores(1))
     resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
     wants_clips: bool = False  # by the build's own options, whatever its models take
+    has_size: bool = False  # whether those options state a size
+    references: References = References.NONE  # as the models take them. A source that is asked for some raises it
     # For a source that makes its inputs' records itself:
     checks_jpegs: bool = False  # look for JPEGs whose data stops early
     keeps_masks: bool = False  # guess at no mask's meaning, since an encoder states it
@@ -211,6 +241,8 @@ class Scan:
     views: tuple[int, ...] | None = None  # the shape of `color`, if all of `stored` have an axis of views first
     viewless: set[str] = field(default_factory=set)  # the exceptions to that
     imported: str = ""  # the tool that made `stored`, if it was another
+    treatments: list[Treatment] = field(default_factory=list)
+    reference_places: list[Place] = field(default_factory=list)  # the folders and files that the user named
 
     def reject(self, id: str, reason: str, kind: Kind = Kind.REJECTED) -> None:
         self.rejected.append(Problem(id, reason, kind))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import xxhash
 
@@ -15,6 +15,7 @@ from prebake.sources.captions.entries import Entry
 from prebake.sources.captions.files import coco_captions, fitting_memory, is_coco, read_text
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.folder.listing import Listing
+from prebake.sources.folder.references import attach, found_at, reference_places
 from prebake.sources.inputs import Home, Input
 from prebake.sources.paths import Place, full_name, place_at
 from prebake.sources.splits import split_folders
@@ -45,7 +46,7 @@ class Coco(Source):
     """The pictures under `images`, with COCO's captions and a mask that is the union of their instances.
 
     `captions` and `instances` are each a JSON file or a list of them. `categories` keeps only the instances
-    of these names or ids, and `crowds=False` leaves out those marked `iscrowd`.
+    of these names or ids, and `crowds=False` leaves out those marked `iscrowd`. `references` is as a `Folder`'s.
     """
 
     images: PathLike
@@ -55,6 +56,7 @@ class Coco(Source):
     crowds: bool = field(default=True, kw_only=True)
     splits: bool = field(default=True, kw_only=True)
     allow_outside: bool = field(default=False, kw_only=True)
+    references: Files | Literal[False] = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.categories is not None and not self.instances:
@@ -67,13 +69,16 @@ class Coco(Source):
         root = existing_folder("The source", self.images)
         captions, instances = _paths(self.captions), _paths(self.instances)
         listing = Listing(root, scan, self.allow_outside)
-        listing.walk([root / "annotations"], None, captions + instances)
+        places = scan.reference_places = reference_places(self.references) if self.references else []
+        listing.walk([root / "annotations", *places], None, captions + instances)
         self._name_others(root, captions + instances, scan)
         for kind, paths, read in (("captions", captions, coco_captions), ("instances", instances, self._masks)):
             if paths:
                 scan.note(f"COCO {kind} from {listed([path.name for path in paths])}")
                 bare = listing.describe((path.name, root, _entries(path, scan, read)) for path in paths)
                 listing.warn_of_missing_rows(bare, (path.name for path in paths))
+        if places:
+            attach(listing, [(place, found_at(listing, place)) for place in places])
         items = Items(map(listing.without_rejected, listing.batches()), scan.cache)
         listing.finish()
         yield from map(split_folders(items, scan, self.splits), items)

@@ -20,8 +20,9 @@ from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, RECORD_VERSION, content_digest, make_record
 from prebake.sources import arrangement, fields
-from prebake.sources.base import Item, ItemBatch, Scan, Source, batch_ranges, batched
+from prebake.sources.base import Item, ItemBatch, References, Scan, Source, batch_ranges, batched
 from prebake.sources.inputs import Home, Input
+from prebake.sources.references import checked_columns, reference_columns
 from prebake.sources.samples import Sample, sort_sample
 from prebake.sources.split_words import split_of
 from prebake.store.format.schema import role_by_name
@@ -116,7 +117,8 @@ class Dataset(Source):
     Pictures go to the encoders, tensors are stored as they are, and other values are the caption, the label
     and metadata. A tuple's parts are named by their types, or by `names`. Every sample is read by every build
     unless `version` is given: that promises that the samples are as they were under the same version.
-    With `splits`, a value called `split` says which split its sample is in.
+    With `splits`, a value called `split` says which split its sample is in. A value of `reference_columns` is a
+    picture, a list of them, or None.
     """
 
     def __init__(
@@ -130,6 +132,7 @@ class Dataset(Source):
         mask_column: str | None = None,
         control_column: str | None = None,
         splits: bool = True,
+        reference_columns: Sequence[str] | None = None,
     ) -> None:
         self._splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
         if unknown := [str(name) for name in self._splits if name and not split_of(str(name))]:
@@ -140,6 +143,7 @@ class Dataset(Source):
         self._sort = partial(sort_sample, names=names, columns=columns)
         self._caption_column, self._label = caption_column, type(dataset).__name__
         self._reads_splits = splits
+        self._references, self._has_target = checked_columns(reference_columns), bool(image_column)
         self._version = None if version is None else repr((version, names, columns))
 
     def __str__(self) -> str:
@@ -170,7 +174,10 @@ class Dataset(Source):
 
     def _summaries(self, dataset: Any, split: str, scan: Scan) -> Iterator[tuple[int, Any, Any]]:
         """For each sample its index, what reads it again, and a function that gives its summary."""
-        sort = partial(self._sort, keeps_masks=scan.keeps_masks)
+        if self._references:
+            scan.references = References.ALL
+        choose = partial(reference_columns, scan=scan, asked=self._references, has_target=self._has_target)
+        sort = partial(self._sort, keeps_masks=scan.keeps_masks, choose_references=choose)
         summarise = partial(_summary, thorough=scan.checks_jpegs)
         if not hasattr(dataset, "__len__") or "IterableDataset" in [kind.__name__ for kind in type(dataset).__mro__]:
             spool = _Spooled(scan)
@@ -190,6 +197,8 @@ class Dataset(Source):
             return summary
 
         identity = repr((type(dataset).__qualname__, split, len(dataset), _SUMMARY, RECORD_VERSION, scan.keeps_masks))
+        if scan.references:
+            identity += repr((int(scan.references), self._references))
         for indexes in batch_ranges(len(dataset)):
             keys = digests_of(f"{identity} {self._version} {index}".encode() for index in indexes.tolist())
             known = zip(indexes.tolist(), keys.tolist(), scan.memo.get_many(keys).to_pylist(), strict=True)

@@ -16,6 +16,7 @@ from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.meaning import Meaning
 from prebake.media.records import ABSENT, Records
+from prebake.media.references import Sizing
 from prebake.media.video import Video
 from prebake.sources.paths import open_file, read_range
 from prebake.store.keys import keys_of
@@ -35,6 +36,7 @@ class InputSpec(NamedTuple):
     form: Literal["picture", "mask", "caption", "tensor"]
     stride: int = 1
     meaning: Meaning | None = None  # of a mask, if it is stated
+    sizing: Sizing | None = None  # of a reference, which has a size of its own
 
     @property
     def framed(self) -> bool:

@@ -3,14 +3,15 @@
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from prebake._spool import Spool
 from prebake.errors import InputError, PrebakeError, counted, gist, listed
@@ -20,6 +21,7 @@ from prebake.sources.base import BATCH_ITEMS, Item, ItemBatch, Scan, Source, Uni
 from prebake.sources.inputs import File, Home, Input, VideoFile
 from prebake.sources.paths import Outside, Place, full_name, inside, open_file, place_at, stamp_of, state_of, tidy
 from prebake.sources.patterns import Paths, find_shards, label_of
+from prebake.sources.references import by_input, reference_columns, roles_beside, unclaimed
 from prebake.sources.splits import shard_splits
 from prebake.sources.walk import file_at
 from prebake.store.format.values import python_records
@@ -40,7 +42,11 @@ def _opened(path: str) -> Iterator[Any]:
 def _group(path: str, leaf: str, number: int, _: object) -> Any:
     """Pictures are read in row order, so a few row groups at a time are enough."""
     with _opened(path) as file:
-        return file.read_row_group(number, columns=[leaf]).flatten().column(0)
+        column = file.read_row_group(number, columns=[leaf]).flatten().column(0)
+    if not _is_list(column.type):
+        return column
+    pictures = pc.list_flatten(column)  # a list's pictures are numbered through the group
+    return pc.struct_field(pictures, "bytes") if pa.types.is_struct(pictures.type) else pictures
 
 
 def _cells(path: str, leaf: str, number: int, stamp: bytes | None) -> Any:
@@ -78,7 +84,8 @@ class _Cell(Input):
 class Parquet(Source):
     """Parquet files whose pictures are bytes, or Hugging Face's {bytes, path}. `paths` may be a folder or a pattern.
 
-    The picture, caption, mask and control columns are found by their usual names. The rest is metadata.
+    The picture, caption, mask, control and reference columns are found by their usual names. The rest is metadata.
+    A column of references may hold a list of pictures in each row.
     """
 
     paths: Paths
@@ -89,6 +96,7 @@ class Parquet(Source):
     default_caption: str = field(default="", kw_only=True)
     splits: bool = field(default=True, kw_only=True)
     allow_outside: bool = field(default=False, kw_only=True)
+    reference_columns: Sequence[str] | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         return label_of(self.paths)
@@ -136,11 +144,14 @@ class Parquet(Source):
             spool.append(some, resident=not len(spool))
         return chain.from_iterable(spool)
 
-    def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], str | None, list[str]]:
-        """The picture columns by role, the caption column, and the rest."""
+    def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], list[str], str | None, list[str]]:
+        """The picture columns by role, the references' columns, the caption column, and the rest."""
         binary = [each.name for each in schema if _leaf(each)]
         asked = {"image": self.image_column, "mask": self.mask_column, "control": self.control_column}
-        roles = fields.picture_columns(binary, asked)
+        lists = [each.name for each in schema if _is_list(each.type) and _leaf(each.type.value_field)]
+        candidates = unclaimed(binary + lists, asked)
+        references = reference_columns(candidates, scan, self.reference_columns, has_target=bool(self.image_column))
+        roles = roles_beside(references, binary, asked)
         if "image" not in roles:
             raise InputError(
                 f"{name} has no column of pictures, only {listed(schema.names, 20)}. "
@@ -148,17 +159,16 @@ class Parquet(Source):
             )
         rest = [each.name for each in schema if "binary" not in str(each.type)]
         caption = fields.find_column(rest, fields.CAPTION_COLUMNS, self.caption_column)
-        unused = [column for column in schema.names if column not in (*rest, *roles.values())]
+        unused = [column for column in schema.names if column not in (*rest, *roles.values(), *references)]
         scan.warn_all(unused, "ignored: a column of bytes that has no role")
-        scan.note(
-            ", ".join(f"{role} from {column}" for role, column in (roles | {"caption": caption}).items() if column)
-        )
-        return roles, caption, rest
+        told = roles | {"references": " and ".join(references), "caption": caption}
+        scan.note(", ".join(f"{role} from {column}" for role, column in told.items() if column))
+        return roles, references, caption, rest
 
     def _items(
         self, file: Any, name: str, path: Place, stamp: bytes | None, scan: Scan
     ) -> Iterator[tuple[Item, str | None]]:
-        roles, caption, rest = self._roles(file.schema_arrow, name, scan)
+        roles, references, caption, rest = self._roles(file.schema_arrow, name, scan)
         leaves = {role: _leaf(file.schema_arrow.field(column)) for role, column in roles.items()}
         first, location = 0, os.fspath(path)
         for group in range(file.num_row_groups):
@@ -167,6 +177,7 @@ class Parquet(Source):
             records = python_records(file.read_row_group(group, columns=rest)) if rest else [{} for _ in range(count)]
             paths = {role: _paths(file, group, column) or [None] * count for role, column in roles.items()}
             empty = {role: _nulls(file, path, stamp, group, leaf, scan) for role, leaf in leaves.items()}
+            cells = [_reference_cells(file, path, stamp, group, column, scan) for column in references]
             for row, record in enumerate(records):
                 item = Item(tidy(paths["image"][row] or f"{name}/{first + row}"), {}, metadata=record)
                 try:
@@ -176,6 +187,8 @@ class Parquet(Source):
                             item.inputs[role] = _Cell(location, leaf, group, row, stamp)
                         elif linked := paths[role][row]:
                             item.inputs[role] = self._linked(path.parent, linked)
+                    for role, given in by_input(own[row] for own in cells).items():
+                        item.inputs[role] = self._linked(path.parent, given) if isinstance(given, str) else given
                     yield item, None
                 except Unusable as error:
                     yield item, str(error)
@@ -186,6 +199,37 @@ class Parquet(Source):
         if not self.allow_outside and inside(folder, path) is None:
             raise Outside
         return file_at(place_at(name, full_name(path)))
+
+
+def _reference_cells(
+    file: Any, path: Place, stamp: bytes | None, group: int, column: str, scan: Scan
+) -> list[list[Input | str | None]]:
+    """Each row's pictures in one column, or the names of their files."""
+    location, described = os.fspath(path), file.schema_arrow.field(column)
+    if leaf := _leaf(described):
+        count, empty = file.metadata.row_group(group).num_rows, _nulls(file, path, stamp, group, leaf, scan)
+        names = _paths(file, group, column) or [None] * count
+        return [[names[row] if row in empty else _Cell(location, leaf, group, row, stamp)] for row in range(count)]
+
+    def outline() -> bytes:
+        lists = file.read_row_group(group, columns=[column]).column(0)
+        pictures, lengths = pc.list_flatten(lists), pc.list_value_length(lists).fill_null(0).to_pylist()
+        is_named = pa.types.is_struct(pictures.type) and pictures.type.get_field_index("path") >= 0
+        names = pc.struct_field(pictures, "path").to_pylist() if is_named else [None] * len(pictures)
+        has_bytes = _cells(location, column, group, stamp).is_valid().to_pylist()
+        return json.dumps(
+            [lengths, [True if own else name for own, name in zip(has_bytes, names, strict=True)]]
+        ).encode()
+
+    lengths, kinds = json.loads(scan.memo.recall(derived_stamp(stamp, column, group, "lists"), outline))
+    cells = [
+        _Cell(location, column, group, number, stamp) if kind is True else kind for number, kind in enumerate(kinds)
+    ]
+    return [cells[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def picture_rows(path: str) -> int:

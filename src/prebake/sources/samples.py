@@ -1,7 +1,7 @@
 """One sample of a torch or Hugging Face data set, sorted into pictures, tensors and plain values."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from prebake.media.masks import mask_levels
 from prebake.media.video import as_video
 from prebake.sources import fields
 from prebake.sources.inputs import File
+from prebake.sources.references import by_input, roles_beside, unclaimed
 from prebake.sources.tensors import raw_tensor
 from prebake.store.tensor import RawTensor
 
@@ -28,6 +29,11 @@ class Sample:
 
 def _is_picture(value: Any) -> bool:
     return isinstance(value, Image.Image | bytes) or (isinstance(value, dict) and value.keys() == {"bytes", "path"})
+
+
+def _may_be_references(value: Any) -> bool:
+    """A sample may have none, one or several."""
+    return all(map(_is_picture, value)) if isinstance(value, list | tuple) else value is None or _is_picture(value)
 
 
 def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
@@ -51,14 +57,20 @@ def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
 
 
 def sort_sample(
-    sample: Any, names: Sequence[str] | None, columns: Mapping[str, str | None], keeps_masks: bool
+    sample: Any,
+    names: Sequence[str] | None,
+    columns: Mapping[str, str | None],
+    keeps_masks: bool,
+    choose_references: Callable[[list[str]], list[str]],
 ) -> Sample:
     """`columns` has the names that the user gave for the roles image, mask and control."""
     named = _named(sample, names)
-    roles = fields.picture_columns(_picture_names(named, columns), columns)
+    references = choose_references(unclaimed([name for name in named if _may_be_references(named[name])], columns))
+    roles = roles_beside(references, _picture_names(named, columns), columns)
     if "mask" in roles and isinstance(mask := named[roles["mask"]], Image.Image):
         named[roles["mask"]] = _mask(ImageOps.exif_transpose(mask), keeps_masks)
     inputs = {role: _picture(named.pop(name)) for role, name in roles.items()}
+    inputs |= {role: _picture(given) for role, given in by_input(map(named.pop, references)).items()}
     tensors, values = [], {}
     for name, value in named.items():
         if _is_picture(value):

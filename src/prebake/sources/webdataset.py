@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from prebake._problems import Kind
-from prebake.errors import counted, one_of
+from prebake.errors import InputError, counted, listed, one_of
 from prebake.media.limits import Unusable
 from prebake.media.text import split_captions
 from prebake.sources import arrangement, fields
@@ -14,6 +14,7 @@ from prebake.sources.base import Item, ItemBatch, Scan, Source, UniqueIds, batch
 from prebake.sources.captions.json_text import parse_json
 from prebake.sources.captions.sidecars import LINES
 from prebake.sources.patterns import Paths, find_shards, label_of
+from prebake.sources.references import by_input, checked_columns, reference_columns
 from prebake.sources.splits import shard_splits
 from prebake.sources.tars import Member, Packed, Tar, read_tars
 
@@ -41,7 +42,8 @@ class WebDataset(Source):
     """Tars, plain or gzipped, read in place. `paths` may be a folder, a glob, or `shard-{000..099}.tar`.
 
     A sample is the members that share a key: a picture, and any of `.txt`, `.cls`, `.json`, `.mask.png` and
-    `.control.png`. `caption_column` takes the caption from that key of the `.json` instead.
+    `.control.png`. `caption_column` takes the caption from that key of the `.json` instead. References are members
+    such as `.reference_0.png`, or those whose middle parts `reference_columns` lists.
     """
 
     paths: Paths
@@ -49,6 +51,7 @@ class WebDataset(Source):
     default_caption: str = field(default="", kw_only=True)
     lines: str = field(default="alternatives", kw_only=True)
     splits: bool = field(default=True, kw_only=True)
+    reference_columns: Sequence[str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         one_of("lines", self.lines, LINES)
@@ -66,6 +69,7 @@ class WebDataset(Source):
             shards.others.values(), "ignored: the source is read as WebDataset, and this is not a tar (see --layout)"
         )
         unread: Counter[str] = Counter()  # members, by suffix
+        unseen = set(map(fields.column_key, checked_columns(self.reference_columns) or ()))
         scan.note(f"WebDataset, in {counted(len(files), 'tar')}")
         for name, tar in zip(files, read_tars(list(files.values()), scan, is_text), strict=True):
             if tar.fault:
@@ -73,8 +77,9 @@ class WebDataset(Source):
             for key, members in _samples(tar):
                 item = Item(ids.claim(key, name), {}, split=splits.get(name, "train"))
                 try:
-                    spare, is_last = _spare_pictures(members), tar.members[-1] in members.values()
-                    for suffix in spare:
+                    is_last = tar.members[-1] in members.values()
+                    unseen -= self._take_references(item, tar, members, scan)
+                    for suffix in _spare_pictures(members):
                         scan.reject(
                             ids.claim(members.pop(suffix).name, name), _SHARED_KEY.format(key), Kind.BADLY_DESCRIBED
                         )
@@ -84,8 +89,27 @@ class WebDataset(Source):
                     yield item
                 except Unusable as error:
                     scan.reject(item.id, str(error))
+        if unseen:
+            raise InputError(f"No sample has a picture such as KEY.{listed(sorted(unseen), 1)}.png. Check the name.")
         for suffix, count in unread.items():
             scan.warn(f"*.{suffix}", f"ignored: {counted(count, 'member')} not read as a picture, caption or label")
+
+    def _take_references(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> set[str]:
+        """Out of `members`. Returns their names."""
+        asked = checked_columns(self.reference_columns)
+        if not (asked or scan.references):
+            return set()
+        parts = {suffix: suffix.rpartition(".") for suffix in members}
+        pictures = {
+            fields.column_key(middle): suffix for suffix, (middle, _, last) in parts.items() if last in fields.MEDIA
+        }
+        present = asked and [name for name in asked if fields.column_key(name) in pictures]
+        names = list(dict.fromkeys(reference_columns(list(pictures), scan, present)))
+        for role, member in by_input(members.pop(pictures[name]) for name in names).items():
+            if member.fault:
+                raise Unusable(f"its {role}: {member.fault}")
+            item.inputs[role] = Packed.of(tar, member)
+        return set(names)
 
     def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> list[str]:
         """Returns the suffixes of the members that have no use."""

@@ -298,9 +298,12 @@ class Hints:
         with suppress(OSError, ValueError):
             if folder := self.place(hint):
                 path = os.path.abspath(folder / name)
-                if (stamp := stamp_now(path)) and self._memo.get(keys(keys_of([stamp])).tobytes()):
+                if self.knows(stamp_now(path), keys):
                     return Path(path)
         return None
+
+    def knows(self, stamp: bytes | None, keys: Callable[[Array], Array]) -> bool:
+        return bool(stamp and self._memo.get(keys(keys_of([stamp])).tobytes()))
 
     @cached_property
     def _hints(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from prebake.errors import InputError, listed
-from prebake.store.format.schema import RESERVED, role_by_name
+from prebake.store.format.schema import RESERVED, reference_number, role_by_name
 from prebake.transforms.random import Random
 
 Batch: TypeAlias = dict[str, Any]
@@ -48,6 +48,10 @@ class Transform(ABC):
         if found := [name for name in roles if roles[name] == role]:
             return found
         raise InputError(f"{type(self).__name__} found no {role} among {listed(list(roles), 20)}. Name its columns=.")
+
+    def _present(self, names: Sequence[str], batch: Batch, roles: Roles) -> list[str]:
+        """Without the references that this batch's rows lack."""
+        return [name for name in names if name in batch or name not in roles or reference_number(name) is None]
 
     def _take(self, batch: Batch, name: str) -> Any:
         if name not in batch:

@@ -37,7 +37,7 @@ class RandomFlip(Transform):
 
         def flip(batch: Batch, random: Random) -> Batch:
             batch, chosen = dict(batch), random.uniform() < self.p
-            for name in names:
+            for name in self._present(names, batch, roles):
                 batch[name] = _mirrored(self._take(batch, name), chosen)
             if "flipped" in batch:
                 batch["flipped"] = batch["flipped"] ^ chosen

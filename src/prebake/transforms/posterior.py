@@ -29,7 +29,7 @@ class SamplePosterior(Transform):
 
         def sample(batch: Batch, random: Random) -> Batch:
             batch = dict(batch)
-            for name in names:
+            for name in self._present(names, batch, roles):
                 mean, std = self._take(batch, name), self._take(batch, f"{name}_std")
                 batch[name] = torch.addcmul(mean.float(), std.float(), random.normal(mean.shape[1:]))
                 del batch[f"{name}_std"]

@@ -22,7 +22,7 @@ class _PixelTransform(Transform):
 
         def apply(batch: Batch, random: Random) -> Batch:
             batch = dict(batch)
-            for name in names:
+            for name in self._present(names, batch, roles):
                 # Views go behind the channels for the while, as a clip's frames are.
                 axis = 2 if name in roles.views and self._take(batch, name).ndim == 5 else 1
                 batch[name] = self._apply(self._take(batch, name).transpose(1, axis), random).transpose(1, axis)

@@ -127,6 +127,6 @@ def _chunks(works: Iterator[Work], rows: int, workers: int) -> Iterator[list[Wor
                 if chunk:
                     yield chunk
                 chunk, room = [], min(most, max(fewest, rows // (2 * workers)))
-            chunk.append(piece := work.cut(start, start + room))
-            start, room, rows = start + len(piece), room - len(piece), rows - len(piece)
+            chunk.append(piece := work.cut(start, work.end_of_picture(start + room)))
+            start, room, rows = start + len(piece), max(room - len(piece), 0), rows - len(piece)
     yield chunk

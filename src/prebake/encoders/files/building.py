@@ -17,7 +17,6 @@ from prebake.encoders.models.progress import megabytes
 from prebake.errors import InputError, import_extra, listed
 
 DEPTH = "_prebake_depth"  # set on a model that lacks its last layers or final norm: the layers it has, and all
-_UNUSED = ("lm_head", *VISION_PARTS)
 _PROJECTIONS = ("text_projection.weight", "visual_projection.weight")
 
 
@@ -49,6 +48,7 @@ def build_network(
     dtype: torch.dtype | None,
     expand: bool,
     unprojected: bool,
+    sees: bool,
 ) -> Any:
     """Quantised weights come to `dtype`. Without `expand` they are left empty, and the model can only be described."""
     config = model_class.config_class.from_pretrained(str(folder))
@@ -56,12 +56,13 @@ def build_network(
     with _without_weights():
         model = model_class(config)
     weights = _identity_projection(config) if unprojected else {}
-    sources = _needed(file, held, model, implied=weights)
+    unused = ("lm_head",) if sees else ("lm_head", *VISION_PARTS)
+    sources = _needed(file, held, model, unused, implied=weights)
     packing = Packing(file, [source.name for source in sources.values()])
     packing.check()
     sources = {name: source for name, source in sources.items() if not is_about_packing(name)}
     if held.outline.kind in LANGUAGE_MODELS:
-        _leave_out_absent(model, sources, held.outline.layers or 0)
+        _leave_out_absent(model, sources, held.outline.layers or 0, unused)
 
     wanted = {_plain_name(name): name for name in model.state_dict()}
     tied = {name: first for name, first in _tied(model).items() if name in wanted}
@@ -98,13 +99,15 @@ def _plain_name(name: str) -> str:
     return bare_name(name).replace("vision_tower.vision_model.", "vision_tower.")
 
 
-def _needed(file: WeightsFile, held: Held, model: Any, implied: Collection[str]) -> dict[str, Source]:
+def _needed(
+    file: WeightsFile, held: Held, model: Any, unused: Collection[str], implied: Collection[str]
+) -> dict[str, Source]:
     """Without what this class has no place for, or what is unused and would take memory to expand."""
     names = {_plain_name(name) for name in model.state_dict()}
     packing = Packing(file, held.names)
     unwanted = [name for name in _PROJECTIONS if name not in names] + [*_tied(model), *implied]
     is_packed = any(packing.is_packed(name) for name in held.names)
-    unwanted += [f"{part}." for part in _UNUSED if is_packed or not any(name.startswith(part) for name in names)]
+    unwanted += [f"{part}." for part in unused if is_packed or not any(name.startswith(part) for name in names)]
     if held.layout == "OpenCLIP":  # SD 2 reads the second-last layer, so its config leaves out the last
         unwanted.append(f"encoder.layers.{model.config.num_hidden_layers}.")
     unwanted = [name.removesuffix("weight") for name in unwanted]
@@ -125,7 +128,7 @@ def _identity_projection(config: Any) -> dict[str, torch.Tensor]:
     return {"text_projection.weight": torch.eye(config.hidden_size)} if is_square else {}
 
 
-def _leave_out_absent(model: Any, sources: Collection[str], layers: int) -> None:
+def _leave_out_absent(model: Any, sources: Collection[str], layers: int, unused: Collection[str]) -> None:
     """A language model's head, its vision tower, its last layers and its final norm.
 
     The layers keep their places and give NaN, so that `hidden_states` is counted as ever from either end.
@@ -136,7 +139,7 @@ def _leave_out_absent(model: Any, sources: Collection[str], layers: int) -> None
         name = bare_name(whole)
         is_layer = name.count(".") == 1 and (layer_of(f"{name}.") or 0) >= layers
         is_tied = f"{name}.weight" in _tied(model)
-        if is_layer or (name in ("norm", *_UNUSED) and name not in present and not is_tied):
+        if is_layer or (name in ("norm", *unused) and name not in present and not is_tied):
             _hollow(module)
     if layers < count or "norm" not in present:
         setattr(model, DEPTH, [layers, count])

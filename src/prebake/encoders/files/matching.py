@@ -26,7 +26,8 @@ class Place(NamedTuple):
 
     config: Location  # the folder of its config.json
     class_name: str  # in diffusers for a VAE, and otherwise in transformers
-    unprojected: bool = False  # as in `FilePart`
+    unprojected: bool = False  # these two are as in `FilePart`
+    sees: bool = False
 
 
 class Checkpoint(NamedTuple):
@@ -181,6 +182,7 @@ def _part(found: _Found, place: Place, wanted: Outline) -> Location:
         layout=held.layout,
         prefix=held.prefix,
         unprojected=place.unprojected,
+        sees=place.sees,
     )
 
 

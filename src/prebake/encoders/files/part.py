@@ -32,6 +32,7 @@ class FilePart(Location):
     layout: str
     prefix: str
     unprojected: bool = False  # a CLIP that gets the identity for its projection
+    sees: bool = False  # a language model whose vision tower is needed
 
     @property
     def file(self) -> Path:
@@ -76,7 +77,7 @@ class FilePart(Location):
         file, held = self._open()
         if self.library == "diffusers":
             return build_vae(file, held, model_class, read_json(self.settings() / "config.json"))
-        return build_network(file, held, model_class, self.settings(), dtype, expand, self.unprojected)
+        return build_network(file, held, model_class, self.settings(), dtype, expand, self.unprojected, self.sees)
 
     def _open(self) -> tuple[WeightsFile, Held]:
         file = open_weights(self.file)

@@ -53,6 +53,7 @@ class TextNetwork(NamedTuple):
     # The deepest of `hidden_states` that is read, as an index of it. None where the model's own output is read.
     deepest: int | None = None
     part: Callable[[Any], Any] | None = None  # picks what will be called, where that is not the whole model
+    sees: bool = False  # whether its vision tower is used
 
 
 class _Loaded(NamedTuple):
@@ -98,7 +99,7 @@ class Fitted:
             for name, network in self.networks.items():
                 model = self._models[name] = network.model.take(self.placement.dtype)
                 module = network.part(model) if network.part else model
-                self._loaded.append(_Loaded(module, Unused(module, network.deepest)))
+                self._loaded.append(_Loaded(module, Unused(module, network.deepest, network.sees)))
             if self.may_offload and (shortage := self._shortage()):
                 self.offload(shortage)
             else:

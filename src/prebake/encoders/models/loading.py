@@ -170,6 +170,8 @@ class Model:
         contents = [self._kind, self._digests]
         if self._part and self._part.unprojected:
             contents.append("unprojected")
+        if self._part and self._part.sees:
+            contents.append("sees")
         if self._variant:  # a small model's variants are all among its files, which then do not tell them apart
             contents.append(self._variant)
         return contents

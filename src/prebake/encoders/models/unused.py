@@ -14,7 +14,8 @@ _FOR_PICTURES = ("visual", "vision_tower", "vision_model", "multi_modal_projecto
 class Unused:
     """Of `network`, when nothing past `hidden_states[deepest]` is read. None keeps every layer."""
 
-    def __init__(self, network: Any, deepest: int | None) -> None:
+    def __init__(self, network: Any, deepest: int | None, sees: bool = False) -> None:
+        """One that `sees` is given pictures, and so uses its towers."""
         modules = dict(network.named_modules())
         towers = tuple(f"{name}." for name in modules if name.rpartition(".")[2] in _FOR_PICTURES)
         self._skipped: list[torch.nn.Module] = []
@@ -26,7 +27,7 @@ class Unused:
                 self._last_needed, self._skipped = layers[needed - 1], layers[needed:]
         self._head = modules.get(_HEAD)
         idle = [f"{name}." for name, module in modules.items() if module is self._head or module in self._skipped]
-        self.prefixes = (*towers, *idle)  # of their weights' names
+        self.prefixes = tuple(idle) if sees else (*towers, *idle)  # of their weights' names
 
     @contextmanager
     def skipped(self) -> Iterator[None]:

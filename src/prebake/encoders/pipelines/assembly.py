@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from prebake.encoders.files.matching import Place, as_file, parts_of_checkpoint, parts_of_files, recognise
 from prebake.encoders.models.finding import Location, as_location
-from prebake.encoders.pipelines.choosing import family_named, family_of
+from prebake.encoders.pipelines.choosing import are_akin, family_named, family_of
 from prebake.encoders.pipelines.components import Components, config_of
 from prebake.encoders.pipelines.outside import Family
 from prebake.encoders.pipelines.rules import FamilyRule
@@ -93,7 +93,7 @@ def _family_and_config(checkpoint: Path | None, stated: FamilyRule | None, confi
     found = recognise(checkpoint) if checkpoint else None
     if found and stated is None:
         stated = family_named(found.family)
-    elif found and stated and stated.built_in and found.family != stated.name:
+    elif found and stated and stated.built_in and not are_akin(family_named(found.family), stated):
         raise InputError(f"{checkpoint} is a checkpoint of the family {found.family}, not {stated.name}.")
     if config is not None:
         return stated, config
@@ -102,7 +102,8 @@ def _family_and_config(checkpoint: Path | None, stated: FamilyRule | None, confi
             f"{checkpoint} holds no denoiser that tells its family. Name that (--family), and give a lone VAE as "
             "--vae and a lone text encoder as --text. In Python, use encoders.from_files."
         )
-    repository = found.repository if found and found.repository and stated.built_in else stated.repository
+    is_as_found = found and found.family == stated.name and stated.built_in
+    repository = found.repository if found and found.repository and is_as_found else stated.repository
     if repository is None:
         raise InputError(f"The family {stated.name} has no repository of configs. Give one (--model-config).")
     _log.info("configs and tokenizers: from %s (see --model-config)", repository)
@@ -153,7 +154,7 @@ def _places(components: Components, family: FamilyRule, names: Sequence[str]) ->
         if not isinstance(config, Location):
             raise InputError(f"The pipeline is loaded already, so its {name} cannot come from a file. Give its name.")
         unprojected = family.text is not None and name in family.text.unprojected
-        places[name] = Place(config, components.class_of(name)[1], unprojected)
+        places[name] = Place(config, components.class_of(name)[1], unprojected, family.sees)
     return places
 
 

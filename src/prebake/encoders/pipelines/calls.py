@@ -6,10 +6,26 @@ from typing import Any
 
 import torch
 
+from prebake.encoders import chunks
 from prebake.encoders.pipelines.components import Components
 from prebake.encoders.pipelines.prompting import encode_prompt
 from prebake.encoders.pipelines.rules import Config
 from prebake.errors import InputError, import_extra
+
+
+def sdxl(pipeline: Any, captions: list[str], *, device: torch.device, **options: Any) -> Sequence[Any]:
+    """The pipeline knows of no length but CLIP's own."""
+    if not (length := options.get("max_sequence_length")):
+        return encode_prompt(pipeline, captions, device=device, **options)
+    states = []
+    for suffix in ("", "_2"):
+        tokenizer, model = getattr(pipeline, f"tokenizer{suffix}"), getattr(pipeline, f"text_encoder{suffix}")
+        if model is not None:  # the refiner has only the second
+            rows = tokenizer(captions, truncation=True, max_length=length)["input_ids"]
+            ids = chunks.in_chunks(rows, tokenizer, length, tokenizer.model_max_length)
+            result = model(ids.to(device), output_hidden_states=True)
+            states.append(chunks.joined(result.hidden_states[-2 - (options["clip_skip"] or 0)], len(captions)))
+    return torch.cat(states, dim=-1), None, chunks.of_first_chunks(result.text_embeds, len(captions))
 
 
 def give_sd3_its_text_width(pipeline: Any, components: Components, options: Config) -> None:

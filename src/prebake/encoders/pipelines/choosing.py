@@ -47,9 +47,16 @@ def family_of(components: Components, stated: FamilyRule | None) -> FamilyRule:
         return stated
     found = _by_denoiser(components) or next(filter(None, map(_by_class, components.class_names)), None)
     if found and found.name != stated.name:
+        if are_akin(found, stated):
+            return stated
         place = components.location or "The pipeline"
         raise InputError(f"{place} is of the family {found.name}, not {stated.name}.")
     return found or stated
+
+
+def are_akin(one: FamilyRule, other: FamilyRule) -> bool:
+    """Whether their weights look alike, as an edit model's and its base's do."""
+    return (one.based_on or one.name) == (other.based_on or other.name)
 
 
 def _warn_if_unrelated(components: Components, family: FamilyRule) -> None:
@@ -80,13 +87,13 @@ def _detected(components: Components) -> FamilyRule:
     for class_name in components.class_names:
         if family := _by_class(class_name):
             # Chroma has been published with an index that names Flux's pipeline.
-            return by_denoiser if by_denoiser and family.built_in else family
+            return by_denoiser if by_denoiser and family.built_in and not are_akin(by_denoiser, family) else family
         if _CONDITIONED.search(class_name):
             raise InputError(
                 f"{class_name} is conditioned on a picture, and prebake does not make its conditioning columns. "
                 "Use encoders.Latents (with input='control' for a second picture) and encoders.Function."
             )
-    known = ", ".join(dict.fromkeys(family.class_name for family in FAMILIES))
+    known = ", ".join(dict.fromkeys(family.classes[0] for family in FAMILIES))
     raise InputError(
         f"{components.class_names[0]} is not a known family. The known ones are {known}.\n"
         "If it encodes as one of those does, name that one (--family). Otherwise add it with encoders.Family."

@@ -46,6 +46,9 @@ def _options_of(latents: PipelineLatents) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class _Condition(PipelineLatents):
+    def _for_references(self, count: int) -> list[Encoder]:
+        return [self]
+
     def _adapt(self, prepared: PreparedEncoder, rule: VaeRule) -> PreparedEncoder:
         return replace(super()._adapt(prepared, rule), kind="condition", traits={MAIN: ColumnSpec("condition")})
 
@@ -94,7 +97,7 @@ class _ImageEmbeds(Encoder):
         processor = self.components.model(self.processor)
         model = self.components.model("image_encoder")
         description = describe_network(model, environment.memo)
-        processor_description = processor.describe(environment.memo, "processor 2", _inspect_processor)
+        processor_description = processor.describe(environment.memo, "processor 2", inspect_processor)
         placement = choose_placement(self.latents.precision, self.name, {model: description}, environment)
 
         @contextmanager
@@ -136,7 +139,7 @@ class _ImageEmbeds(Encoder):
         )
 
 
-def _inspect_processor(processor: Any) -> Description:
+def inspect_processor(processor: Any) -> Description:
     """Without the names of its classes, which differ with the backend."""
     settings = json.loads(processor.to_json_string())
     return {"processor": digest_of({name: value for name, value in settings.items() if "processor" not in name})}

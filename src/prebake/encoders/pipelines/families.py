@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from prebake.encoders.pipelines import calls, conditions
-from prebake.encoders.pipelines.rules import Config, FamilyRule, TextRule
+from prebake.encoders.pipelines import calls, conditions, seeing
+from prebake.encoders.pipelines.rules import Config, FamilyRule, ReferenceRule, TextRule
 from prebake.encoders.vaes import VaeRule
+from prebake.media import references
 from prebake.media.sizing import Size
 
 
@@ -76,6 +77,34 @@ _HUNYUAN_VIDEO_15 = FamilyRule(
 )
 # Three layers of a language model, side by side. The VAE's rule does the folding.
 _FLUX2_TEXT = TextRule(returns=("text",), attributes=("system_message",), reads="text_encoder_out_layers")
+_FLUX2_REFERENCES = ReferenceRule(size=references.flux2, needs_one=False)
+# T5's rows, padding and all, and CLIP's pooled vector.
+_FLUX = FamilyRule(
+    name="flux",
+    repository="black-forest-labs/FLUX.1-dev",
+    pipeline="FluxPipeline",
+    classes=_classes("Flux", "Img2Img", "Modular"),
+    denoiser="FluxTransformer2DModel",
+    text=TextRule(returns=("text", "text_pooled")),
+    patch=2,
+    offset="shift_factor",
+)
+# Qwen2.5-VL's rows of the references and the caption, after a template.
+_QWEN_EDIT = FamilyRule(
+    name="qwen-image-edit",
+    repository="Qwen/Qwen-Image-Edit",
+    pipeline="QwenImageEditPipeline",
+    classes=_classes("QwenImageEdit", "Modular"),
+    based_on="qwen-image",
+    text=TextRule(
+        returns=("text", "text_mask"),
+        padding="masked",
+        attributes=("prompt_template_encode", "prompt_template_encode_start_idx"),
+        call=seeing.qwen_edit,
+    ),
+    patch=2,
+    references=ReferenceRule(size=references.qwen_edit, most=1, seen=True),
+)
 _PIXART_TEXT = TextRule(returns=("text", "text_mask"), padding="masked", pad_to_longest=True, cleaners=("bs4", "ftfy"))
 
 # Of several with one name, the first is meant unless a pipeline's class says otherwise.
@@ -97,7 +126,7 @@ FAMILIES = (
         repository="stabilityai/stable-diffusion-xl-base-1.0",
         pipeline="StableDiffusionXLPipeline",
         classes=_classes("StableDiffusionXL", "Img2Img", "PAG", "PAGImg2Img", "Modular"),
-        text=TextRule(returns=("text", "", "text_pooled")),
+        text=TextRule(returns=("text", "", "text_pooled"), call=calls.sdxl, chunks=True),
         offset="latents_mean",
     ),
     # Two CLIPs' rows, and then T5's.
@@ -117,16 +146,15 @@ FAMILIES = (
         patch=2,
         offset="shift_factor",
     ),
-    # T5's rows, padding and all, and CLIP's pooled vector.
-    FamilyRule(
-        name="flux",
-        repository="black-forest-labs/FLUX.1-dev",
-        pipeline="FluxPipeline",
-        classes=_classes("Flux", "Img2Img", "Modular"),
-        denoiser="FluxTransformer2DModel",
-        text=TextRule(returns=("text", "text_pooled")),
-        patch=2,
-        offset="shift_factor",
+    _FLUX,
+    replace(
+        _FLUX,
+        name="kontext",
+        repository="black-forest-labs/FLUX.1-Kontext-dev",
+        classes=_classes("FluxKontext", "Modular"),
+        denoiser=None,
+        based_on="flux",
+        references=ReferenceRule(size=references.kontext, most=1),
     ),
     # T5 is given a mask, and the denoiser's has one row more.
     FamilyRule(
@@ -145,6 +173,7 @@ FAMILIES = (
         pipeline="Flux2Pipeline",
         classes=_classes("Flux2", "Modular"),
         text=_FLUX2_TEXT,
+        references=_FLUX2_REFERENCES,
     ),
     FamilyRule(
         name="klein",
@@ -152,6 +181,7 @@ FAMILIES = (
         pipeline="Flux2KleinPipeline",
         classes=_classes("Flux2Klein", "KV", "Modular", "BaseModular"),
         text=_FLUX2_TEXT,
+        references=_FLUX2_REFERENCES,
     ),
     FamilyRule(
         name="pixart-alpha",
@@ -196,6 +226,15 @@ FAMILIES = (
             adjust=calls.truncate_qwens_tokens,
         ),
         patch=2,
+    ),
+    _QWEN_EDIT,
+    replace(
+        _QWEN_EDIT,
+        name="qwen-image-edit-plus",
+        repository="Qwen/Qwen-Image-Edit-2509",
+        pipeline="QwenImageEditPlusPipeline",
+        classes=_classes("QwenImageEditPlus", "Modular"),
+        references=ReferenceRule(size=references.qwen_edit, seen=True, seen_area=384 * 384),
     ),
     # Qwen3's rows, with those of its chat template.
     FamilyRule(

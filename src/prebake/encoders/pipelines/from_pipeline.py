@@ -13,6 +13,7 @@ from prebake.encoders.pipelines.assembly import Assembly, Request, assemble
 from prebake.encoders.pipelines.latents import PipelineLatents
 from prebake.encoders.pipelines.outside import Family
 from prebake.encoders.pipelines.prompts import PipelineText
+from prebake.encoders.pipelines.seeing import SeeingText
 from prebake.encoders.text import Text
 from prebake.errors import InputError, listed, whole_number
 
@@ -155,6 +156,6 @@ def _text(
         )
     if max_length is not None:
         options = {**options, "max_sequence_length": whole_number("max_length", max_length, 2)}
-    return PipelineText(
+    return (SeeingText if family.sees else PipelineText)(
         family=family, components=components, options=options, dtype=dtype, precision=precision, fitting=fitting
     )

@@ -1,17 +1,21 @@
 """Latents as one pipeline's denoiser takes them."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prebake.encoders.base import FrameRule, PreparedEncoder
+from prebake.encoders.base import Encoder, FrameRule, PreparedEncoder
 from prebake.encoders.latents import Latents, vae_of
 from prebake.encoders.models.loading import Description
 from prebake.encoders.pipelines.components import config_of
 from prebake.encoders.pipelines.rules import FamilyRule
+from prebake.encoders.references import with_twins
 from prebake.encoders.vaes import VaeRule
 from prebake.errors import InputError
+from prebake.sources.base import References
 
+_log = logging.getLogger("prebake")
 _DEFAULT_SCALING = 0.18215  # which SD 1's configs leave out
 
 
@@ -23,6 +27,22 @@ class PipelineLatents(Latents):
     denoiser_config: Mapping[str, Any] = field(repr=False)
     own_vae_config: Mapping[str, Any] = field(repr=False)  # of the pipeline's own VAE, which `vae` may replace
     patch: int  # latents along a token's side, where the denoiser's config has no patch_size
+
+    @property
+    def _references(self) -> References:
+        if self.family.references is None:
+            return References.NONE
+        return References.ALL if self.family.references.needs_one else References.NAMED
+
+    def _for_references(self, count: int) -> list[Encoder]:
+        rule = self.family.references
+        if count and rule is None:
+            _log.warning(
+                "warning: %s takes no references, so they keep their own shapes and its text does not see them. "
+                "An edit model in single files needs its family named (--family).",
+                self.family.name,
+            )
+        return with_twins(self, self.family.used_references(count), rule.size if rule else None, posterior="mean")
 
     def _rule(self, description: Description) -> VaeRule:
         rule = super()._rule(description)
@@ -59,6 +79,7 @@ class PipelineLatents(Latents):
         return replace(
             prepared,
             multiple=prepared.multiple * self._patch_side(),
+            takes=self.family.takes,
             native_size=self.family.size(self.denoiser_config, rule.factor),
             frames=self._frame_rule(rule.time) if rule.time else None,
             warnings=prepared.warnings + self._scale_warnings(rule),

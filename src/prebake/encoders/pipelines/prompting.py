@@ -139,24 +139,25 @@ class PromptEncoder:
             self._rule.adjust(self._pipeline, components, prompting.options)
         self._options = {"device": device, **prompting.options}
 
-    def __call__(self, captions: list[str]) -> Output:
+    def __call__(self, captions: list[str], **besides: Any) -> Output:
+        """`besides` is for a family's own `call`, and is about all these captions."""
         # The builder encodes each distinct caption once, and the empty one is often among the others.
         if self._rule.empty and "" in captions and len(captions) > 1:
             at = captions.index("")
             return _joined([self(group) for group in (captions[:at], [""], captions[at + 1 :]) if group])
-        results = self._call(captions)
+        results = self._call(captions, besides)
         notes = self._truncation_notes(len(captions))
         if notes is None:
             return _joined([self([caption]) for caption in captions])
         fields = {field: self._trimmed(name, results) for name, field in text_fields(self._rule).items()}
         return Output(fields, notes=notes)
 
-    def _call(self, captions: list[str]) -> dict[str, Any]:
+    def _call(self, captions: list[str], besides: Mapping[str, Any]) -> dict[str, Any]:
         """The results, by their columns' names. The tokenizers' counts are then of these captions."""
         for tokenizer in self._tokenizers.values():
             tokenizer.counts.clear()
         call = self._rule.empty if captions == [""] and self._rule.empty else self._rule.call or encode_prompt
-        returned = call(self._pipeline, captions, **self._options)
+        returned = call(self._pipeline, captions, **self._options, **besides)
         if isinstance(returned, torch.Tensor):
             returned = (returned,)
         results = dict(zip(self._rule.returns, returned, strict=False))

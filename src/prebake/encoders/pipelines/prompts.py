@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, PreparedEncoder
+from prebake.encoders.chunks import chunked_length
 from prebake.encoders.models.fitting import Fitting, TextNetwork, fit
 from prebake.encoders.models.loading import Description, Model, quiet
 from prebake.encoders.models.tokenizer import inspect_tokenizer
@@ -61,6 +62,10 @@ class PipelineText(Encoder):
         tokenizer_descriptions = [
             tokenizer.describe(memo, "part's tokenizer 2", inspect_tokenizer) for tokenizer in tokenizers.values()
         ]
+        if rule.chunks and (asked := prompting.options.pop("max_sequence_length", None)):
+            window = tokenizer_descriptions[0]["limit"]
+            if (chunked := chunked_length(asked, window)) > window:
+                prompting.options["max_sequence_length"] = chunked
         for name in self.components.text_encoders:
             self.components.config_of(name)  # one may be in another repository, and that one gated
         states = self._states_read(prompting)
@@ -71,7 +76,7 @@ class PipelineText(Encoder):
         storage = text_storage(self.dtype, placement.precision)
         length = prompting.options.get("max_sequence_length") or tokenizer_descriptions[0]["limit"]
         columns = self._columns(length)
-        token_bytes = _token_width(descriptions, prompting) * (len(states) or rule.states) * storage.itemsize
+        token_bytes = _token_width(descriptions, prompting, rule) * (len(states) or rule.states) * storage.itemsize
         identities = [description["identity"] for description in descriptions]
         denoiser_settings = [self.components.denoiser.get(key) for key in rule.denoiser_keys]
         cleaners = rule.cleaners if prompting.options.get("clean_caption", True) else ()
@@ -125,7 +130,8 @@ class PipelineText(Encoder):
         deepest = max(states) if states and (min(states) >= 0 or max(states) < 0) else None
         for name in self.components.text_encoders:
             model = self.components.model(name)
-            networks[name] = TextNetwork(model, describe_network(model, memo), None if networks else deepest)
+            description = describe_network(model, memo)
+            networks[name] = TextNetwork(model, description, None if networks else deepest, sees=self.family.sees)
         return networks
 
     def _states_read(self, prompting: Prompting) -> list[int]:
@@ -154,6 +160,8 @@ class PipelineText(Encoder):
         """Generation's defaults, under the caller's options and the pipeline's own attributes."""
         options, attributes, arguments = json.loads(self._defaults(memo))
         options |= self._rule.options
+        if self._rule.chunks and "max_sequence_length" in self.options:
+            options["max_sequence_length"] = None
         if unknown := sorted(self.options.keys() - options.keys()):
             known = f", only {_as_typed(list(options))}" if options else ""
             raise InputError(f"{self.family.class_name} takes no {_as_typed(unknown)}{known}.")
@@ -198,7 +206,7 @@ def _as_typed(options: list[str]) -> str:
     return listed([name.replace("max_sequence_length", "max_length") for name in options])
 
 
-def _token_width(networks: Sequence[Description], prompting: Prompting) -> int:
+def _token_width(networks: Sequence[Description], prompting: Prompting, rule: TextRule) -> int:
     """An estimate. A pipeline with no limit of its own, as SDXL, puts its CLIPs' outputs side by side."""
     widths: list[int] = [network["width"] for network in networks]
-    return max(widths) if "max_sequence_length" in prompting.options else sum(widths)
+    return max(widths) if "max_sequence_length" in prompting.options and not rule.chunks else sum(widths)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from prebake.encoders.base import Encoder
+from prebake.encoders.base import Encoder, Takes
 from prebake.encoders.vaes import VaeRule
+from prebake.errors import InputError
+from prebake.media.references import Rule
 from prebake.media.sizing import Size
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class TextRule:
     returns: tuple[str, ...]
     padding: Padding = "kept"
     pad_to_longest: bool = False  # the encoder is given a mask, so padding to the batch's longest changes nothing
+    chunks: bool = False  # its `call` takes a max_sequence_length beyond CLIP's window
     cleaners: tuple[str, ...] = ()  # packages whose presence changes the text
     attributes: tuple[str, ...] = ()  # of the pipeline, that change the text
     denoiser_keys: tuple[str, ...] = ()  # of the denoiser's config, likewise
@@ -45,6 +48,17 @@ class TextRule:
     states: int = 1  # that a token holds, where `reads` does not say. It is for estimating the disk.
     digest: str | None = None  # of the rules of a family from outside, which may change
     runs_outside_code: bool = False  # which can change, by a helper or a global, in ways that no digest sees
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceRule:
+    """The pictures that an edit model is given besides the text."""
+
+    size: Rule
+    most: int | None = None
+    needs_one: bool = True
+    seen: bool = False  # by the text encoder
+    seen_area: int | None = None  # if that is given a smaller copy
 
 
 def _sample_size(denoiser: Config, factor: int) -> Size:
@@ -72,7 +86,29 @@ class FamilyRule:
     latents: Callable[[VaeRule, Config], VaeRule] | None = None  # changes the VAE's own rule, given the VAE's config
     elsewhere: Mapping[str, str] = field(default_factory=dict)  # the repositories of components that its own lacks
     conditions: Callable[["Components", "PipelineLatents"], list[Encoder]] | None = None  # further encoders
+    references: ReferenceRule | None = None
+    based_on: str | None = None  # the family whose denoiser's class and layout it has
     built_in: bool = True
+
+    @property
+    def takes(self) -> Takes | None:
+        return Takes(self.name, self.references.needs_one, self.references.most) if self.references else None
+
+    @property
+    def sees(self) -> bool:
+        """Whether its text encoder is given pictures."""
+        return self.references is not None and self.references.seen
+
+    def used_references(self, count: int) -> int:
+        """Of the most that any row has."""
+        if self.references is None:
+            return count
+        if self.references.needs_one and not count:
+            raise InputError(
+                f"{self.name} edits pictures, and the source gives no references. "
+                "Name their folder (--references) or their column (--reference-column)."
+            )
+        return min(count, self.references.most or count)
 
     @property
     def class_name(self) -> str:

@@ -1,9 +1,10 @@
 """A sample of the rows, as cards."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,47 @@ from prebake.errors import CorruptCacheError
 from prebake.loading.cache import Cache
 from prebake.loading.columns import Draws, Gatherer, Reading
 from prebake.maintenance.names import bucket_name
+from prebake.maintenance.report.captions import CaptionReader, Captions
 from prebake.maintenance.report.originals import Decoder, Originals
-from prebake.maintenance.report.pictures import Palette, mask_overlay, some_of, spaced, to_image, token_grid
+from prebake.maintenance.report.pictures import SIDE, Palette, mask_overlay, some_of, spaced, to_image, token_grid
 from prebake.maintenance.report.problems import Problems
 from prebake.maintenance.report.scenes import scene_stage
-from prebake.maintenance.report.stage import Stage, Tile, picture_stage
+from prebake.maintenance.report.sizes import without_size
+from prebake.maintenance.report.stage import Figure, Stage, Tile, own_figure, picture_stage
 from prebake.store.format.index import positions
-from prebake.store.format.schema import SPLITS, Column
+from prebake.store.format.schema import SPLITS, Column, reference_number
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.format.values import python_records
 
 # The numbers of axes that can be drawn, by role. The second is a clip's.
 _RANKS = {"pixels": (3, 4), "mask": (2,), "latents": (3, 4), "features": (2, 3)}
 _VIEW_RANKS = {"depth": (2,), "normal": (3,)}  # by name
-_LONGEST_CAPTION = 600
-_MOST_CAPTIONS = 8
+
+
+@dataclass(frozen=True)
+class SizeTile:
+    """One of a picture's rows."""
+
+    suffix: str  # of its id
+    size: str
+    figure: Figure | None
+    scale: float  # against the largest
 
 
 @dataclass(frozen=True)
 class Card:
     id: str
     split: str
-    bucket: int
+    buckets: list[int]  # one for each of its rows
     stage: Stage | None
+    sizes: list[SizeTile]  # in a cache of several
     facts: list[str]
     flags: list[str]  # its problems
-    captions: list[str]  # the first few
-    caption_count: int
+    captions: Captions
+
+    @property
+    def is_flagged(self) -> bool:
+        return bool(self.flags) or any(caption.warnings for caption in self.captions.shown)
 
 
 def choose_rows(snapshot: Snapshot, problems: Problems, count: int) -> list[int]:
@@ -72,23 +87,23 @@ def _can_be_drawn(column: Column) -> bool:
     return rank == ranks[0]
 
 
-def _shortened(caption: str) -> str:
-    return caption if len(caption) <= _LONGEST_CAPTION else caption[:_LONGEST_CAPTION] + "…"
-
-
 class Gallery:
     def __init__(
-        self, snapshot: Snapshot, rows: list[int], originals: Originals, decoders: Mapping[str, Decoder]
+        self, snapshot: Snapshot, pictures: list[list[int]], originals: Originals, decoders: Mapping[str, Decoder]
     ) -> None:
+        """`pictures` has the rows of each card."""
         self._snapshot = snapshot
-        self._rows = rows
+        self._pictures = pictures
         self._originals = originals
         self._decoders = decoders
         self._columns = [column for column in snapshot.content.columns if _can_be_drawn(column)]
+        inputs = {record.name: record.inputs[0] for record in snapshot.content.encoders if record.inputs}
+        read = {column.name: inputs.get(column.encoder, "") for column in self._columns}
+        self._references = {name: input for name, input in read.items() if reference_number(input) is not None}
         self.damage: list[tuple[str, str]] = []
         self._gatherer = Gatherer(snapshot, [column.name for column in self._columns], Reading("pread", copies=False))
         self.samples: dict[str, list[torch.Tensor]] = defaultdict(list)  # vectors, by column of latents
-        for row in rows:
+        for row in chain.from_iterable(pictures):
             self._sample(row)
         self._palettes = {name: Palette(vectors) for name, vectors in self.samples.items()}
 
@@ -104,34 +119,51 @@ class Gallery:
         except CorruptCacheError:
             return
         for column in self._columns:
-            values = tensors[column.name]
-            if column.role == "latents" and values.numel():
+            values = tensors.get(column.name)
+            if column.role == "latents" and values is not None and values.numel():
                 channels_first = values.movedim(1, 0) if column.views else values
                 self.samples[column.name].append(some_of(channels_first.flatten(1).T))
 
     def cards(self, problems: Problems) -> list[Card]:
         table = self._snapshot.rows.table()
-        described = [python_records(table.slice(row, 1))[0] for row in self._rows]
-        flags = problems.of_rows([row["id"] for row in described])
-        return [self._card(number, row, flags[row["id"]]) for number, row in zip(self._rows, described, strict=True)]
+        described = {row: python_records(table.slice(row, 1))[0] for rows in self._pictures for row in rows}
+        ids = [row["id"] for row in described.values()]
+        flags = problems.of_rows([*ids, *(without_size(id, self._snapshot.content) for id in ids)])
+        captions = CaptionReader(self._snapshot, list(described))
+        return [self._card({row: described[row] for row in rows}, flags, captions) for rows in self._pictures]
 
-    def _card(self, number: int, row: dict[str, Any], flags: list[str]) -> Card:
+    def _card(self, rows: Mapping[int, dict[str, Any]], flags: Mapping[str, list[str]], reader: CaptionReader) -> Card:
+        """Of one picture, whose largest size is shown in full."""
+        number, row = list(rows.items())[-1]
+        id, captions = without_size(row["id"], self._snapshot.content), reader.of_row(row)
+        told = {warning for caption in captions.shown for warning in caption.warnings}
+        reasons = [reason for name in (id, *(own["id"] for own in rows.values())) for reason in flags[name]]
+        reasons = [reason for reason in dict.fromkeys(reasons) if reason not in told]
         try:
             stage = self._stage(self._read(number), row)
+            sizes = [self._size(*pair, largest=row) for pair in rows.items()] if id != row["id"] else []
         except CorruptCacheError as error:
-            stage = None
-            flags = [*flags, error.cause]
+            stage, sizes = None, []
+            reasons.append(error.cause)
             self.damage.append((row["id"], str(error)))
-        captions = [caption for caption in row["captions"] if caption]
         return Card(
-            id=row["id"],
+            id=id,
             split=SPLITS[row["split"]],
-            bucket=row["bucket"],
+            buckets=[own["bucket"] for own in rows.values()],
             stage=stage,
+            sizes=sizes,
             facts=self._facts(row),
-            flags=flags,
-            captions=[_shortened(caption) for caption in captions[:_MOST_CAPTIONS]],
-            caption_count=len(captions),
+            flags=reasons,
+            captions=captions,
+        )
+
+    def _size(self, number: int, row: Mapping[str, Any], largest: Mapping[str, Any]) -> SizeTile:
+        buckets = self._snapshot.content.buckets
+        size, most = buckets[row["bucket"]].size or [1, 1], buckets[largest["bucket"]].size or [1, 1]
+        tile = next(self._tiles(self._read(number), row), None)
+        figure = replace(own_figure(tile, SIDE // 3), caption=None, aspect=size[1] / size[0]) if tile else None
+        return SizeTile(
+            f"@{row['id'].rpartition('@')[2]}", f"{size[1]}x{size[0]}", figure, min(max(size) / max(most), 1)
         )
 
     def _facts(self, row: Mapping[str, Any]) -> list[str]:
@@ -152,16 +184,38 @@ class Gallery:
             view_size = list(tensors["color"].shape[-2:]) if "color" in tensors else None
             return scene_stage(of_views, tensors, partial(self._encoded, size=view_size))
         size = self._snapshot.content.buckets[row["bucket"]].size
-        tiles = self._pixel_tiles(tensors, row)
-        for column in self._columns:
-            if column.role in ("latents", "features") and tensors[column.name].numel():
-                tiles.append(self._encoded(column, tensors[column.name], size))
         masks = [mask_overlay(tensors[column.name]) for column in self._columns if column.role == "mask"]
-        return picture_stage(tiles, masks, size)
+        stage = picture_stage(list(self._tiles(tensors, row)), masks, size)
+        references = (self._reference_tile(input, tensors, row) for input in dict.fromkeys(self._references.values()))
+        return stage and replace(stage, references=[own_figure(tile) for tile in references if tile])
+
+    def _tiles(self, tensors: Mapping[str, torch.Tensor], row: Mapping[str, Any]) -> Iterator[Tile]:
+        """Of the row's own picture, the plainest first."""
+        yield from self._pixel_tiles(tensors, row)
+        for column in self._columns:
+            is_own = column.name not in self._references
+            if is_own and column.role in ("latents", "features") and tensors[column.name].numel():
+                yield self._encoded(column, tensors[column.name], self._snapshot.content.buckets[row["bucket"]].size)
+
+    def _reference_tile(self, input: str, tensors: Mapping[str, torch.Tensor], row: Mapping[str, Any]) -> Tile | None:
+        """Its stored pixels, or else its file's, or else its latents. None if the row lacks it."""
+        columns = {
+            own.role: own for own in self._columns if self._references.get(own.name) == input and own.name in tensors
+        }
+        label = input.replace("_", " ")
+        if "pixels" in columns:
+            pixels = tensors[columns["pixels"].name]
+            return Tile(label, to_image(pixels[:, 0] if pixels.ndim == 4 else pixels))
+        if "latents" not in columns:
+            return None
+        if (original := self._originals.reference(row, input)) is not None:
+            return Tile(label, to_image(original))
+        return self._latents_tile(columns["latents"], tensors[columns["latents"].name])
 
     def _pixel_tiles(self, tensors: Mapping[str, torch.Tensor], row: Mapping[str, Any]) -> list[Tile]:
         """The stored pixels, after the source's own crop if they do not show it already."""
-        pixels = {column.name: tensors[column.name] for column in self._columns if column.role == "pixels"}
+        own = [column for column in self._columns if column.name not in self._references]
+        pixels = {column.name: tensors[column.name] for column in own if column.role == "pixels"}
         inputs = {record.name: record.inputs for record in self._snapshot.content.encoders}
         if not any("image" in inputs.get(name, ()) for name in pixels):
             crop = self._originals.crop(row)

@@ -1,9 +1,11 @@
 """The source's pictures and the VAE, where they are at hand."""
 
 import logging
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,19 @@ from prebake.encoders.models.finding import Location, in_hub_cache, read_json
 from prebake.encoders.models.loading import Model
 from prebake.encoders.vaes import VaeRule, inspect_vae, load_vae
 from prebake.errors import InputError, PrebakeError, gist, printable
+from prebake.maintenance.report.sizes import without_size
+from prebake.maintenance.rescan import rescan
+from prebake.media import limits
 from prebake.media.animations import decode_animation
 from prebake.media.clips import Clip
-from prebake.media.colour import parse_colour
+from prebake.media.colour import Colour, parse_colour
 from prebake.media.images import decode_picture
 from prebake.media.limits import Unusable
 from prebake.media.records import content_digest, record_keys
 from prebake.media.sizing import Placement
 from prebake.media.video import Video, as_video, decode_clip, probe
-from prebake.sources.base import Scan, all_items
-from prebake.sources.detect import detect_source
+from prebake.sources.base import Scan
+from prebake.sources.inputs import Input
 from prebake.sources.walk import file_at
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.snapshot import Snapshot
@@ -38,19 +43,55 @@ _DECODING_SECONDS = 60.0
 
 class Originals:
     def __init__(self, snapshot: Snapshot, hints: Hints, source: str | None) -> None:
-        self._snapshot, self._hints, self._inputs = snapshot, hints, None
-        if source is not None:
-            items = all_items(detect_source(source), Scan(cache=snapshot.storage.root))
-            self._inputs = {item.id: item.inputs.get("image") for item in items}
+        self._snapshot, self._hints = snapshot, hints
+        self._given = None if source is None else self._inputs_of(source)
+
+    def _inputs_of(self, source: str | Path) -> dict[str, dict[str, Input]]:
+        batches = rescan(self._snapshot, source, Scan(cache=self._snapshot.storage.root))
+        return {item.id: item.inputs for batch in batches for item in batch.items()}
+
+    @cached_property
+    def _remembered(self) -> dict[str, dict[str, Input]]:
+        """The source, where the build found it. An id does not tell where a row's references are."""
+        with suppress(PrebakeError, OSError):
+            if folder := self._hints.place(""):
+                return self._inputs_of(folder)
+        return {}
+
+    def _name(self, row: Mapping[str, Any]) -> str:
+        name = without_size(row["id"], self._snapshot.content)
+        return name.rpartition("#")[0] if row.get("meta:clip_fps") and "#" in name[-8:] else name
+
+    @property
+    def _background(self) -> Colour:
+        return parse_colour(self._snapshot.content.recipe.get("background", "white"))
+
+    def reference(self, row: Mapping[str, Any], input: str) -> torch.Tensor | None:
+        """(3, H, W), as the row's first variant has it, if its file is still what was encoded."""
+        name, source = self._name(row), None
+        if self._given is not None:
+            source = self._given.get(name, {}).get(input)
+        elif self._known_file(name):
+            found = self._remembered.get(name, {}).get(input)
+            source = found if found and self._hints.knows(found.stamped(), record_keys) else None
+        with suppress(OSError, Unusable, KeyError):
+            if source and content_digest(content := source.load()) == row[f"digest:{input}"]:
+                across, down, width, height, left, top = row[f"placement:{input}"]
+                if not isinstance(content, Video) and 0 < across * down <= limits.PICTURE_PIXELS:
+                    placement = Placement((across, down), (width, height), left, top, False)
+                    return torch.from_numpy(
+                        np.array(decode_picture(content, [placement], self._background)[0])
+                    ).movedim(-1, 0)
+        return None
 
     def crop(self, row: Mapping[str, Any]) -> torch.Tensor | None:
         """The row's first variant as (3, F, H, W), if its file is still what was encoded."""
         bucket, rate = self._snapshot.content.buckets[row["bucket"]], row.get("meta:clip_fps")
         if not bucket.size:
             return None
-        name = row["id"].rpartition("#")[0] if rate and "#" in row["id"][-8:] else row["id"]
-        path = None if self._inputs is not None else self._known_file(name)
-        source = file_at(path) if path else (self._inputs or {}).get(name)
+        name = self._name(row)
+        path = None if self._given is not None else self._known_file(name)
+        source = file_at(path) if path else (self._given or {}).get(name, {}).get("image")
         with suppress(OSError, Unusable):
             if source is None or content_digest(content := source.load()) != row.get("digest:image"):
                 return None
@@ -58,7 +99,7 @@ class Originals:
             resized = row["resized_size"][1], row["resized_size"][0]
             clip = self._clip(row["meta:clip_start"], bucket.frames or 1, rate) if rate else None
             placements = [Placement(resized, (bucket.size[1], bucket.size[0]), left, top, False, clip)]
-            background = parse_colour(self._snapshot.content.recipe.get("background", "white"))
+            background = self._background
             if isinstance(content := as_video(content) or content, Video):
                 frames = decode_clip(content, placements, background, probe(content).traits)[0]
             elif clip and isinstance(content, bytes):
@@ -75,7 +116,9 @@ class Originals:
 
     def _known_file(self, name: str) -> Path | None:
         """Release 1 noted its records under the stamps themselves."""
-        return self._hints.known_file("", name, record_keys) or self._hints.known_file("", name)
+        names = dict.fromkeys([name, re.sub(r" \(\d+\)$", "", name)])  # a picture's second row has a number
+        found = (self._hints.known_file("", own, record_keys) or self._hints.known_file("", own) for own in names)
+        return next(filter(None, found), None)
 
 
 class Decoder:

@@ -12,6 +12,7 @@ from prebake.maintenance.report.gallery import Gallery, choose_rows
 from prebake.maintenance.report.originals import Decoder, Originals
 from prebake.maintenance.report.problems import find_problems
 from prebake.maintenance.report.render import render_page
+from prebake.maintenance.report.sizes import with_other_sizes
 from prebake.store.format.snapshot import Snapshot, open_snapshot
 from prebake.store.memo import Hints
 from prebake.store.storage.base import PathLike
@@ -46,7 +47,8 @@ def _page(snapshot: Snapshot, count: int, source: str | None, vae: str | None) -
     hints = Hints(snapshot.storage)
     problems = find_problems(snapshot)
     decoders = _decoders(snapshot, hints, vae)
-    gallery = Gallery(snapshot, choose_rows(snapshot, problems, count), Originals(snapshot, hints, source), decoders)
+    pictures = with_other_sizes(snapshot, choose_rows(snapshot, problems, count))
+    gallery = Gallery(snapshot, pictures, Originals(snapshot, hints, source), decoders)
     cards = gallery.cards(problems)
     problems.add_damage(gallery.damage)
     disk = panels.disk_usage(snapshot)
@@ -63,17 +65,21 @@ def _page(snapshot: Snapshot, count: int, source: str | None, vae: str | None) -
         splits=[name for name, rows in content.split_sizes().items() if rows],
         has_masks=any(column.role == "mask" for column in content.columns),
         rows=len(snapshot.rows),
+        shown=sum(map(len, pictures)),
         cards=cards,
+        prompts=content.prompts,
     )
 
 
 def _decoders(snapshot: Snapshot, hints: Hints, vae: str | None) -> dict[str, Decoder]:
     """By the encoder's name."""
     decoders = {}
+    by_weights: dict[str, Decoder | None] = {}  # controls and references have their picture's VAE
     for record in snapshot.content.encoders:
         if record.kind == "latents":
-            origin = snapshot.notes.origins.get(record.name, "")
-            if decoder := Decoder.find(record, origin, hints, vae):
+            if (weights := str(record.identity.get("weights"))) not in by_weights:
+                by_weights[weights] = Decoder.find(record, snapshot.notes.origins.get(record.name, ""), hints, vae)
+            if decoder := by_weights[weights]:
                 decoders[record.name] = decoder
     return decoders
 
@@ -88,7 +94,7 @@ def _figures(snapshot: Snapshot, stored: int) -> list[tuple[str, str]]:
     """The header's numbers, each with its label."""
     content = snapshot.content
     splits = ", ".join(f"{rows:,} {name}" for name, rows in content.split_sizes().items() if rows)
-    captions = content.captions if content.captioned else 0
+    captions = content.drawn_captions if content.captioned else 0
     figures = [(f"{len(snapshot.rows):,}", f"rows: {splits}"), (f"{captions:,}", "captions")]
     if len(content.flips) > 1:
         figures.append((f"{len(content.flips)}", "variants of each picture"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from prebake.maintenance.report.pictures import data_url
+from prebake.maintenance.report.pictures import SIDE, data_url
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,18 @@ class Figure:
 class Stage:
     figures: list[Figure]
     views: int | None = None  # a scene's figures are a grid this wide. Otherwise the first is large
+    references: Sequence[Figure] = ()
+
+
+def own_figure(tile: Tile, side: int = SIDE) -> Figure:
+    """In the tile's own shape."""
+    return Figure(
+        data_url(tile.image, tile.blocky, side),
+        tile.label,
+        tile.label,
+        tile.blocky,
+        tile.image.width / tile.image.height,
+    )
 
 
 def picture_stage(tiles: Sequence[Tile], masks: Sequence[Image.Image], size: list[int] | None) -> Stage | None:

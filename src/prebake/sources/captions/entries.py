@@ -1,7 +1,10 @@
 """What a table's rows say of pictures: which column is the file, the caption, a companion or metadata."""
 
+import ast
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -14,6 +17,7 @@ from prebake.sources.base import Scan
 from prebake.sources.captions.delimited import typed
 from prebake.sources.inputs import Input
 from prebake.sources.paths import Place, tidy
+from prebake.sources.references import by_input, reference_columns
 
 
 @dataclass(slots=True)
@@ -23,7 +27,7 @@ class Entry:
     name: str
     captions: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    companions: dict[str, str | Input] = field(default_factory=dict)  # a mask or control, or its name
+    companions: dict[str, str | Input] = field(default_factory=dict)  # a mask, control or reference, or its name
     fault: str | None = None
     mentions: dict[str, list[str]] | None = None  # the names of other files, by column
 
@@ -34,7 +38,7 @@ def unstored(label: str, column: str) -> str:
 
 
 class Pairings:
-    """Entries that give one picture different masks or controls are rows of their own, since each caption fits one."""
+    """Entries that give one picture different companions are rows of their own, since each caption fits one."""
 
     def __init__(self) -> None:
         self._named: dict[str, list[dict[str, str]]] = {}  # by picture
@@ -51,7 +55,12 @@ class Pairings:
 
 
 def entries_of(
-    records: list[dict[str, Any]], path: Place, scan: Scan, caption_column: str | None, guess: bool
+    records: list[dict[str, Any]],
+    path: Place,
+    scan: Scan,
+    caption_column: str | None,
+    guess: bool,
+    asked_references: Sequence[str] | None,
 ) -> list[Entry]:
     if not records:
         raise Unusable("it has no rows")
@@ -61,6 +70,7 @@ def entries_of(
         records = [{first.get(spellings[name], name): value for name, value in each.items()} for each in records]
     rare = _rare_names(records, caption_column)
     columns = {name: [record.get(name) for record in records] for name in reversed(first.values()) if name not in rare}
+    references = _take_references(columns, scan, asked_references)
     texts = [name for name, values in columns.items() if all(isinstance(each, str | None) for each in values)]
     paths = _path_columns({name: columns[name] for name in texts})
     companions = {
@@ -88,19 +98,46 @@ def entries_of(
     mentioned = {name: list(map(_file_names, values)) for name, values in columns.items() if _share_of_files(values)}
     columns = {name: typed(values) for name, values in columns.items()}
     kept = f"; {listed(list(columns))} as metadata" if columns else ""
-    scan.note(f"{path.name}: pictures named by {file}, captions from {caption or 'no column'}{kept}")
+    seen = f", references from {listed(list(references))}" if references else ""
+    scan.note(f"{path.name}: pictures named by {file}{seen}, captions from {caption or 'no column'}{kept}")
     return [
         Entry(
             name="" if name is None else str(name),
             captions=captions[row],
             metadata={column: values[row] for column, values in columns.items()}
             | {column: value for column, value in records[row].items() if column in rare},
-            companions={role: str(values[row]) for role, values in companions.items() if values[row]},
+            companions=_companions(companions, references, row),
             fault=records[row].get(fields.FAULT),
             mentions={column: values[row] for column, values in mentioned.items()} or None,
         )
         for row, name in enumerate(names)
     ]
+
+
+def _companions(
+    by_role: Mapping[str, list[Any]], references: Mapping[str, list[Any]], row: int
+) -> dict[str, str | Input]:
+    named = {role: values[row] for role, values in by_role.items() if values[row]}
+    if references:
+        named |= by_input(_names(values[row]) for values in references.values())
+    return {role: str(name) for role, name in named.items()}
+
+
+def _take_references(columns: dict[str, list[Any]], scan: Scan, asked: Sequence[str] | None) -> dict[str, list[Any]]:
+    if not (asked or scan.references):
+        return {}
+    names = [name for name, values in columns.items() if asked or _names_files(values)]
+    return {name: columns.pop(name) for name in dict.fromkeys(reference_columns(names, scan, asked))}
+
+
+def _names(cell: Any) -> Any:
+    """A CSV file has a list as its text, and pandas writes NaN for none."""
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return ast.literal_eval(cell.strip())  # which reads the lists of pandas and of JSON alike
+    return cell
 
 
 def _rare_names(records: list[dict[str, Any]], caption_column: str | None) -> set[str]:
@@ -143,6 +180,10 @@ def _path_columns(texts: Mapping[str, list[Any]]) -> list[str]:
     shares = {name: _share_of_files(values) for name, values in texts.items()}
     likely = [name for name, share in shares.items() if share > (0 if fields.column_key(name) in known else 0.5)]
     return likely or [name for name, share in shares.items() if share]
+
+
+def _names_files(values: list[Any]) -> bool:
+    return any(_file_names(_names(value)) for value in islice(filter(None, values), 100))
 
 
 def _share_of_files(values: list[Any]) -> float:

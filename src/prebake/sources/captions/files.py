@@ -1,6 +1,6 @@
 """Files that describe many pictures: tables, JSON mappings and COCO's captions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,14 +61,16 @@ def one_line_each(text: str, label: str, count: int, wanted: str = "") -> list[s
     return lines
 
 
-def read_entries(path: Place, scan: Scan, caption_column: str | None, guess: bool = True) -> list[Entry]:
-    """With `guess`, the only text column is the caption whatever its name."""
+def read_entries(
+    path: Place, scan: Scan, caption_column: str | None, guess: bool = True, references: Sequence[str] | None = None
+) -> list[Entry]:
+    """With `guess`, the only text column is the caption whatever its name. `references` names columns."""
     try:
         with fitting_memory(path):
             table = _parse(path, scan)
             if is_coco(table):
                 return coco_captions(table)
-            return entries_of(_records(table), path, scan, caption_column, guess)
+            return entries_of(_records(table), path, scan, caption_column, guess, references)
     except (Unusable, pa.ArrowException) as error:
         raise InputError(f"{path}: {gist(error)}.") from error
 

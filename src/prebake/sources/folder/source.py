@@ -9,7 +9,7 @@ import numpy as np
 from prebake.errors import InputError, NotFoundError, one_of
 from prebake.media.limits import Unusable
 from prebake.sources import arrangement
-from prebake.sources.base import ItemBatch, Items, Scan, Source
+from prebake.sources.base import ItemBatch, Items, References, Scan, Source
 from prebake.sources.captions import sidecars
 from prebake.sources.captions.delimited import find_header
 from prebake.sources.captions.entries import Entry
@@ -17,9 +17,10 @@ from prebake.sources.captions.files import read_entries, read_text
 from prebake.sources.captions.lists import CAPTION_LISTS, list_text, name_lists, paired_entries
 from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.fields import caption_tuple, names_a_picture
-from prebake.sources.folder import companions
+from prebake.sources.folder import companions, references
 from prebake.sources.folder.listing import Listing
 from prebake.sources.paths import Place, place_at
+from prebake.sources.references import checked_columns
 from prebake.sources.rules import Rule, applied, metadata_key, unchanged
 from prebake.sources.splits import SplitFolders, split_column, split_folders, split_names
 from prebake.sources.walk import Tree, existing_folder
@@ -46,6 +47,9 @@ class Folder(Source):
         repeats: Read folders such as `10_name` as repeat counts and fallback captions.
         splits: Read names such as `train`, `validation` and `test`, and a `split` column, as splits.
         allow_outside: Let a caption file name pictures outside `path`.
+        references: For edit models: a folder, or several, in which a.png, a_0.png and a_1.png are references of the
+            picture a. A single file is every picture's. False for none.
+        reference_columns: A table's columns of references, in their order.
     """
 
     path: PathLike
@@ -62,12 +66,16 @@ class Folder(Source):
     repeats: bool = False
     splits: bool = True
     allow_outside: bool = False
+    references: PathLike | Sequence[PathLike] | Literal[False] | None = None
+    reference_columns: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         one_of("lines", self.lines, sidecars.LINES)
         one_of("line_order", self.line_order, ("natural", "string"))
         if isinstance(self.captions, list | tuple):
             raise InputError("captions cannot be a list, whose order is unsure. Give a dict from names to captions.")
+        if checked_columns(self.reference_columns) and self.references is not None:
+            raise InputError("References come from folders or from a table's columns. Give only one of the two.")
         names = () if isinstance(self.classes, bool | None) else self.classes
         if isinstance(names, str) or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
             raise InputError(f"classes must be True, False or a list of distinct names, not {self.classes!r}.")
@@ -100,7 +108,7 @@ class Folder(Source):
         return arrangement.class_folders(items, folders, scan, None)
 
     def _captioned(self, root: Place, scan: Scan) -> Iterator[ItemBatch]:
-        """The pictures, with their captions, masks and control pictures."""
+        """The pictures, with their captions, masks, control pictures and references."""
         given = self._caption_path()
         apart = given if given is not None and given.is_dir() and given.resolve() != root.resolve() else None
         beside = {
@@ -108,12 +116,20 @@ class Folder(Source):
             for role, place in (("mask", self.masks), ("control", self.control))
             if place is not None and place is not False and place != "alpha"
         }
+        places = references.reference_places(self.references) if self.references else []
+        needs_references = scan.references == References.ALL and self._columns_of_references is None
+        if needs_references and "control" in beside:
+            places = [beside.pop("control")]
+        scan.reference_places = places
         texts = Sidecars(apart or root, scan, self.lines, endings_for(self.caption_extension))
         lines = _plain_lines(given, scan) if given and not given.is_dir() else None
         lists = name_lists([given.parent, root]) if given and lines is not None and given.is_file() else []
         listing = Listing(root, scan, self.allow_outside)
         beside_pictures = None if apart or self.captions is False else texts
-        listing.walk([given, *beside.values()], beside_pictures, [given, *lists] if given else [])
+        elsewhere = [place for place in places if not references.is_root(listing, place)]
+        listing.walk([given, *beside.values(), *elsewhere], beside_pictures, [given, *lists] if given else [])
+        among = references.take_numbered(listing) if len(elsewhere) < len(places) else {}
+        usual = references.take_usual_folder(listing) if needs_references and not places else {}
         if apart:
             strays = [found[2] for found in Tree(apart, scan).found() if not texts.claim(found)]
             scan.warn_all(strays, "ignored: in the captions folder, but not a caption file (see --caption-extension)")
@@ -122,12 +138,24 @@ class Folder(Source):
         self._describe(listing, given, lines, lists, texts)
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
+        if places:
+            found = [(own, references.found_at(listing, own) if own in elsewhere else among) for own in places]
+            references.attach(listing, found)
+        elif usual:
+            references.attach(listing, [(root, usual)])
+        if needs_references:
+            references.from_controls(listing)
         if self.masks == "alpha":
             for item in listing.items.values():
                 item.inputs["mask"] = companions.Alpha(item.inputs["image"])
         batches = listing.batches() if self.captions is False else (batch for batch, _ in listing.captioned(texts))
         yield from map(listing.without_rejected, batches)
         listing.finish()
+
+    @property
+    def _columns_of_references(self) -> Sequence[str] | None:
+        """None where the user has not said where references are."""
+        return self.reference_columns if self.references is None else []
 
     def _caption_path(self) -> Place | None:
         if (
@@ -163,6 +191,8 @@ class Folder(Source):
             listing.caption_by_line(lines, given.name, self.line_order)
         elif tables:
             self._describe_by_tables(listing, tables, texts, are_given=given is not None)
+        elif self.reference_columns:
+            raise InputError(f"{self.path} has no table with such columns. Name one (--captions).")
 
     def _describe_by_tables(self, listing: Listing, tables: list[Place], texts: Sidecars, are_given: bool) -> None:
         scan, (ids, stems) = listing.scan, listing.columns()
@@ -175,7 +205,7 @@ class Folder(Source):
                 # Beside real captions, a column of another name is more likely an author, and prompts are samples'.
                 guess = not folders if are_given else path.parent not in folders
                 if are_given or path.name not in CAPTION_LISTS:
-                    entries = read_entries(path, scan, self.caption_column, guess)
+                    entries = read_entries(path, scan, self.caption_column, guess, self._columns_of_references)
                 elif guess:
                     entries = paired_entries(path, list_text(path, scan), name_lists([path.parent]), scan)
                 else:

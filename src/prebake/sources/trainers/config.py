@@ -2,9 +2,10 @@
 
 import tomllib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from prebake.errors import InputError, NotFoundError, gist
+from prebake.errors import InputError, NotFoundError, gist, printable
 from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
 from prebake.sources.captions.files import read_text
@@ -34,6 +35,11 @@ class Table:
         inherited = default if self._parent is None else self._parent.get(key, default)
         return self.own(key, inherited)
 
+    def any(self, key: str) -> Any:
+        """As `get`, for a value of any type, or None."""
+        self._read.add(key)
+        return self._values.get(key, self._parent and self._parent.any(key))
+
     def own(self, key: str, default: _Value) -> _Value:
         """One that the trainer does not let a table inherit."""
         self._read.add(key)
@@ -43,6 +49,16 @@ class Table:
         if type(value) is not kind:
             raise InputError(f"{self.file}: {key} must be {_KINDS[kind]}, not {value!r}.")
         return value
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """For checks that do not know which file their values are from."""
+        try:
+            yield
+        except InputError as error:
+            if str(error).startswith(printable(str(self.file))):
+                raise
+            raise InputError(f"{self.file}: {error}") from error
 
     def table(self, key: str) -> "Table":
         return self._adopt(key, [self._values.get(key, {})], None)[0]

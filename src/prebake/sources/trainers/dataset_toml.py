@@ -5,17 +5,22 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from prebake.errors import InputError, counted, listed
-from prebake.sources.base import Item, ItemBatch, Scan, Source, batched
+from prebake.sources.base import Item, ItemBatch, References, Scan, Source, batched
 from prebake.sources.folder.companions import Everything
 from prebake.sources.paths import place_at
 from prebake.sources.trainers import diffusion_pipe, musubi, sd_scripts
 from prebake.sources.trainers.config import Table, read_config
 from prebake.sources.trainers.subsets import Subset, join
+from prebake.store.format.schema import reference_name
 from prebake.store.storage.base import PathLike
 
 # What does a key's job here.
 _INSTEAD = {
-    **dict.fromkeys(("resolution", "resolutions", "size_buckets"), "--size"),
+    **dict.fromkeys(("resolution", "resolutions"), "--size or --as-trainer"),
+    **dict.fromkeys(("shuffle_caption", "keep_tokens", "caption_tag_dropout_rate"), "--as-trainer"),
+    **dict.fromkeys(("shuffle_tags", "cache_shuffle_num", "control_resolution", "no_resize_control"), "--as-trainer"),
+    "size_buckets": "--size",
+    "caption_dropout_rate": "the Loader's caption_dropout",
     **dict.fromkeys(("enable_bucket", "enable_ar_bucket"), "--buckets"),
     **dict.fromkeys(("target_frames", "frame_buckets"), "--frames"),
     "bucket_no_upscale": "--no-upscale",
@@ -28,10 +33,15 @@ _INSTEAD = {
 
 @dataclass(frozen=True)
 class DatasetToml(Source):
-    """A dataset config of sd-scripts, musubi-tuner or diffusion-pipe, read as that trainer reads it."""
+    """A dataset config of sd-scripts, musubi-tuner or diffusion-pipe, read as that trainer reads it.
+
+    With `as_trainer`, its resolutions, its rules for tags and wildcards, and its control pictures as references count
+    too, where the build's own options are silent.
+    """
 
     path: PathLike
     allow_outside: bool = field(default=False, kw_only=True)
+    as_trainer: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -41,12 +51,24 @@ class DatasetToml(Source):
         subsets = self._subsets(config, scan)
         if unread := [_with_hint(key) for key in dict.fromkeys(config.unread())]:
             scan.warn(config.file.name, f"these keys are not used: {listed(unread, len(unread))}")
+        if self.as_trainer:
+            if len({bool(subset.treatment.sizes) for subset in subsets}) > 1:
+                raise InputError(
+                    f"{config.file}: only some of its data sets have a resolution. Give each one, or --size."
+                )
+            scan.treatments = [subset.treatment for subset in subsets]
         items = join(subsets, scan)
+        if any(reference_name(0) in item.inputs for item in items):
+            scan.references = References.ALL
+        elif scan.references and not self.as_trainer and any("control" in item.inputs for item in items):
+            scan.warn(config.file.name, "its control pictures are not taken as references (see --as-trainer)")
         _fill_masks(items)
         return batched(items)
 
     def _subsets(self, config: Table, scan: Scan) -> list[Subset]:
-        subset_at = partial(Subset, config.file, outer=scan, allow_outside=self.allow_outside)
+        subset_at = partial(
+            Subset, config.file, outer=scan, allow_outside=self.allow_outside, as_trainer=self.as_trainer
+        )
         subsets: list[Subset] = []
         trainers = set()
         for dataset in config.tables("datasets", config.table("general")):

@@ -4,18 +4,22 @@ import math
 from collections.abc import Callable, Sequence
 
 from prebake.errors import InputError
+from prebake.media.caption_rules import CaptionRules, Marks
 from prebake.media.limits import Unusable
-from prebake.sources.base import Item
+from prebake.media.sizing import Buckets, Size
+from prebake.sources.base import Item, Treatment
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.paths import Place
 from prebake.sources.tars import Packed, read_tars
 from prebake.sources.trainers.config import Table
-from prebake.sources.trainers.subsets import Subset
+from prebake.sources.trainers.sizes import as_size, side_of
+from prebake.sources.trainers.subsets import Subset, is_video
 from prebake.sources.walk import file_at
 from prebake.sources.webdataset import is_text
 
 _CAPTIONS = "captions.json"
+_STEP = 32  # to which it rounds a square's side
 
 
 def read_directory(directory: Table, subset_at: Callable[[Place], Subset]) -> Subset:
@@ -30,19 +34,45 @@ def read_directory(directory: Table, subset_at: Callable[[Place], Subset]) -> Su
     others = subset.walk(sidecars, [table, masks, control, default_mask])
     subset.pass_over_all(found for found in others if found[1] != "tar")
     subset.attach("mask", masks)
-    subset.attach("control", control)
+    subset.expect_references(control is not None and not any(map(is_video, subset.listing.items.values())))
+    subset.attach_controls(control)
     members = _members(subset, sorted(found[2] for found in others if found[1] == "tar"))
     bare = _describe(subset, table, members) if table else subset.gather(sidecars) | {item.id for _, item in members}
     subset.items += (item for _, item in members if not subset.listing.is_rejected(item.id))
     if directory.get("skip_empty_caption", True):
         subset.drop(bare, "it has no caption, so diffusion-pipe leaves it out (see its skip_empty_caption)")
     prefix = directory.get("caption_prefix", "")
+    if subset.as_trainer:
+        with directory.naming_errors():
+            rules, marks = _caption_rules(directory, prefix)
+        subset.treatment = Treatment(_sizes(directory) if subset.reads_sizes else (), rules, marks, "target")
+        prefix = "" if rules else prefix  # it is not shuffled with the tags
     for item, repeats in zip(subset.items, _repeats(directory, len(subset.items)), strict=True):
         item.captions = caption_tuple([prefix + caption for caption in item.captions or ("",)])
         item.repeats = repeats
         if default_mask is not None:
             item.inputs.setdefault("mask", file_at(default_mask))
     return subset
+
+
+def _sizes(directory: Table) -> tuple[Size | Buckets, ...]:
+    if "resolutions" not in directory:
+        return ()
+    given = directory.any("resolutions")
+    if not isinstance(given, list) or not given:
+        raise InputError(f"{directory.file}: resolutions must be a list, such as [512, 768], not {given!r}.")
+    sides = [side_of(as_size(directory, "each of resolutions", value)) for value in given]
+    if directory.get("enable_ar_bucket", False):
+        return tuple(map(Buckets, sides))
+    return tuple((side, side) for side in (max(round(side / _STEP), 1) * _STEP for side in sides))
+
+
+def _caption_rules(directory: Table, prefix: str) -> tuple[CaptionRules | None, Marks]:
+    count, shuffles = directory.get("cache_shuffle_num", 0), directory.get("shuffle_tags", False)
+    if not (count or shuffles):
+        return None, Marks()
+    delimiter = directory.get("cache_shuffle_delimiter", ", ") or ", "
+    return CaptionRules(prefix, variants=count or 1, shuffle=True), Marks(delimiter, delimiter)
 
 
 def _members(subset: Subset, names: Sequence[str]) -> list[tuple[str, Item]]:

@@ -6,15 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 
 from prebake.errors import InputError
+from prebake.media.caption_rules import CaptionRules, Marks
 from prebake.media.text import split_captions
-from prebake.sources.base import Item, Scan
+from prebake.sources.base import Item, Scan, Treatment
 from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.folder.companions import Alpha
 from prebake.sources.paths import Place
 from prebake.sources.trainers.config import Table
+from prebake.sources.trainers.sizes import kohya_sizes
 from prebake.sources.trainers.subsets import Subset, is_video
 
 _WILDCARD = re.compile(r"\{[^{}]*\|[^{}]*\}")
+_VARIANTS = 8  # of a caption, unless the build says. The trainer draws a new one for every step
 
 
 def is_theirs(dataset: Table) -> bool:
@@ -35,6 +38,10 @@ def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset], scan: Sca
             continue
         seen.add((named, control))
         subset = subset_at(folder or named.parent)
+        subset.expect_references(bool(subset.model_takes))  # to the trainer they are a ControlNet's
+        if subset.as_trainer:
+            with table.naming_errors():
+                subset.treatment = _treatment(dataset, table, subset.reads_sizes)
         if metadata is None:
             _read_folder(subset, table, control)
         else:
@@ -52,6 +59,24 @@ def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset], scan: Sca
         yield subset
 
 
+def _treatment(dataset: Table, table: Table, reads_sizes: bool) -> Treatment:
+    """`keep_tokens` counts the prefix's tags too, so that is put in the captions and not in the rules."""
+    rules = CaptionRules(
+        variants=_VARIANTS,
+        shuffle=table.get("shuffle_caption", False),
+        keep=table.get("keep_tokens", 0),
+        tag_dropout=table.get("caption_tag_dropout_rate", 0.0),
+        wildcards=table.get("enable_wildcard", False),
+    )
+    marks = Marks(
+        separator=table.get("caption_separator", ",") or ",",
+        fixed=table.get("keep_tokens_separator", ""),
+        group=table.get("secondary_separator", ""),
+    )
+    sizes = kohya_sizes(dataset, dataset.get("bucket_reso_steps", 0) or None) if reads_sizes else ()
+    return Treatment(sizes, rules, marks, "target")
+
+
 def _read_folder(subset: Subset, table: Table, control: Place | None) -> None:
     # Without the key it is .caption, or whatever the trainer's command line says, which is mostly .txt.
     extension = table.get("caption_extension", "")
@@ -59,7 +84,7 @@ def _read_folder(subset: Subset, table: Table, control: Place | None) -> None:
     lines = "every" if table.get("enable_wildcard", False) else "first"
     sidecars = Sidecars(subset.folder, subset.scan, lines, endings)
     subset.pass_over_all(subset.walk(sidecars, [control]))
-    subset.attach("control", control)
+    subset.attach_controls(control)
     bare, class_tokens = subset.gather(sidecars), table.get("class_tokens", "")
     subset.drop({item.id for item in subset.items if is_video(item)}, "sd-scripts reads no videos")
     for item in subset.items:
@@ -72,7 +97,7 @@ def _read_metadata(subset: Subset, table: Table, metadata: Place, control: Place
     if walks:
         subset.pass_over_all(subset.walk(None, [metadata, control], below=True))
         unlisted = subset.listing.describe([(metadata.name, subset.folder, entries)])
-        subset.attach("control", control)
+        subset.attach_controls(control)
         subset.gather(None)
         subset.drop(set(unlisted), f"it has no entry in {metadata.name}")
     else:
@@ -101,6 +126,8 @@ def _finish_captions(subset: Subset, table: Table) -> None:
     # Only these take a caption apart, and with it the mark of its fixed tags.
     shuffles = any(map(table.peek, ("shuffle_caption", "caption_tag_dropout_rate", "token_warmup_step")))
     mark = table.get("keep_tokens_separator", "") if shuffles else ""
+    if subset.as_trainer:
+        mark = secondary = ""  # the caption rules see to them
     for item in subset.items:
         texts: list[str] = []
         for caption in item.captions:
@@ -112,8 +139,10 @@ def _finish_captions(subset: Subset, table: Table) -> None:
         if secondary:
             texts = [text.replace(secondary, separator) for text in texts]
         item.captions = tuple(filter(None, texts))
-        if has_alternatives and any(map(_WILDCARD.search, texts)):
-            subset.scan.warn(item.id, "its caption has a wildcard such as {a|b}, which is not expanded")
+        if has_alternatives and not subset.as_trainer and any(map(_WILDCARD.search, texts)):
+            subset.scan.warn(
+                item.id, "its caption has a wildcard such as {a|b}, which is not expanded (see --as-trainer)"
+            )
 
 
 def _hold_out(items: list[Item], dataset: Table) -> None:

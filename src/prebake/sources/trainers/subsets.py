@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +11,13 @@ from unicodedata import normalize
 
 from prebake._problems import Kind, Problem
 from prebake.media.limits import Unusable
+from prebake.media.sizing import nominal_area, size_label
 from prebake.sources import fields
-from prebake.sources.base import Item, Scan, UniqueIds
+from prebake.sources.base import Item, References, Scan, Treatment, UniqueIds
 from prebake.sources.captions.entries import Entry, Pairings, unstored
 from prebake.sources.captions.files import read_entries
 from prebake.sources.captions.sidecars import Sidecars
-from prebake.sources.folder import companions
+from prebake.sources.folder import companions, references
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Input, VideoFile
 from prebake.sources.paths import Outside, Place, Remote, full_name, inside, place_at, tidy
@@ -25,7 +27,10 @@ from prebake.sources.walk import Found, Tree, existing_folder, file_at
 class Subset:
     """One folder or list of a config. Ids are relative to `folder` until the subsets are joined."""
 
-    def __init__(self, config: Place, folder: Place, outer: Scan, allow_outside: bool) -> None:
+    def __init__(self, config: Place, folder: Place, outer: Scan, allow_outside: bool, as_trainer: bool) -> None:
+        self.as_trainer, self.reads_sizes = as_trainer, as_trainer and not outer.has_size
+        self.treatment = Treatment()
+        self.model_takes = outer.references
         self._config, self._allow_outside = config, allow_outside
         self.folder = existing_folder(f"A folder of {config.name}", folder)
         self.prefix = self._name_of(self.folder)
@@ -73,6 +78,19 @@ class Subset:
         if folder is not None:
             with self._warnings_under(folder):
                 companions.attach_folder(self.listing, role, existing_folder(f"The {role} folder", folder), numbered)
+
+    def expect_references(self, as_its_trainer_does: bool) -> None:
+        """Makes its control pictures references, if the model needs some or its trainer would take them so."""
+        if self.model_takes == References.ALL or (self.as_trainer and as_its_trainer_does):
+            self.scan.references = References.ALL
+
+    def attach_controls(self, folder: Place | None, numbered: bool = False) -> None:
+        if folder is None or not self.scan.references:
+            self.attach("control", folder, numbered)
+            return
+        with self._warnings_under(folder):
+            matches = references.found_at(self.listing, existing_folder("The control folder", folder))
+        references.attach(self.listing, [(folder, matches)])
 
     @contextmanager
     def _warnings_under(self, folder: Place) -> Iterator[None]:
@@ -179,19 +197,38 @@ def _under(prefix: str, problems: Iterable[Problem]) -> list[Problem]:
 def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
     """All the items, under ids that start with their folders' names. Their problems go to `scan`."""
     ids, items, used = UniqueIds(), [], set()
+    sized: dict[str, list[Item]] = defaultdict(list)  # the items of one file at different sizes, which share an id
     for number, subset in enumerate(subsets, 1):
         used.update(subset.files)
         for item in subset.items:
-            used.add(full_name(subset.folder / item.id))
-            item.id = ids.claim(f"{subset.prefix}/{item.id}", f"subset {number}")
+            used.add(file := full_name(subset.folder / item.id))
+            item.treatment = number - 1 if subset.as_trainer else 0
+            others = sized[file] if subset.treatment.sizes else []
+            is_other_size = all(_labels(subset).isdisjoint(_labels(subsets[other.treatment])) for other in others)
+            item.id = (
+                others[0].id
+                if others and is_other_size
+                else ids.claim(f"{subset.prefix}/{item.id}", f"subset {number}")
+            )
+            if is_other_size:
+                others.append(item)
             item.metadata = (item.metadata or {}) | {"is_reg": subset.is_reg}
             items.append(item)
         for id, reason, kind in subset.scan.rejected:
             used.add(full_name(subset.folder / id))
             scan.reject(ids.claim(posixpath.join(subset.prefix, id), f"subset {number}"), reason, kind)
+    for sizes in sized.values():
+        if any(item.split == "val" for item in sizes):
+            for item in sizes:
+                item.split = "val"
     warnings = [warning for subset in subsets for warning in subset.warnings()]
     for subset in subsets:
         passed = (Problem(*why) for file, why in subset.passed.items() if file not in used)
         warnings += _under(subset.prefix, passed)
     scan.warnings += dict.fromkeys(warnings)
-    return sorted(items, key=lambda item: item.id)
+    areas = [min(map(nominal_area, subset.treatment.sizes), default=0) for subset in subsets]
+    return sorted(items, key=lambda item: (item.id, areas[item.treatment]))
+
+
+def _labels(subset: Subset) -> set[str]:
+    return set(map(size_label, subset.treatment.sizes))

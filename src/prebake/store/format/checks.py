@@ -56,8 +56,9 @@ def check_content(content: Content) -> None:
         _require(len(part.splits) == len(SPLITS) and sum(part.splits), "a part has impossible splits")
     for record in content.encoders:
         _require(re.fullmatch(NAME, record.name) and record.slots, f"{record.name!r} is no encoder")
-        for digest in filter(None, (record.keys, record.fingerprint, record.empty_key)):
+        for digest in (record.keys, record.fingerprint, *record.rowless_keys):
             checked_digest(digest)
+        _require(len(record.prompt_keys) in (0, len(content.prompts)), f"{record.name} lacks some prompts")
     varies = {record.name: record.varies for record in content.encoders}
     for column in content.columns:
         _require(varies.get(column.encoder) == column.varies, f"column {column.name} has no such encoder")
@@ -94,7 +95,8 @@ def check_rows(batch: Any, part: Part, content: Content) -> None:
     buckets = batch["bucket"].to_numpy()
     captions = pc.list_value_length(batch["captions"]).to_numpy()
     _require(0 <= buckets.min() <= buckets.max() < len(content.buckets), "a row is out of range")
-    _require(batch["repeats"].to_numpy().min() >= 0 and captions.min() > 0, "a row is out of range")
+    fewest = 2 if content.dropout_caption else 1
+    _require(batch["repeats"].to_numpy().min() >= 0 and captions.min() >= fewest, "a row is out of range")
     for record in content.encoders:
         slots = 1
         if record.varies in ("caption", "both"):

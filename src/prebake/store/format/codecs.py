@@ -22,9 +22,10 @@ ROLES = {
 
 def needed_format(content: Content) -> int:
     """The oldest format that can hold a snapshot, so that a cache stays readable by as many releases as can be."""
-    return max(map(_format_of, content.columns), default=1)
+    least = 2 if content.prompts or content.dropout_caption else 1
+    return max([least, *map(_format_of, content.columns)])
 
 
 def _format_of(column: Column) -> int:
     channel_last = column.normalisation is not None and column.normalisation.channel_last
-    return max(CODECS[column.codec], ROLES[column.role], 2 if channel_last else 1)
+    return max(CODECS[column.codec], ROLES[column.role], 2 if channel_last or column.optional else 1)

@@ -245,7 +245,7 @@ class Rows:
     def keys(self, encoder: EncoderRecord) -> Keys:
         """One for each slot."""
         chunks = pc.list_flatten(self.table()[f"keys:{encoder.name}"]).chunks
-        return key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex(encoder.empty_key or ""))
+        return key_array(b"".join(map(key_bytes, chunks)) + bytes.fromhex("".join(encoder.rowless_keys)))
 
     @cached_property
     def slots(self) -> Slots:

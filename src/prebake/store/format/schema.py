@@ -1,6 +1,8 @@
 """What a snapshot says about itself. These classes are the JSON of docs/format.md."""
 
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,12 +17,19 @@ Number: TypeAlias = StrictFloat | StrictInt
 
 
 # Fields that came after format 1, with the values at which they are left out, so that older releases read the rest.
-_LATER_FIELDS = (("channel_last", False),)
+_LATER_FIELDS: tuple[tuple[str, object], ...] = (
+    ("channel_last", False),
+    ("optional", False),
+    ("prompt_keys", []),
+    ("prompts", []),
+    ("dropout_caption", None),
+)
+_REFERENCE = re.compile(r"reference_(\d+)(_.+)?")
 
 
 def as_json(document: Any) -> dict[str, Any]:
     """One of this module's classes, as it is written and digested."""
-    return asdict(document, dict_factory=lambda fields: dict(field for field in fields if field not in _LATER_FIELDS))
+    return asdict(document, dict_factory=lambda pairs: dict(pair for pair in pairs if pair not in _LATER_FIELDS))
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,27 @@ RESERVED = frozenset(
 )
 
 
+def prompt_id(number: int) -> str:
+    """What messages call a validation prompt."""
+    return f"prompt {number + 1}"
+
+
+def reference_name(number: int) -> str:
+    """Of a row's input. Its columns' names start with this."""
+    return f"reference_{number}"
+
+
+def reference_number(name: str) -> int | None:
+    """Of a reference, or of one of its columns."""
+    found = _REFERENCE.fullmatch(name)
+    return int(found[1]) if found else None
+
+
+def reference_count(shapes: Mapping[str, Sequence[int]]) -> int:
+    """Of the rows of a bucket with these shapes."""
+    return len({reference_number(name) for name, shape in shapes.items() if 0 not in shape} - {None})
+
+
 def role_by_name(name: str) -> str:
     """The role of a tensor that came with nothing but a name."""
     known = ("latents", "latents_std", "features", "pixels", "mask")
@@ -121,6 +151,7 @@ class Column:
     unconditional: Literal["empty", "zeros"] | None = None
     codec: str = "raw"
     views: StrictBool = False  # its first axis is a scene's views
+    optional: StrictBool = False  # some rows lack it. Their entry has no values, and their batches no such column
 
     @property
     def textual(self) -> bool:
@@ -141,8 +172,14 @@ class EncoderRecord:
     inputs: list[str]
     varies: Varies
     keys: str  # the digest of its keys in slot order, which names its index
-    slots: Count  # with the empty caption's, which is the last
+    slots: Count  # the rows', then the prompts', and last the empty caption's
     empty_key: str | None
+    prompt_keys: list[str] = field(default_factory=list)
+
+    @property
+    def rowless_keys(self) -> list[str]:
+        """Those of the slots that follow the rows'."""
+        return [*self.prompt_keys, self.empty_key] if self.empty_key else self.prompt_keys
 
 
 @dataclass(frozen=True)
@@ -151,6 +188,10 @@ class Bucket:
     frames: Count | None  # in a cache of clips
     shapes: dict[str, list[Count]]  # of every column that is not ragged
     rows: Count
+
+    def present_shapes(self) -> dict[str, list[int]]:
+        """Without the references that its rows lack."""
+        return {name: shape for name, shape in self.shapes.items() if 0 not in shape or reference_number(name) is None}
 
 
 @dataclass(frozen=True)
@@ -174,6 +215,14 @@ class Content:
     captioned: StrictBool
     repeated: StrictBool
     parts: list[Part]
+    prompts: list[str] = field(default_factory=list)
+    # If it is set, each row's last caption is never drawn, and is what caption dropout gives that row.
+    dropout_caption: Literal["empty", "trigger"] | None = None
+
+    @property
+    def drawn_captions(self) -> int:
+        """In all rows together."""
+        return self.captions - sum(self.split_sizes().values()) if self.dropout_caption else self.captions
 
     def split_sizes(self) -> dict[str, int]:
         return {name: sum(part.splits[code] for part in self.parts) for code, name in enumerate(SPLITS)}

@@ -193,7 +193,7 @@ class Snapshot:
     def _fitting(self, encoder: EncoderRecord, index: Index) -> Index:
         columns = [column for column in self.content.columns if column.encoder == encoder.name]
         found = {name: (field.dtype, field.shapes.shape[1]) for name, field in index.fields.items()}
-        slots = self.rows.slots.count(encoder.varies) + bool(encoder.empty_key)
+        slots = self.rows.slots.count(encoder.varies) + len(encoder.rowless_keys)
         described = {column.field: (column.dtype, len(column.shape)) for column in columns}
         if found != described or not slots == encoder.slots == len(index.shard_ids):
             raise self._misfit(encoder)

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from prebake.errors import CorruptCacheError, PrebakeError, printable
 from prebake.store.format.documents import REMEDY, damaged
 from prebake.store.format.index import FieldIndex, Index, index_path
-from prebake.store.format.schema import EncoderRecord
+from prebake.store.format.schema import EncoderRecord, prompt_id
 from prebake.store.format.shard import check_copy
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.read.base import Copier, Reader
@@ -240,10 +240,11 @@ class Entries:
 
     def _name(self, slot: int) -> str:
         rows = self._snapshot.rows
-        if slot >= rows.slots.count(self._record.varies):
-            return f"the {self._record.name} entry of the empty caption"
-        owner = rows.slots.locate(self._record.varies, np.array([slot]))[0]
-        return f"the {self._record.name} entry of {printable(rows.take('id', owner)[0])}"
+        if (beyond := slot - rows.slots.count(self._record.varies)) >= 0:
+            owner = prompt_id(beyond) if beyond < len(self._record.prompt_keys) else "the empty caption"
+            return f"the {self._record.name} entry of {owner}"
+        row = rows.slots.locate(self._record.varies, np.array([slot]))[0]
+        return f"the {self._record.name} entry of {printable(rows.take('id', row)[0])}"
 
 
 class _Field:

@@ -1,0 +1,129 @@
+"""Rows' reference pictures: which the encoders read, where each is placed, and whether batches can be made of them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from prebake._problems import Problem
+from prebake.builder.placing import Placements, RowInput, still_clips
+from prebake.builder.resolutions import Resolutions
+from prebake.builder.rows import Rows
+from prebake.encoders.base import Encoder, PreparedEncoder
+from prebake.errors import counted
+from prebake.media import limits
+from prebake.media.limits import Unusable
+from prebake.media.records import Records
+from prebake.media.references import ReferenceSize, Sizing, place_reference
+from prebake.media.sizing import Placement
+from prebake.media.traits import Trait
+from prebake.sources.base import ItemBatch, Items, Scan
+from prebake.store.format.schema import reference_name, reference_number
+from prebake.store.keys import is_set
+from prebake.store.tensor import Array
+
+_LONELY_SHARE = 0.2
+_placed = lru_cache(maxsize=1 << 12)(place_reference)
+
+
+def with_references(encoders: Sequence[Encoder], items: Items, scan: Scan) -> list[Encoder]:
+    """As they are for as many references as any item has. One that the user gave is not made a second time."""
+    count = 0
+    names = items.input_names.keys() - scan.stored if scan.references else ()
+    while count < limits.REFERENCES and reference_name(count) in names:
+        count += 1
+    given = {encoder.name for encoder in encoders}
+    made = [(encoder, own) for encoder in encoders for own in encoder._for_references(count)]
+    return [own for encoder, own in made if own.name == encoder.name or own.name not in given]
+
+
+def reference_counts(batch: ItemBatch) -> Array:
+    counts = np.zeros(len(batch), np.int64)
+    for name, column in batch.inputs.items():
+        if reference_number(name) is not None:
+            counts += column.present()
+    return counts
+
+
+class ReferencePlacer:
+    def __init__(
+        self, encoders: Sequence[PreparedEncoder], resolutions: Resolutions, asked: ReferenceSize, scan: Scan
+    ) -> None:
+        self._resolutions = resolutions
+        self._asked = [own.reference_size if asked == "auto" else asked for own in scan.treatments] or [asked]
+        self._takers = [encoder.takes for encoder in encoders if encoder.takes]
+        self.sizings: dict[str, dict[Sizing, None]] = {}  # by input
+        for encoder in encoders:
+            for spec in encoder.references:
+                assert spec.sizing is not None
+                self.sizings.setdefault(spec.input, {})[spec.sizing] = None
+
+    def faults(self, counts: Array, records: Mapping[str, Records]) -> dict[int, str]:
+        """Of items whose references no placement would make usable. `counts` says how many each has."""
+        faults: dict[int, str] = {}
+        for name in self.sizings:
+            values = records[name].values
+            is_video = (values["frames"] > 0) & (values["traits"] & int(Trait.ANIMATED) == 0)
+            faults |= dict.fromkeys(np.flatnonzero(is_video).tolist(), f"its {name} is a video, and must be a picture")
+        if not self.sizings:
+            return faults
+        for item in np.flatnonzero(counts > limits.REFERENCES).tolist():
+            faults[item] = f"it has {counts[item]:,} references, and a row may have {limits.REFERENCES}"
+        for taker in self._takers:
+            if taker.needs_one:
+                for item in np.flatnonzero(counts == 0).tolist():
+                    faults.setdefault(item, f"it has no reference, and {taker.family} needs one")
+            if taker.most:
+                for item in np.flatnonzero(counts > taker.most).tolist():
+                    faults.setdefault(item, f"it has {counts[item]} references, and {taker.family} takes {taker.most}")
+        return faults
+
+    def place(
+        self, name: str, values: Array, targets: Placements, framings: Array, treatments: Array, faults: dict[int, str]
+    ) -> RowInput:
+        """All arrays have a value for each row. A row that lacks this reference gets a placement of zeros."""
+        sizes, placed = values["size"].tolist(), {}
+        variants = list(range(targets.numbers.shape[1]))
+        clips = None if targets.clips is None else still_clips(len(values))
+        for sizing in self.sizings[name]:
+            numbers = np.zeros_like(targets.numbers)
+            for row in np.flatnonzero(is_set(values["digest"])).tolist():
+                asked, of_rows = self._asked[treatments[row]], self._resolutions.framings[framings[row]].size
+                try:
+                    numbers[row] = [
+                        _numbers(_placed(tuple(sizes[row]), sizing, asked, target, of_rows, self._resolutions.multiple))
+                        for target in targets.of_row(row, variants)
+                    ]
+                except Unusable as error:
+                    faults.setdefault(row, f"its {name}: {error}")
+            placed[sizing] = replace(targets, original=values["size"], numbers=numbers, clips=clips)
+        traits = values["traits"] & ~np.uint16(Trait.ANIMATED)
+        first = next(iter(placed.values()))
+        return RowInput(values["digest"].copy(), np.zeros(len(values), np.uint8), traits, first, placed)
+
+
+def _numbers(placement: Placement) -> tuple[int, ...]:
+    return *placement.resized, *placement.target, placement.left, placement.top, placement.flip
+
+
+def lonely_rows(rows: Rows, training: Array) -> list[Problem]:
+    """A warning, if it is their references that leave many of these rows alone in their buckets."""
+    with_references, without = Counter[bytes](), Counter[bytes]()
+    for span, part in rows:
+        references = [own.placements.target for own in part.inputs.values() if own.sized and own.placements]
+        if not references or part.placements is None:
+            return []
+        own = np.column_stack([part.placements.target, part.placements.frames])[training[span]]
+        without.update(map(np.ndarray.tobytes, own))
+        with_references.update(map(np.ndarray.tobytes, np.hstack([own, np.hstack(references)[training[span]]])))
+    alone, anyway = (list(counts.values()).count(1) for counts in (with_references, without))
+    total = int(np.count_nonzero(training))
+    if alone - anyway < max(2, _LONELY_SHARE * total):
+        return []
+    reason = (
+        f"their numbers and sizes leave {alone:,} of {counted(total, 'training row')} alone in their buckets, "
+        "and so in batches of one. To crop them to their targets' buckets, give --reference-size target"
+    )
+    return [Problem("references", reason)]

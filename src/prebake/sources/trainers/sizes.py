@@ -1,0 +1,29 @@
+"""A config's resolutions, as a build's sizes."""
+
+import math
+from typing import Any
+
+from prebake.errors import InputError
+from prebake.media.sizing import Buckets, Size
+from prebake.sources.trainers.config import Table
+
+
+def as_size(table: Table, key: str, value: Any) -> Size:
+    sides = value if isinstance(value, list) else [value, value]
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise InputError(f"{table.file}: {key} must be a whole number or [width, height], not {value!r}.")
+    return sides[0], sides[1]
+
+
+def side_of(size: Size) -> int:
+    """Of the square with its area."""
+    return round(math.sqrt(size[0] * size[1]))
+
+
+def kohya_sizes(dataset: Table, step: int | None = None) -> tuple[Size | Buckets, ...]:
+    """sd-scripts and musubi-tuner share these keys. Without a resolution, it is the build that decides."""
+    if "resolution" not in dataset:
+        return ()
+    size = as_size(dataset, "resolution", dataset.any("resolution"))
+    has_buckets, upscale = dataset.get("enable_bucket", False), not dataset.get("bucket_no_upscale", False)
+    return (Buckets(side_of(size), step, upscale) if has_buckets else size,)
