@@ -239,7 +239,7 @@ class TestWhatAFamilyTakes:
         source = lay_out(tmp_path, [(64, 80)], [], [(40, 64)])
         report = prebake.build(source, cache, encoders=encoders.from_pipeline(make("klein")), size=32, max_rejected=1)
         assert "under 64 pixels" in reasons(report.rejected, "2.png")
-        assert reasons(report.warnings, "1.png") == "it has no reference in inputs"
+        assert reasons(report.warnings, "1.png") == "it has no reference in inputs/"
         assert {id: "reference_0_latents" in row for id, row in rows(cache).items()} == {"0.png": True, "1.png": False}
 
     @pytest.mark.parametrize("family", ["kontext", "qwen-image-edit"])

@@ -292,8 +292,8 @@ def test_prompting_options_and_text_cleaners_are_in_the_key(built, src, cache, m
     wanted = encoders.from_pipeline(folder, clip_skip=1, precision="fp32", dtype=torch.float32)[1]
     assert prebake.build(src, cache, encoders=wanted).encoded == {"text": 2}
     close(prebake.open(cache)[0]["text"], pipeline.encode_prompt("photo 0", clip_skip=1)[0][0])
-    with pytest.raises(InputError, match="takes no max_length, only clip_skip"):
-        prebake.build(src, cache, encoders=encoders.from_pipeline(folder, max_length=9))
+    with pytest.raises(InputError, match="takes no clean_caption, only clip_skip"):
+        prebake.build(src, cache, encoders=encoders.from_pipeline(folder, clean_caption=False))
     text = encoders.from_pipeline(built("wan")[1])[1]
     for present in (False, True):
         monkeypatch.setattr(prompts, "installed", lambda _, present=present: present)

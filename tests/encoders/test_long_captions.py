@@ -68,7 +68,7 @@ def test_clips_own_length_keeps_sdxls_keys_and_another_is_refused(cache):
     prebake.build(source, cache, encoders=encoders.from_pipeline(sdxl)[1])
     assert prebake.build(source, cache, encoders=encoders.from_pipeline(sdxl, max_length=24)[1]).encoded == {"text": 0}
     for pipeline in (sdxl, models.stable_diffusion()):
-        with pytest.raises(InputError, match="whole chunks of 22. Try 44 or 66"):
+        with pytest.raises(InputError, match=r"whole chunks of 22\. Try 44 or 66"):
             prebake.build(source, cache, encoders=encoders.from_pipeline(pipeline, max_length=50)[1])
 
 

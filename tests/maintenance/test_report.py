@@ -17,6 +17,7 @@ from support.videos import film
 
 import prebake
 from prebake import encoders, sources
+from prebake.maintenance.report.panels import disk_usage
 
 HOSTILE = "</p><script>window.broken=1</script><img src=x onerror='window.broken=1'>\"&amp;\x1b[2J"
 
@@ -182,6 +183,7 @@ def test_references_are_beside_their_target_in_their_own_shape(src, cache, saved
     assert (green.shape, red.shape) == ((48, 96, 3), (64, 48, 3))
     assert np.abs(green - (0, 200, 0)).max() < 5
     assert "reference" not in second.partition("<h3>")[0]
+    assert [own.stored for own in disk_usage(prebake.open(cache)._snapshot)][2:] == [2 * 4 * 6 * 12, 2 * 4 * 8 * 6]
     shutil.rmtree(tmp_path / "inputs")
     assert pictures(report(cache), "reference_1_latents, decoded")[0].shape == (64, 48, 3)
 

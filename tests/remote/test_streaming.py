@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
-from support.files import assert_same, cli
+from support.files import assert_same, cli, fill, put
 from support.functions import letters
 
 import prebake
@@ -150,3 +150,20 @@ def test_the_least_recently_used_copy_goes_and_other_files_stay(tmp_path):
     assert use("larger than the limit", 5000) == 5000
     use("a")
     assert held(tmp_path) == 9000 + 1000
+
+
+@pytest.mark.parametrize("local_bytes", [100_000, 10_000_000])
+def test_references_that_rows_lack_triggers_and_prompts_read_as_they_do_locally(bucket, src, tmp_path, local_bytes):
+    fill(src, 12)
+    for row in range(12):
+        for number in range(row % 3):
+            put(tmp_path / "inputs" / f"{row:03}_{number}.png", row + number, (48, 32))
+    source = prebake.sources.Folder(src, references=tmp_path / "inputs")
+    options = {"caption_rules": prebake.CaptionRules("sks", keep_trigger=True), "prompts": ["a dog"]}
+    read = []
+    for place in (bucket, tmp_path / "local"):
+        prebake.build(source, place, encoders=[encoders.Pixels(), letters()], **options)
+        cache = prebake.open(place, local_cache=tmp_path / "copies", local_bytes=local_bytes)
+        loader = prebake.Loader(cache, 2, shuffle="blocks", block_bytes=50_000, caption_dropout=0.5)
+        read.append([*loader, cache.prompts()])
+    assert_same(*read)

@@ -55,7 +55,7 @@ class TestFolders:
         source = sources.Folder(src, references=pictures(tmp_path / "inputs", names))
         assert found(source) == {"a.png": [0, 4, 5, 6], "b.png": [1, 7], "b_1.png": [2, 8], "sub/é.png": [3, 9]}
         assert dict(found.report.warnings) == {
-            "a.png": "its references in inputs skip the number 1, so the later ones move up",
+            "a.png": "its references in inputs/ skip the number 1, so the later ones move up",
             "z.png": "ignored: in the references folder, but no picture has its stem",
         }
 
@@ -67,9 +67,9 @@ class TestFolders:
             "a.png": [0, 3, 5],
             "b.png": [1, 4],
         }
-        assert found.report.warnings == [("b.png", "it has no reference in how")]
+        assert found.report.warnings == [("b.png", "it has no reference in how/")]
         assert found.report.rejected == [
-            ("c.png", "it has no reference in who, so the one in how would take that place")
+            ("c.png", "it has no reference in who/, so the one in how/ would take that place")
         ]
         flags = ["--references", src / "who", "--references", src / "how", "--max-rejected", 1, "--json"]
         assert json.loads(cli("build", src, cache, "--pixels", *flags).stdout)["snapshot"] == found.report.snapshot

@@ -220,7 +220,7 @@ def test_a_picture_without_a_mask_is_trained_on_in_full(config, src, cache, keys
             "[general]\ncaption_prefix = 'x'\n" + MUSUBI + "multiple_target = true",
             "general.caption_prefix, datasets.multiple_target",
         ),
-        ("resolutions = [512]\nmask_path = 'd'\n" + PIPE, "resolutions (see --size), mask_path"),
+        ("resolutions = [512]\nmask_path = 'd'\n" + PIPE, "resolutions (see --size or --as-trainer), mask_path"),
     ],
 )
 def test_every_key_that_is_not_honoured_is_named(config, text, unused):
@@ -234,7 +234,7 @@ def test_every_option_that_a_message_names_can_be_given(config, cache, text):
     files |= {"d/a.txt": "one\ntwo", "d/notes.csv": "", "meta.json": {"a": {"author": "x", "place": "y"}}}
     path = config("[general]\nresolution = 16\n" + text, files)
     said = cli("build", path, cache, "--pixels").stderr
-    assert set(re.findall(r"--[a-z-]+", said)) == {"--size"}
+    assert set(re.findall(r"--[a-z-]+", said)) == {"--size", "--as-trainer"}
     assert cli("build", path, cache, "--pixels", "--size", 16).exit_code == 0
 
 
@@ -286,7 +286,7 @@ class TestAsTrainer:
             "d/big.png@64": ([64, 64], 1),
         }
         assert not reasons(build.report.warnings, "set.toml")
-        assert [own.result for own in reencode(src.parent / "cache-out", 5, str(src / "set.toml"))][0] == "agrees"
+        assert reencode(src.parent / "cache-out", 5, str(src / "set.toml"))[0].result == "agrees"
         plain = build(src / "set.toml", as_trainer=False, size=16)
         assert list(plain) == list(build(src / "set.toml", size=16))
         assert sorted(plain)[:3] == ["d/a.png", "d/big.png", "subset 2/d/a.png"]
@@ -350,9 +350,8 @@ class TestAsTrainer:
     def test_diffusion_pipes_resolutions_shuffles_and_controls(self, config, build, cache):
         text = "resolutions = [32, [128, 32]]\ncache_shuffle_num = 20\ncaption_prefix = 'sks, '\n"
         found = build(config(f"{text}{PIPE}control_path = 'c'", {"d/a.png": None, "d/a.txt": "a, b", "c/a.png": None}))
-        assert {id: set(row["captions"]) for id, row in found.items()} == dict.fromkeys(
-            ["d/a.png@32", "d/a.png@64"], {"sks, a, b", "sks, b, a"}
-        )
+        assert list(found) == ["d/a.png@32", "d/a.png@64"]
+        assert [set(row["captions"]) for row in found.values()] == [{"sks, a, b", "sks, b, a"}] * 2
         assert rows(cache)["d/a.png@64"]["reference_0_pixels"].shape == (3, 64, 64)
 
     @pytest.mark.parametrize(

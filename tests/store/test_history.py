@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support import fixture, models
 from support.changes import hooked, patched_forward
-from support.damage import content
 from support.files import assert_same, cli, fill, put
 from support.functions import letters
 
@@ -93,7 +92,7 @@ class Edits(RuleBasedStateMachine):
     def read(self, path):
         cache = prebake.open(path)
         return [
-            content(path),
+            list(cache),
             list(prebake.Loader(cache, 2, caption_dropout=0.5)),
             self.has_prompts and cache.prompts(),
         ]

@@ -111,19 +111,24 @@ def _numbers(placement: Placement) -> tuple[int, ...]:
 def lonely_rows(rows: Rows, training: Array) -> list[Problem]:
     """A warning, if it is their references that leave many of these rows alone in their buckets."""
     with_references, without = Counter[bytes](), Counter[bytes]()
+    are_sized_apart = False
     for span, part in rows:
         references = [own.placements.target for own in part.inputs.values() if own.sized and own.placements]
         if not references or part.placements is None:
             return []
-        own = np.column_stack([part.placements.target, part.placements.frames])[training[span]]
+        targets = part.placements.target
+        are_sized_apart |= any(((own != targets) & (own > 0)).any() for own in references)
+        own = np.column_stack([targets, part.placements.frames])[training[span]]
         without.update(map(np.ndarray.tobytes, own))
         with_references.update(map(np.ndarray.tobytes, np.hstack([own, np.hstack(references)[training[span]]])))
     alone, anyway = (list(counts.values()).count(1) for counts in (with_references, without))
     total = int(np.count_nonzero(training))
-    if alone - anyway < max(2, _LONELY_SHARE * total):
+    if alone - anyway < max(3, _LONELY_SHARE * total):
         return []
     reason = (
         f"their numbers and sizes leave {alone:,} of {counted(total, 'training row')} alone in their buckets, "
-        "and so in batches of one. To crop them to their targets' buckets, give --reference-size target"
+        "and so in batches of one"
     )
+    if are_sized_apart:
+        reason += ". To crop them to their targets' buckets, give --reference-size target"
     return [Problem("references", reason)]

@@ -53,7 +53,9 @@ def log_problems(label: str, problems: Sequence[Problem]) -> None:
     for kind, by_reason in kinds.items():
         groups, shown = list(by_reason.values()), _REASONS_SHOWN.get(kind, 1)
         for first, *others in groups[:shown]:
-            more = f" Likewise {listed([other.id for other in others], 4)}." if others else ""
+            # Several captions of one row may each have a warning.
+            ids = list(dict.fromkeys(other.id for other in others if other.id != first.id))
+            more = f" Likewise {listed(ids, 4)}." if ids else ""
             _log.warning("%s %s: %s.%s", label, printable(first.id), printable(first.reason), more)
         if rest := [problem.id for group in groups[shown:] for problem in group]:
             _log.warning("%s %s, for reasons that the report (--json) gives.", label, listed(rest, 4))

@@ -73,6 +73,6 @@ def unclaimed(names: Sequence[str], asked: Mapping[str, str | None]) -> list[str
 
 def by_input(cells: Iterable[Any]) -> dict[str, Any]:
     """One row's references, from its cells of those columns. A cell may be empty, or a list."""
-    values = [value for cell in cells for value in (cell if isinstance(cell, list | tuple) else [cell])]
+    values = [value for cell in cells for value in (cell if type(cell) in (list, tuple) else [cell])]
     present = (value for value in values if value is not None and not (isinstance(value, str) and not value.strip()))
     return {reference_name(number): value for number, value in enumerate(present)}

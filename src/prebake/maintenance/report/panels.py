@@ -93,7 +93,8 @@ def disk_usage(snapshot: Snapshot) -> list[DiskUsage]:
             if column.encoder == record.name:
                 field = index.fields[column.field]
                 sizes = field.sizes()[field.shape_ids]
-                firsts, _ = distinct_rows(np.column_stack([index.shard_ids, field.offsets]))
+                # By shape too, since an entry of no values starts where the next one does.
+                firsts, _ = distinct_rows(np.column_stack([index.shard_ids, field.offsets, field.shape_ids]))
                 usages.append(DiskUsage(column, stored=int(sizes[firsts].sum()), unshared=int(sizes.sum())))
     return usages
 

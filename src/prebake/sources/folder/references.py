@@ -11,7 +11,7 @@ from prebake.sources.base import References
 from prebake.sources.fields import MEDIA, names_a_picture
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Input
-from prebake.sources.paths import Place, full_name, place_at
+from prebake.sources.paths import Place, full_name, inside, place_at
 from prebake.sources.references import by_input
 from prebake.sources.walk import Tree, as_input, file_at, shared_folder
 from prebake.store.format.schema import reference_name
@@ -84,8 +84,10 @@ def take_usual_folder(listing: Listing) -> Matches:
 
 
 def found_at(listing: Listing, place: Place) -> Matches:
-    """One file is a reference of every picture."""
+    """One file is a reference of every picture, and no picture itself."""
     if not place.is_dir():
+        if (id := inside(listing.root, full_name(place))) in listing.stems:
+            listing.take(id)
         return {stem: [(-1, _File(stem, place.name, file_at(place)))] for stem in listing.stems.values()}
     files, strays = [], []
     for stem, extension, relative, file in Tree(place, listing.scan):
@@ -120,7 +122,8 @@ def _attach_to(listing: Listing, id: str, by_place: Mapping[Place, list[tuple[in
     sources: list[Input] = []
     lacking: list[str] = []
     for place, files in by_place.items():
-        name = os.path.basename(full_name(place))
+        is_folder = not names_a_picture(place.name)
+        name = os.path.basename(full_name(place)) + ("/" if is_folder else "")
         if not files:
             lacking.append(name)
         elif lacking:
