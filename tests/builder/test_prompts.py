@@ -68,6 +68,11 @@ def test_a_file_is_read_as_trainers_have_it_and_a_long_prompt_gets_a_warning(src
     assert prebake.open(cache).prompts()["caption"] == ["a café", "a dog -- running", lines[-1].strip()]
     assert "truncated from 31 tokens to 16" in reasons(json.loads(result.stdout)["warnings"], "prompt 3")
     assert "options such as --w are cut from 1 line" in result.stderr
+    (tmp_path / "prompts.txt").write_text("a red cat")
+    result = cli(
+        "build", src, cache, "--text", saved / "t5", "--prompts", tmp_path / "prompts.txt", "--json", "--dry-run"
+    )
+    assert json.loads(result.stdout)["estimated_bytes"] == 4 * 64 * 2  # tokens, their width and bytes
 
 
 def test_a_function_that_fails_on_the_empty_caption_still_has_them(src, cache):

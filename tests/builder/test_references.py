@@ -105,8 +105,8 @@ def test_bad_references_are_named_and_the_rest_is_built(build, cache, tmp_path):
     film(tmp_path / "inputs" / "3_0.mp4", 4)
     report = build(max_rejected=1)
     assert list(rows(cache)) == ["0.png", "4.png"]
-    assert reasons(report.rejected, "1.png").startswith("its reference_0: ")
-    assert reasons(report.rejected, "2.png").startswith("its reference_0: the file ends early")
+    assert reasons(report.rejected, "1.png").startswith("its reference_0, 1_0.png: ")
+    assert reasons(report.rejected, "2.png").startswith("its reference_0, 2_0.png: the file ends early")
     assert reasons(report.rejected, "3.png") == "its reference_0 is a video, and must be a picture"
 
 

@@ -58,9 +58,11 @@ def test_adding_a_size_encodes_only_that_and_loses_no_row(src, cache):
 @pytest.mark.parametrize("val", [0.4, 7])
 def test_all_sizes_of_a_picture_are_in_one_split(src, cache, val):
     fill(src, 20)
+    build(src, cache, 32, val=val)
+    before = set(rows(cache, "val"))
     build(src, cache, [32, 48, 64], val=val)
     train, held = ({id.partition("@")[0] for id in rows(cache, split)} for split in ("train", "val"))
-    assert held
+    assert held == before
     assert train.isdisjoint(held)
     assert len(prebake.open(cache, "val")) == 3 * len(held)
 

@@ -201,6 +201,12 @@ def test_a_folder_gives_what_the_loaded_pipeline_gives_and_can_be_proved(family,
     )
 
 
+def test_references_of_the_familys_own_size_can_be_proved(tmp_path, cache):
+    make("klein").save_pretrained(tmp_path / "model")
+    prebake.build(lay_out(tmp_path, [(100, 70)]), cache, encoders=encoders.from_pipeline(tmp_path / "model"), size=32)
+    assert [found.result for found in reencode(cache, 1)] == ["agrees"] * 3
+
+
 @pytest.mark.parametrize("kind", ["plain", "fp8", "blind"])
 def test_qwens_text_encoder_in_one_file_needs_its_vision_tower(kind, folders, tmp_path, cache):
     pipeline, source = make("qwen-image-edit-plus"), lay_out(tmp_path, [(64, 64)])

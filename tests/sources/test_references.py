@@ -47,15 +47,15 @@ class TestFolders:
             "a_10.png": 6,
             "a_2.bmp": 5,
             "a.png": 4,
-            "b_0001.png": 7,
+            "b_0002.png": 7,
             "b_1.png": 8,
-            "sub/e\u0301_0.png": 9,
+            "sub/e\u0301.png": 9,
             "z.png": 9,
         }
         source = sources.Folder(src, references=pictures(tmp_path / "inputs", names))
         assert found(source) == {"a.png": [0, 4, 5, 6], "b.png": [1, 7], "b_1.png": [2, 8], "sub/é.png": [3, 9]}
         assert dict(found.report.warnings) == {
-            "a.png": "its references in inputs/ skip the number 1, so the later ones move up",
+            "b_1.png": "its reference b_1.png could also be one of b's. Rename one of the two",
             "z.png": "ignored: in the references folder, but no picture has its stem",
         }
 
@@ -73,6 +73,25 @@ class TestFolders:
         ]
         flags = ["--references", src / "who", "--references", src / "how", "--max-rejected", 1, "--json"]
         assert json.loads(cli("build", src, cache, "--pixels", *flags).stdout)["snapshot"] == found.report.snapshot
+
+    @pytest.mark.parametrize("first", [0, 1])
+    def test_a_number_that_others_have_is_missed(self, found, src, first):
+        names = {f"in/a_{first}.png": 4, f"in/a_{first + 1}.png": 5, f"in/b_{first + 1}.png": 6, f"in/c_{first}.png": 7}
+        pictures(
+            src, {"a.png": 0, "b.png": 1, "c.png": 2, "d.png": 3, "in/d.png": 8, f"in/d_{first + 1}.png": 9} | names
+        )
+        assert found(sources.Folder(src, references=src / "in")) == {
+            "a.png": [0, 4, 5],
+            "c.png": [2, 7],
+            "d.png": [3, 8, 9],
+        }
+        assert f"it has no reference _{first} in in/" in reasons(found.report.rejected, "b.png")
+
+    @pytest.mark.parametrize(("folder", "about"), [("references", "references/"), ("control", "control")])
+    def test_a_model_that_can_do_without_says_what_it_does_not_take(self, found, src, folder, about):
+        pictures(src, {"a.png": 0, f"{folder}/a.png": 1})
+        assert found(src, References.NAMED)["a.png"] == [0]
+        assert "--references" in reasons(found.report.warnings, about)
 
     def test_among_the_pictures(self, found, src):
         pictures(src, {"a.png": 0, "a_0.png": 1, "a_1.png": 2, "b_7.png": 3})
@@ -141,12 +160,17 @@ class TestTables:
 
     def test_named_columns_in_their_order_and_a_row_for_each_pairing(self, found, src):
         (src / "metadata.csv").write_text(
-            "file_name,who,how,text\na.png,x.png,y.png,p\na.png,b.png,,q\nb.png,gone.png,,r"
+            "file_name,who,how,text\na.png,x.png,y.png,p\na.png,,b.png,q\nb.png,,gone.png,r\nx.png,y.png,,s"
         )
         assert found(sources.Folder(src, reference_columns=["how", "who"])) == {"a.png": [0, 3, 2], "a.png (2)": [0, 1]}
-        assert reasons(found.report.rejected, "b.png").startswith("its reference_0: it cannot be read")
+        assert reasons(found.report.rejected, "b.png").startswith("its reference_0, gone.png: it cannot be read")
+        assert reasons(found.report.rejected, "x.png").endswith("it has no how, so its who would take that place")
         with pytest.raises(InputError, match="no column 'whom'"):
             found(sources.Folder(src, reference_columns=["whom"]))
+
+    def test_an_address_of_where_a_picture_came_from_is_none(self, found, src):
+        (src / "metadata.csv").write_text("file_name,reference,text\na.png,https://example.invalid/1.jpg,p")
+        assert found(src, References.NAMED)["a.png"] == [0]
 
     def test_one_outside_the_source_is_not_opened(self, found, src, tmp_path):
         put(tmp_path / "secret.png", 4, (16, 16))
@@ -157,11 +181,18 @@ class TestTables:
 
 class TestContainers:
     def test_tars(self, found, src):
-        members = {"a.png": 0, "a.reference_1.png": 2, "a.reference_0.png": 1, "b.ref.png": 4, "b.target.png": 3}
+        members = {
+            "a.png": 0,
+            "a.reference_1.png": 2,
+            "a.reference_0.png": 1,
+            "b.reference_0.png": 4,
+            "b.target.png": 3,
+        }
+        members |= {"c.png": 5, "c.reference_1.png": 6}
         tar = write_tar(src / "a.tar", {name: png(seed) for name, seed in members.items()})
         assert found(tar, References.NAMED) == {"a": [0, 1, 2], "b": [3, 4]}
-        assert found.report.warnings == found.report.rejected == []
-        assert found(sources.WebDataset(tar, reference_columns=["reference_1", "ref"])) == {"a": [0, 2], "b": [3, 4]}
+        assert found.report.rejected == [("c", "it has no reference_0, so its reference_1 would take that place")]
+        assert found(sources.WebDataset(tar, reference_columns=["reference_1"]))["a"] == [0, 2]
         with pytest.raises(InputError, match=r"KEY\.style\.png"):
             found(sources.WebDataset(tar, reference_columns=["style"]))
 
@@ -188,6 +219,31 @@ class TestContainers:
             found(file, References.ALL)
         source = sources.Parquet(file, image_column="edit_image", reference_columns=["original_image"])
         assert list(found(source).values()) == [[0, 1]]
+
+    def test_a_plain_control_stays_one_and_any_layout_can_go_without(self, found, src, cache):
+        file = write_parquet(
+            src / "a.parquet", {"image": [png(0)], "control_image": [png(1)], "control_image_2": [png(2)]}
+        )
+        assert list(found(file, References.NAMED).values()) == [[0]]
+        assert cli("build", file, cache, "--pixels", "--references", "none").exit_code == 0
+        assert "--reference-column" in cli("build", file, cache, "--pixels", "--references", src).stderr
+
+    def test_a_data_sets_bad_cell_costs_only_its_row(self, found):
+        cells = [png(9), float("nan"), [png(9), None], planes(noise(9, (16, 16))), "a.png"]
+        samples = [{"image": png(row), "r": cell} for row, cell in enumerate(cells)] + [{"image": png(5)}]
+        assert list(found(sources.Dataset(samples, reference_columns=["r"])).values()) == [
+            [0, 9],
+            [1],
+            [2, 9],
+            [3, 9],
+            [5],
+        ]
+        assert "must be a PIL image" in reasons(found.report.rejected, "4")
+        with pytest.raises(InputError, match="No sample has a usable picture under s"):
+            found(sources.Dataset(samples, reference_columns=["s"]))
+        assert found(sources.Dataset([{"image": png(0), "reference_0": png(1)}])) == {
+            "0": [0]
+        }  # as in the first release
 
     def test_a_data_set_whose_version_is_known_is_still_read_anew_for_them(self, found):
         def picture(seed):

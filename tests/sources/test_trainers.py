@@ -314,6 +314,14 @@ class TestAsTrainer:
         }
         assert build.report.warnings == []
 
+    def test_a_flag_wins_even_at_its_default_or_is_refused(self, config, cache):
+        text = "[general]\nresolution = 8\ncaption_tag_dropout_rate = 1\nis_reg = true\n" + SUBSET
+        command = ["build", config(text, {"d/a.png": None, "d/a.txt": "a, b"}), cache, "--pixels", "--as-trainer"]
+        result = cli(*command, "--tag-dropout", 0, "--caption-prefix", "sks")
+        assert rows(cache)["d/a.png"]["caption"] == "sks a, b"
+        assert "also goes on 1 regularisation picture" in result.stderr
+        assert "give --size too" in cli(*command, "--buckets", "--no-upscale").stderr
+
     def test_without_it_the_rows_are_as_they_were_and_the_warning_says_how(self, config, build):
         text = "[general]\nshuffle_caption = true\nresolution = 8\n" + SUBSET
         path = config(text, {"d/a.png": None, "d/a.txt": "a, b, c, d, e"})
@@ -348,10 +356,10 @@ class TestAsTrainer:
         assert "its reference_1, gone.png: there is no such file" in build.report.rejected[0][1]
 
     def test_diffusion_pipes_resolutions_shuffles_and_controls(self, config, build, cache):
-        text = "resolutions = [32, [128, 32]]\ncache_shuffle_num = 20\ncaption_prefix = 'sks, '\n"
+        text = "resolutions = [32, [128, 32]]\ncache_shuffle_num = 20\ncaption_prefix = 'sks-'\n"
         found = build(config(f"{text}{PIPE}control_path = 'c'", {"d/a.png": None, "d/a.txt": "a, b", "c/a.png": None}))
         assert list(found) == ["d/a.png@32", "d/a.png@64"]
-        assert [set(row["captions"]) for row in found.values()] == [{"sks, a, b", "sks, b, a"}] * 2
+        assert [set(row["captions"]) for row in found.values()] == [{"sks-a, b", "sks-b, a"}] * 2
         assert rows(cache)["d/a.png@64"]["reference_0_pixels"].shape == (3, 64, 64)
 
     @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def _find_rows(
     keeps = not context.dry_run and seat.world_size == 1 and executor.decodes_here
     hasher = Hasher(scan.memo, cores, items.count * len(names), keeps, scan.checks_jpegs)
     rows = make_rows(items, encoders, options, recipe.resolutions, scan, hasher)
-    check_rejections(scan.rejected, options.max_rejected, len(rows) - rows.further_sizes)
+    check_rejections(scan.rejected, options.max_rejected, rows.pictures)
     return rows, recipe, encoders
 
 

@@ -1,15 +1,15 @@
 """A build's caption rules, applied to its items."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import pyarrow as pa
 
 from prebake._problems import Kind
 from prebake.encoders.base import PreparedEncoder
-from prebake.errors import InputError
-from prebake.media.caption_rules import CaptionRules, Marks, is_random, trigger_of, variants_of
+from prebake.errors import InputError, counted
+from prebake.media.caption_rules import CaptionRules, Marks, StatedRules, is_random, trigger_of, variants_of
 from prebake.media.limits import Unusable
 from prebake.sources.base import ItemBatch, Scan, Treatment
 
@@ -23,6 +23,8 @@ class Captioner:
         self._changes_nothing = all(way == (_NO_RULES, Marks()) for way in self._ways)
         self._bare: list[str] = []  # that had no caption until the rules gave them one
         self._any_captioned = False
+        self._has_trigger = bool(rules and (rules.prefix or rules.suffix))
+        self._regularisation = 0  # pictures that get it
         self.dropout_caption: Literal["empty", "trigger"] | None = None
         if rules and rules.keep_trigger:
             if not any(own.prefix or own.suffix or own.keep or marks.fixed for own, marks in self._ways):
@@ -50,11 +52,15 @@ class Captioner:
                     self._bare.append(batch.ids[item].as_py())
                 varied.append(texts if captions or any(texts) else ())
             batch = batch.with_captions(varied)
+        if self._has_trigger and batch.may_have_metadata("is_reg"):
+            self._regularisation += sum(bool(own and own.get("is_reg")) for own in batch.metadata())
         return batch, pa.array(triggers, pa.large_string()) if self.dropout_caption else None, faults
 
     def finish(self) -> None:
-        """Where no picture has a caption, a trigger alone is what the user meant."""
-        if self._any_captioned:
+        if self._regularisation:
+            reason = f"the prefix or suffix also goes on {counted(self._regularisation, 'regularisation picture')}"
+            self._scan.warn("captions", f"{reason}. Put a trigger word in its own subset's caption_prefix instead")
+        if self._any_captioned:  # or else a trigger alone is what the user meant
             self._scan.warn_all(self._bare, "it has no caption but the prefix or suffix", Kind.MISSING_CAPTION)
 
 
@@ -63,7 +69,10 @@ def _joined(rules: CaptionRules, treatment: Treatment) -> tuple[CaptionRules, Ma
     theirs = treatment.caption_rules
     if theirs is None:
         return rules, treatment.marks
-    stated = {name: value for name, value in vars(rules).items() if value != getattr(_NO_RULES, name)}
+    flags = rules.stated if isinstance(rules, StatedRules) else ()
+    stated = {
+        name: value for name, value in asdict(rules).items() if name in flags or value != getattr(_NO_RULES, name)
+    }
     stated["prefix"] = f"{rules.prefix} {theirs.prefix}"
     return replace(theirs, **stated), treatment.marks
 

@@ -17,7 +17,7 @@ from prebake.media.masks import mask_cells, mask_shares
 from prebake.media.records import content_digest
 from prebake.media.traits import Trait
 from prebake.media.video import Video, as_video, decode_clip
-from prebake.sources.inputs import Home, Input, InputColumn, InputSpec, Promised, failure, preloaded
+from prebake.sources.inputs import Home, Input, InputColumn, InputSpec, Promised, failure, input_label, preloaded
 from prebake.sources.paths import stamp_of
 from prebake.store.tensor import Array, RawTensor
 
@@ -195,7 +195,7 @@ class _Loaded:
         try:
             values, note = load_input(source, spec, known, places)
         except (OSError, Unusable) as error:
-            reason = failure(error) if spec.input == "image" else f"its {spec.input}: {failure(error)}"
+            reason = failure(error) if spec.input == "image" else f"its {input_label(spec, source)}: {failure(error)}"
             is_lasting = not isinstance(error, OSError | Unavailable)
             self._faults |= {(spec, row): (reason, is_lasting) for row in places}
         except MemoryError as error:

@@ -4,14 +4,14 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from prebake.builder.references import with_references
+from prebake.builder.references import reference_count, with_references
 from prebake.builder.resolutions import Resolutions
 from prebake.encoders.base import ColumnSpec, Encoder, Environment, PreparedEncoder
 from prebake.encoders.models.pinning import Pins, run_pinned
@@ -25,7 +25,7 @@ from prebake.media.limits import Unusable
 from prebake.media.references import ReferenceSize, parse_reference_size
 from prebake.media.sizing import Buckets, Framing, Size, default_step, nominal_area, parse_size
 from prebake.media.text import clean_caption
-from prebake.sources.base import Items, References, Scan, Treatment
+from prebake.sources.base import Items, Scan, Treatment
 from prebake.sources.inputs import loaded_bytes
 from prebake.store.format.writer import SHARD_BYTES
 from prebake.store.memo import Memo
@@ -104,6 +104,8 @@ class Options:
         multiple = math.lcm(self.multiple, *(encoder.multiple for encoder in framed))
         stills = all(encoder.frames.takes(1) for encoder in framed if encoder.frames)
         framing = Framing(None, self.flip, self.crops, self.seed, self.background, stills=stills)
+        if isinstance(self.size, Buckets) and any(own.sizes for own in treatments):
+            raise InputError("The config has its own resolutions and buckets. To overrule them, give --size too.")
         asked = [own.sizes for own in treatments if own.sizes] or [(self.size,)]
         by_treatment = [[size for given in own for size in _settled(given, framed, multiple)] for own in asked]
         sizes = list(dict.fromkeys(size for own in by_treatment for size in own))
@@ -142,8 +144,8 @@ class Options:
             described["multiple"] = resolutions.multiple
         if has_references:
             described["reference_size"] = self.reference_size
-        if self.caption_rules not in (None, CaptionRules()):
-            described["caption_rules"] = vars(self.caption_rules)
+        if self.caption_rules and asdict(self.caption_rules) != asdict(CaptionRules()):
+            described["caption_rules"] = asdict(self.caption_rules)
         if scan.treatments:
             described |= {"as_trainer": True, "sized_by_source": bool(scan.treatments[0].sizes)}
         return described
@@ -195,7 +197,7 @@ def settle_recipe(
     has_references = any(encoder.references for encoder in prepared)
     if options.reference_size != "auto" and not has_references:
         raise InputError("reference_size is for references, and this build has none. Give some (--references).")
-    if scan.references == References.ALL and not has_references:
+    if reference_count(items, scan) and not has_references:
         scan.warn("references", "ignored: no encoder here reads them. A VAE or --pixels would")
     resolutions = options.resolutions(prepared, scan.treatments)
     described = options.describe(resolutions, has_references, scan)
@@ -275,7 +277,10 @@ def _settle_buckets(buckets: Buckets, encoders: Sequence[PreparedEncoder], multi
         side = round(math.sqrt(native[0] * native[1]))
     step = buckets.step or default_step(side, multiple)
     if step % multiple:
-        raise InputError(f"The step of Buckets is {step}, but the encoders need a multiple of {multiple}.")
+        raise InputError(
+            f"The step of Buckets is {step}, but the encoders need a multiple of {multiple}. (In a trainer's config, "
+            "that is bucket_reso_steps.)"
+        )
     if side < step:
         raise InputError(f"The side of Buckets, {side}, must be at least its step, {step}.")
     return replace(buckets, side=int(side), step=int(step))

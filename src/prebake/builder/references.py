@@ -28,18 +28,25 @@ _LONELY_SHARE = 0.2
 _placed = lru_cache(maxsize=1 << 12)(place_reference)
 
 
-def with_references(encoders: Sequence[Encoder], items: Items, scan: Scan) -> list[Encoder]:
-    """As they are for as many references as any item has. One that the user gave is not made a second time."""
-    count = 0
-    names = items.input_names.keys() - scan.stored if scan.references else ()
+def reference_count(items: Items, scan: Scan) -> int:
+    """The most that any item has."""
+    names, count = () if scan.has_own_names else items.input_names.keys() - scan.stored, 0
     while count < limits.REFERENCES and reference_name(count) in names:
         count += 1
+    return count
+
+
+def with_references(encoders: Sequence[Encoder], items: Items, scan: Scan) -> list[Encoder]:
+    """As they are for the items' references. One that the user gave is not made a second time."""
+    count = reference_count(items, scan)
     given = {encoder.name for encoder in encoders}
     made = [(encoder, own) for encoder in encoders for own in encoder._for_references(count)]
+    if scan.references and not count and "control" in items.input_names:
+        scan.warn("control", "these pictures are not taken as references (see --references and --as-trainer)")
     return [own for encoder, own in made if own.name == encoder.name or own.name not in given]
 
 
-def reference_counts(batch: ItemBatch) -> Array:
+def references_by_item(batch: ItemBatch) -> Array:
     counts = np.zeros(len(batch), np.int64)
     for name, column in batch.inputs.items():
         if reference_number(name) is not None:

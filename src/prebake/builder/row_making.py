@@ -16,7 +16,7 @@ from prebake.builder.controls import follow, mismatch
 from prebake.builder.hashing import Hasher
 from prebake.builder.placing import IS_VIDEO, Placements, Placer, RowInput, borrowed_turn, is_still, row_traits
 from prebake.builder.recipe import Options, check_size
-from prebake.builder.references import ReferencePlacer, reference_counts
+from prebake.builder.references import ReferencePlacer, references_by_item
 from prebake.builder.report import check_rejections, log_problems
 from prebake.builder.resolutions import Resolutions
 from prebake.builder.rows import RowPart, Rows
@@ -28,7 +28,7 @@ from prebake.media.records import Records
 from prebake.media.sizing import Size
 from prebake.media.traits import Trait
 from prebake.sources.base import ItemBatch, Items, Scan, Source, derived_stamp
-from prebake.sources.inputs import Input, InputColumn, Inputs, VideoFile
+from prebake.sources.inputs import Input, InputColumn, Inputs, VideoFile, input_label
 from prebake.store.keys import digests_of, is_set, keys_of
 from prebake.store.memo import Memo
 from prebake.store.tensor import Array
@@ -94,13 +94,12 @@ def make_rows(
             for name in specs:
                 column = batch.inputs[name] if name in batch.inputs else Inputs([None] * len(batch))
                 records[name], sources[name] = hasher.records(column, progress.advance)
-            part, sources_of_rows = maker.rows_of(replace(batch, inputs=sources), records, reference_counts(batch))
+            part, sources_of_rows = maker.rows_of(replace(batch, inputs=sources), records, references_by_item(batch))
             if len(part):
                 yield part, sources_of_rows
 
     with Progress(f"reading {', '.join(specs)}", items.count * len(specs)) as progress:
         rows = Rows(parts(progress), scan.cache, maker.captioner.dropout_caption)
-    rows.further_sizes = maker.further_sizes
     maker.captioner.finish()
     bare = np.flatnonzero(rows.caption_counts == 0)
     if len(bare) < len(rows) or any(spec.form == "caption" for encoder in encoders for spec in encoder.reads):
@@ -175,7 +174,6 @@ class _RowMaker:
         if resolutions:
             self._framing, self._placer = resolutions.first, Placer(resolutions.framings)
             self._references = ReferencePlacer(encoders, resolutions, options.reference_size, scan)
-        self.further_sizes = 0
         self._first: tuple[str, Size] | None = None  # the first row's id and size
         self._clip_ids: set[str] = set()
 
@@ -201,7 +199,8 @@ class _RowMaker:
         identities = self._identities(inputs) if inputs else _caption_identities(given)[items]
         if dropout_captions is not None:
             dropout_captions = dropout_captions.take(items)
-        return RowPart(replace(batch, inputs={}), inputs, identities, dropout_captions), batch.inputs
+        has_sizes = self._resolutions is not None and self._resolutions.named
+        return RowPart(replace(batch, inputs={}), inputs, identities, has_sizes, dropout_captions), batch.inputs
 
     def _placed(
         self, resolutions: Resolutions, batch: ItemBatch, records: Mapping[str, Records], faults: _Faults
@@ -228,8 +227,6 @@ class _RowMaker:
         )
         faults.add(unplaceable, Kind.UNPLACEABLE)
         faults.reject(batch, self._scan)
-        if resolutions.named:
-            self.further_sizes += len(np.unique(owners)) - len(np.unique(items[owners]))
         if unplaceable or len(owners) != len(batch):
             batch = batch.take(owners)
         if len(owners):
@@ -302,7 +299,10 @@ class _RowMaker:
             # That something is no picture does not matter for a tensor.
             unloaded = np.flatnonzero(present & ~is_set(records[name].values["digest"])).tolist()
             for item in reasons if spec.framed else unloaded:
-                faults.setdefault(item, f"its {name}: {reasons[item]}" if number else reasons[item])
+                (source,) = batch.inputs[name].take(np.array([item])).inputs()
+                faults.setdefault(
+                    item, f"its {input_label(spec, source)}: {reasons[item]}" if number else reasons[item]
+                )
             may_lack = spec.form == "mask" or (spec.sizing and name not in self._needed_references)
             if not number or not may_lack:
                 for item in np.flatnonzero(~present).tolist():

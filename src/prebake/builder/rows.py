@@ -15,7 +15,8 @@ from prebake._spool import Spool
 from prebake.builder.placing import Placements, RowInput
 from prebake.sources.base import NO_LABEL, ItemBatch, is_resident
 from prebake.sources.inputs import InputColumn
-from prebake.store.format.schema import Slots
+from prebake.store.format.index import positions
+from prebake.store.format.schema import SIZE_IN_ID, Slots
 from prebake.store.tensor import Array
 
 
@@ -26,6 +27,7 @@ class RowPart:
     items: ItemBatch  # each row's item, without its inputs
     inputs: Mapping[str, RowInput]  # the first is the picture, if there is one
     identities: Array  # equal for duplicates, which must not straddle the split
+    has_sizes: bool = False  # whether ids end in one
     dropout_captions: Any = None  # Arrow text, if each row has its own
 
     def __len__(self) -> int:
@@ -35,6 +37,14 @@ class RowPart:
     def placements(self) -> Placements | None:
         """The picture's, which decide a row's bucket."""
         return next((own.placements for own in self.inputs.values()), None)
+
+    def first_sizes(self) -> Array:
+        """A mask of one row for each picture or clip."""
+        if not self.has_sizes:
+            return np.ones(len(self), bool)
+        names = pc.replace_substring_regex(self.items.ids, SIZE_IN_ID, r"\1")
+        firsts: Array = positions(names, names) == np.arange(len(self))
+        return firsts
 
     def captions(self) -> Any:
         """As a snapshot has them: a row with none has the empty one, and any dropout caption comes last."""
@@ -66,10 +76,10 @@ class Rows:
         dropout_caption: Literal["empty", "trigger"] | None,
     ) -> None:
         self.dropout_caption = dropout_caption
-        self.further_sizes = 0  # the rows that are not their item's first size
         self._parts: Spool[RowPart] = Spool(cache)
         self._sources: Spool[Mapping[str, InputColumn]] = Spool(cache)
         self.starts = [0]  # each part's first row, and then the number of rows
+        self.pictures = 0  # the rows, with a picture's several sizes as one
         self.flips = [False]  # of each picture variant
         self.most_pixels = self.most_frames = 1  # of one variant
         self.metadata_names: dict[str, None] = {}
@@ -83,6 +93,7 @@ class Rows:
                 self.flips = placements.flips
                 self.most_pixels = max(self.most_pixels, int(placements.pixels.max()))
                 self.most_frames = max(self.most_frames, int(placements.frames.max()))
+            self.pictures += int(part.first_sizes().sum())
         self.caption_counts = self.column(lambda part: part.items.caption_counts().astype(np.int32))
         self.slots = Slots.of(np.maximum(self.caption_counts, 1) + (1 if dropout_caption else 0), len(self.flips))
 

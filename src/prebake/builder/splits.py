@@ -5,6 +5,7 @@ import xxhash
 
 from prebake._problems import Kind, Problem
 from prebake.builder.plan import Plan
+from prebake.builder.rows import RowPart
 from prebake.errors import InputError, counted
 from prebake.store.format.schema import SPLITS
 from prebake.store.keys import first_places
@@ -18,12 +19,12 @@ def validation_hashes(identities: Array, seed: int) -> Array:
     return np.array([xxhash.xxh3_64_intdigest(salt + identity) for identity in identities.tolist()], np.uint64)
 
 
-def choose_validation(hashes: Array, val: float) -> Array:
-    """A mask. A count takes the lowest hashes, and with the last of them all its duplicates."""
+def choose_validation(hashes: Array, val: float, ranked: Array) -> Array:
+    """A mask. A count takes the lowest of the `ranked` hashes, and with the last of them all its duplicates."""
     if isinstance(val, float):
         return hashes < np.uint64(int(val * 2.0**64))
-    last = min(val, len(hashes)) - 1
-    return hashes <= np.partition(hashes, last)[last] if len(hashes) else hashes.astype(bool)
+    last = min(val, len(ranked)) - 1
+    return hashes <= np.partition(ranked, last)[last] if len(ranked) else np.zeros(len(hashes), bool)
 
 
 def assign_splits(plan: Plan, val: float, seed: int) -> Array:
@@ -32,7 +33,9 @@ def assign_splits(plan: Plan, val: float, seed: int) -> Array:
     if val:
         rows = np.flatnonzero(plan.alive & (splits == TRAIN))
         hashes = plan.rows.column(lambda part: validation_hashes(part.identities, seed))
-        chosen = choose_validation(hashes[rows], val)
+        # By picture, so that another size moves none to the other side.
+        firsts = rows[plan.rows.column(RowPart.first_sizes)[rows]]
+        chosen = choose_validation(hashes[rows], val, hashes[firsts])
         if chosen.all():
             raise InputError(
                 f"val={val} would leave nothing to train on: the source has {counted(len(rows), 'training row')}. "

@@ -117,9 +117,13 @@ class Summary:
 
 def _estimate_bytes(plan: Plan, own: EncoderPlan, slots: Array) -> int:
     """From an even sample, so that it stays quick at any size."""
-    encoder, slots = own.encoder, slots[slots < own.starts[-1]]
-    if encoder.entry_bytes is None or not len(slots):
+    encoder, (slots, rowless) = own.encoder, np.split(slots, [np.searchsorted(slots, own.starts[-1])])
+    if encoder.entry_bytes is None:
         return 0
+    prompts = [plan.prompts[number] for number in rowless - own.starts[-1] if number < len(plan.prompts)]
+    of_prompts = sum(encoder.entry_bytes((0, 0), 1, prompt) for prompt in prompts)
+    if not len(slots):
+        return of_prompts
 
     def facts(part: RowPart, rows: Array) -> list[tuple[list[str], tuple[int, int], int]]:
         captions, placements = part.captions().take(rows).to_pylist(), part.placements
@@ -136,7 +140,7 @@ def _estimate_bytes(plan: Plan, own: EncoderPlan, slots: Array) -> int:
     rows, caption_numbers, _ = plan.rows.slots.locate(encoder.varies, slots[:: max(1, len(slots) // 2000)])
     sample = zip(plan.rows.pick(rows, facts), caption_numbers.tolist(), strict=True)
     total = sum(encoder.entry_bytes(size, frames, captions[number]) for (captions, size, frames), number in sample)
-    return total * len(slots) // len(rows)
+    return of_prompts + total * len(slots) // len(rows)
 
 
 def _warn_of_a_full_disk(storage: Storage, needed: int) -> None:

@@ -16,7 +16,7 @@ from prebake.cli.prompts import read_prompts
 from prebake.encoders.simple import IfPresent
 from prebake.errors import InputError, gist, one_of
 from prebake.media import sizing
-from prebake.media.caption_rules import CaptionRules
+from prebake.media.caption_rules import StatedRules
 from prebake.media.clips import Clips
 from prebake.sources.detect import detect_source
 
@@ -48,7 +48,7 @@ def build_arguments(settings: Settings) -> dict[str, Any]:
     if clips := _for(Target.CLIPS, settings):
         arguments["clips"] = Clips(clips.pop("frames", "auto"), **clips)
     if rules := _for(Target.CAPTIONS, settings):
-        arguments["caption_rules"] = CaptionRules(**rules)
+        arguments["caption_rules"] = StatedRules(**rules)
     if "prompts" in settings:
         arguments["prompts"] = read_prompts(settings["prompts"])
     check_model_flags(settings)

@@ -10,7 +10,7 @@ from typing import Literal
 from prebake._cores import Cores
 from prebake._devices import resolve_device
 from prebake._progress import Progress
-from prebake.builder.cases import stored_cases
+from prebake.builder.cases import stored_cases, stored_slots
 from prebake.builder.executors.local import InProcess
 from prebake.builder.hashing import Hasher
 from prebake.builder.plan import Plan
@@ -50,7 +50,7 @@ def reencode(
 
     def check(record: EncoderRecord) -> Reencoded:
         try:
-            return _compare(inputs.plan(remembered.encoder(record)), snapshot, count)
+            return _compare(inputs.plan(remembered.encoder(record, inputs.has_entries)), snapshot, count)
         except InputError as error:
             result: Literal["differs", "not checked"] = "differs" if isinstance(error, ModelChanged) else "not checked"
             return Reencoded(record.name, result, 0, str(error).rstrip("."))
@@ -96,6 +96,9 @@ class _Inputs:
         rows = make_rows(items, [encoder], options, options.resolutions([encoder], treatments), scan, hasher)
         check_rejections(scan.rejected, 1, len(rows))
         return Plan(rows, [encoder], self._snapshot.storage, scan, retry=False)
+
+    def has_entries(self, encoder: PreparedEncoder) -> bool:
+        return bool(stored_slots(self.plan(encoder).encoders[0]))
 
     def _captions(self) -> Iterator[ItemBatch]:
         for _, part in self._snapshot.rows.in_parts():

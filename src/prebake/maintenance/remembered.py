@@ -45,8 +45,11 @@ class Remembered:
         around = [folder for place in (*self._homes.values(), *self._names) for folder in (place, place.parent)]
         self._pipelines = [folder for folder in dict.fromkeys(around) if any(folder.glob("*model_index.json"))]
 
-    def encoder(self, record: EncoderRecord) -> PreparedEncoder:
-        """One with the very fingerprint of `record`. Raises InputError with the reason why there is none."""
+    def encoder(self, record: EncoderRecord, fits: Callable[[PreparedEncoder], bool]) -> PreparedEncoder:
+        """One with the very fingerprint of `record`. Raises InputError with the reason why there is none.
+
+        One that `fits` is preferred, since a fingerprint does not tell by which family's rule references are sized.
+        """
         if record.inputs == ["control"]:
             raise InputError("a cache does not record where its control pictures are")
         if record.kind == "pixels":
@@ -55,7 +58,7 @@ class Remembered:
             raise InputError("a cache holds no code. Every build checks a function")
         if record.kind not in _OF_MODELS:
             raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
-        home, others = self._homes.get(record.name), []
+        home, others, unfit = self._homes.get(record.name), [], None
         origin = self._origins.get(record.name, "")
         in_files = names_files(origin)
         if in_files:
@@ -65,9 +68,13 @@ class Remembered:
         for place, makers in self._searches(record, [home, *places] if home else places):
             for prepared in self._candidates(record, makers):
                 if prepared.fingerprint == record.fingerprint:
-                    return prepared
+                    if not prepared.references or fits(prepared):
+                        return prepared
+                    unfit = prepared
                 if home and place == home and ", " not in origin:  # or some of its models were never there
                     others.append(prepared.identity)
+        if unfit:
+            return unfit
         for part in ("weights", "config", "tokenizer"):
             if others and all(identity.get(part) != record.identity.get(part) for identity in others):
                 raise ModelChanged(f"the entries were not made with the {part} that {home} has now")

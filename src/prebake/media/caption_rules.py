@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -56,6 +56,14 @@ class CaptionRules:
             raise InputError(f"A row may have {limits.CAPTION_VARIANTS:,} caption variants, not {self.variants:,}.")
 
 
+class StatedRules(CaptionRules):
+    """From flags, of which even one that is given its default overrules a trainer's config."""
+
+    def __init__(self, **stated: Any) -> None:
+        super().__init__(**stated)
+        self.stated = frozenset(stated)
+
+
 class Marks(NamedTuple):
     """How tags are written. Trainers' configs may have other ways than the usual one."""
 
@@ -63,6 +71,7 @@ class Marks(NamedTuple):
     joiner: str = ", "
     fixed: str = ""  # the tags before it stay, in place of `keep`, and so do those after a second one
     group: str = ""  # joins tags that move as one, and becomes the separator
+    gap: str = " "  # after the prefix
 
 
 def _checked_text(name: str, text: object, wildcards: bool) -> str:
@@ -144,7 +153,7 @@ def _tags(text: str, keep: int, marks: Marks) -> tuple[list[str], list[str], lis
 def _surrounded(prefix: str, text: str, suffix: str, marks: Marks) -> str:
     if marks.group:
         text = text.replace(marks.group, marks.separator)
-    text = f"{prefix} {text}".strip() if text else prefix.rstrip(", ")
+    text = f"{prefix}{marks.gap}{text}".strip() if text else prefix.rstrip(", ")
     if not text:
         return suffix.lstrip(", ")
     return text + suffix if suffix.startswith((",", ".", ";")) else f"{text} {suffix}".strip()

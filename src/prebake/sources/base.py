@@ -226,7 +226,7 @@ class Scan:
     resources: ExitStack = field(default_factory=ExitStack)  # closed when the build ends
     wants_clips: bool = False  # by the build's own options, whatever its models take
     has_size: bool = False  # whether those options state a size
-    references: References = References.NONE  # as the models take them. A source that is asked for some raises it
+    references: References = References.NONE  # that the build's models take unasked
     # For a source that makes its inputs' records itself:
     checks_jpegs: bool = False  # look for JPEGs whose data stops early
     keeps_masks: bool = False  # guess at no mask's meaning, since an encoder states it
@@ -241,6 +241,7 @@ class Scan:
     views: tuple[int, ...] | None = None  # the shape of `color`, if all of `stored` have an axis of views first
     viewless: set[str] = field(default_factory=set)  # the exceptions to that
     imported: str = ""  # the tool that made `stored`, if it was another
+    has_own_names: bool = False  # so that an input which is called reference_0 is none
     treatments: list[Treatment] = field(default_factory=list)
     reference_places: list[Place] = field(default_factory=list)  # the folders and files that the user named
 

@@ -20,12 +20,12 @@ from prebake.media.images import Content
 from prebake.media.limits import Unusable
 from prebake.media.records import ABSENT, RECORD_VERSION, content_digest, make_record
 from prebake.sources import arrangement, fields
-from prebake.sources.base import Item, ItemBatch, References, Scan, Source, batch_ranges, batched
+from prebake.sources.base import Item, ItemBatch, Scan, Source, batch_ranges, batched
 from prebake.sources.inputs import Home, Input
-from prebake.sources.references import checked_columns, reference_columns
+from prebake.sources.references import checked_columns
 from prebake.sources.samples import Sample, sort_sample
 from prebake.sources.split_words import split_of
-from prebake.store.format.schema import role_by_name
+from prebake.store.format.schema import reference_name, role_by_name
 from prebake.store.format.values import from_text, tagged
 from prebake.store.keys import digests_of
 from prebake.store.tensor import RawTensor
@@ -143,7 +143,7 @@ class Dataset(Source):
         self._sort = partial(sort_sample, names=names, columns=columns)
         self._caption_column, self._label = caption_column, type(dataset).__name__
         self._reads_splits = splits
-        self._references, self._has_target = checked_columns(reference_columns), bool(image_column)
+        self._references = checked_columns(reference_columns)
         self._version = None if version is None else repr((version, names, columns))
 
     def __str__(self) -> str:
@@ -155,7 +155,7 @@ class Dataset(Source):
 
     def _items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
         """Fills `classes` with the names that the data set gives its labels."""
-        has_pictures = False
+        has_pictures = has_references = False
         warned: set[tuple[str, str]] = set()
         for split, given in self._splits.items():
             features = getattr(given, "features", None)
@@ -169,15 +169,18 @@ class Dataset(Source):
                     scan.reject(item.id, str(error))
                     continue
                 has_pictures |= "image" in item.inputs
+                has_references |= reference_name(0) in item.inputs
                 yield item
+        if self._references and not has_references:
+            raise InputError(f"No sample has a usable picture under {listed(self._references)}. Check the name.")
+        scan.has_own_names = not (scan.references if self._references is None else self._references)
         scan.pixels_by_default = has_pictures and "image" not in scan.stored
 
     def _summaries(self, dataset: Any, split: str, scan: Scan) -> Iterator[tuple[int, Any, Any]]:
         """For each sample its index, what reads it again, and a function that gives its summary."""
-        if self._references:
-            scan.references = References.ALL
-        choose = partial(reference_columns, scan=scan, asked=self._references, has_target=self._has_target)
-        sort = partial(self._sort, keeps_masks=scan.keeps_masks, choose_references=choose)
+        sort = partial(
+            self._sort, keeps_masks=scan.keeps_masks, asked_references=self._references, taken=scan.references
+        )
         summarise = partial(_summary, thorough=scan.checks_jpegs)
         if not hasattr(dataset, "__len__") or "IterableDataset" in [kind.__name__ for kind in type(dataset).__mro__]:
             spool = _Spooled(scan)
@@ -197,7 +200,7 @@ class Dataset(Source):
             return summary
 
         identity = repr((type(dataset).__qualname__, split, len(dataset), _SUMMARY, RECORD_VERSION, scan.keeps_masks))
-        if scan.references:
+        if scan.references or self._references:
             identity += repr((int(scan.references), self._references))
         for indexes in batch_ranges(len(dataset)):
             keys = digests_of(f"{identity} {self._version} {index}".encode() for index in indexes.tolist())

@@ -51,12 +51,20 @@ def as_source(source: Source | PathLike) -> Source:
 
 def detect_source(source: PathLike, layout: str | None = None, **options: Any) -> Source:
     path = place_at("The source", source)
+    # Every layout can do without references, whichever option says so.
+    without_references = options.get("references") is False or options.get("reference_columns") == []
+    if without_references:
+        options = {name: value for name, value in options.items() if not name.startswith("reference")}
     found = _coco_files(path) if layout in (None, "coco") else {}
     if layout is None:
         coco = "instances" in options or "categories" in options or (found and options.keys() <= _options("coco"))
         layout = "coco" if coco else _layout(path, options.keys())
     if unknown := options.keys() - _options(one_of("layout", layout, LAYOUTS)):
-        raise InputError(f"{source} is read as {layout}, which takes no {listed(sorted(unknown))}. See --layout.")
+        by_column = "references" in unknown and "reference_columns" in _options(layout)
+        advice = "Name their column (--reference-column)" if by_column else "See --layout"
+        raise InputError(f"{source} is read as {layout}, which takes no {listed(sorted(unknown))}. {advice}.")
+    if without_references and "reference_columns" in _options(layout):
+        options["reference_columns"] = []
     if layout == "coco":
         options = found | options
         if found and (path / "images").is_dir():

@@ -17,6 +17,7 @@ from prebake.media.limits import Unusable
 from prebake.media.meaning import Meaning
 from prebake.media.records import ABSENT, Records
 from prebake.media.references import Sizing
+from prebake.media.text import storable
 from prebake.media.video import Video
 from prebake.sources.paths import open_file, read_range
 from prebake.store.keys import keys_of
@@ -323,6 +324,13 @@ def loaded_bytes(source: Input | None) -> int:
         if isinstance(content := source.load(), RawTensor):
             return len(content.data)
     return 0
+
+
+def input_label(spec: InputSpec, source: Input | None) -> str:
+    """For messages. A row's id does not tell which file a reference is."""
+    if spec.sizing and isinstance(source, File | VideoFile):
+        return f"{spec.input}, {storable(os.path.basename(source.path))}"
+    return spec.input
 
 
 def failure(error: OSError | Unusable) -> str:

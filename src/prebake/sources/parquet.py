@@ -150,7 +150,9 @@ class Parquet(Source):
         asked = {"image": self.image_column, "mask": self.mask_column, "control": self.control_column}
         lists = [each.name for each in schema if _is_list(each.type) and _leaf(each.type.value_field)]
         candidates = unclaimed(binary + lists, asked)
-        references = reference_columns(candidates, scan, self.reference_columns, has_target=bool(self.image_column))
+        references = reference_columns(
+            candidates, scan.references, self.reference_columns, has_target=bool(self.image_column)
+        )
         roles = roles_beside(references, binary, asked)
         if "image" not in roles:
             raise InputError(
@@ -177,7 +179,7 @@ class Parquet(Source):
             records = python_records(file.read_row_group(group, columns=rest)) if rest else [{} for _ in range(count)]
             paths = {role: _paths(file, group, column) or [None] * count for role, column in roles.items()}
             empty = {role: _nulls(file, path, stamp, group, leaf, scan) for role, leaf in leaves.items()}
-            cells = [_reference_cells(file, path, stamp, group, column, scan) for column in references]
+            cells = {column: _reference_cells(file, path, stamp, group, column, scan) for column in references}
             for row, record in enumerate(records):
                 item = Item(tidy(paths["image"][row] or f"{name}/{first + row}"), {}, metadata=record)
                 try:
@@ -187,7 +189,7 @@ class Parquet(Source):
                             item.inputs[role] = _Cell(location, leaf, group, row, stamp)
                         elif linked := paths[role][row]:
                             item.inputs[role] = self._linked(path.parent, linked)
-                    for role, given in by_input(own[row] for own in cells).items():
+                    for role, given in by_input({column: own[row] for column, own in cells.items()}).items():
                         item.inputs[role] = self._linked(path.parent, given) if isinstance(given, str) else given
                     yield item, None
                 except Unusable as error:

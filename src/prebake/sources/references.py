@@ -1,18 +1,20 @@
 """Which of a table's or a sample's columns of pictures are references."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prebake.errors import InputError, listed
+from prebake.media.limits import Unusable
 from prebake.sources import fields
-from prebake.sources.base import References, Scan
+from prebake.sources.base import References
 from prebake.store.format.schema import reference_name
 
 _NUMBERED = re.compile(r"(.+?)(s?)(?:_?(\d{1,9}))?(?:_file_name)?")
 _REFERENCES = ("edit_image", "reference", "reference_image", "reference_path", "ref", "ref_image", "ref_img")
-# Several of these are references. One alone is a control, unless the model cannot do without references.
+# With numbers or in the plural these are references. Otherwise they are a control, unless the model needs some.
 _CONTROLS = (*fields.COMPANION_COLUMNS["control"], "source", "source_img", "src_img", "input", "input_img", "before")
 _TARGETS = (*fields.IMAGE_COLUMNS, "target_image", "target_img", "output_image", "output", "edited_img", "after")
 
@@ -26,27 +28,25 @@ def checked_columns(given: Any) -> list[str] | None:
 
 
 def reference_columns(
-    names: Sequence[str], scan: Scan, asked: str | Sequence[str] | None, has_target: bool = False
+    names: Sequence[str], taken: References, asked: str | Sequence[str] | None, has_target: bool = False
 ) -> list[str]:
     """Those of `names` that the user asked for, or else that the build's models would take. They are in order.
 
     Unless it `has_target` besides, one of `names` must be left for that.
     """
     if (wanted := checked_columns(asked)) is not None:
-        if wanted:
-            scan.references = References.ALL
-        return [column for name in wanted if (column := fields.find_column(names, (), name))]
-    if not scan.references:
+        return list(dict.fromkeys(filter(None, (fields.find_column(names, (), name) for name in wanted))))
+    if not taken:
         return []
     groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    several = set()
+    plain = set()  # the stems that are a whole name
     for name in names:
         if found := _NUMBERED.fullmatch(fields.column_key(name)):
             stem, plural, number = found.groups()
             groups[stem].append((int(number or -1), name))
-            if plural or number:
-                several.add(stem)
-    controls = [stem for stem in _CONTROLS if stem in several or scan.references == References.ALL]
+            if not (plural or number):
+                plain.add(stem)
+    controls = [stem for stem in _CONTROLS if stem not in plain or taken == References.ALL]
     chosen = next((groups[stem] for stem in (*_REFERENCES, *controls) if stem in groups), [])
     return [name for _, name in sorted(chosen)] if has_target or len(chosen) < len(names) else []
 
@@ -57,7 +57,7 @@ def roles_beside(references: Sequence[str], names: Sequence[str], asked: Mapping
     if not references or asked.get("image"):
         return fields.picture_columns(rest, asked)
     roles = fields.picture_columns(rest, {**asked, "image": fields.find_column(rest, _TARGETS)})
-    if "image" not in roles or fields.column_key(roles["image"]) in _CONTROLS:
+    if "image" in roles and fields.column_key(roles["image"]) in _CONTROLS:
         raise InputError(
             f"It is not clear which of {listed(names)} is the edited picture and which a reference. "
             "Name both (--image-column and --reference-column)."
@@ -71,8 +71,22 @@ def unclaimed(names: Sequence[str], asked: Mapping[str, str | None]) -> list[str
     return [name for name in names if fields.column_key(name) not in taken]
 
 
-def by_input(cells: Iterable[Any]) -> dict[str, Any]:
-    """One row's references, from its cells of those columns. A cell may be empty, or a list."""
-    values = [value for cell in cells for value in (cell if type(cell) in (list, tuple) else [cell])]
-    present = (value for value in values if value is not None and not (isinstance(value, str) and not value.strip()))
-    return {reference_name(number): value for number, value in enumerate(present)}
+def by_input(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """One row's references, from its cells of those columns. A cell may be empty, or a list. Raises Unusable."""
+    values: list[Any] = []
+    empty = None
+    for column, cell in cells.items():
+        own = [value for value in (cell if type(cell) in (list, tuple) else [cell]) if not is_empty(value)]
+        if own and empty:
+            raise Unusable(f"it has no {empty}, so its {column} would take that place")
+        if not own:
+            empty = empty or column
+        values += own
+    return {reference_name(number): value for number, value in enumerate(values)}
+
+
+def is_empty(value: Any) -> bool:
+    """pandas writes NaN for none."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str) and not value.strip())

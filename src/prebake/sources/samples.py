@@ -1,7 +1,7 @@
 """One sample of a torch or Hugging Face data set, sorted into pictures, tensors and plain values."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ from prebake.media.limits import Unavailable, Unusable
 from prebake.media.masks import mask_levels
 from prebake.media.video import as_video
 from prebake.sources import fields
+from prebake.sources.base import References
 from prebake.sources.inputs import File
-from prebake.sources.references import by_input, roles_beside, unclaimed
+from prebake.sources.references import by_input, is_empty, reference_columns, roles_beside, unclaimed
 from prebake.sources.tensors import raw_tensor
+from prebake.store.format.schema import reference_number
 from prebake.store.tensor import RawTensor
 
 
@@ -33,7 +35,7 @@ def _is_picture(value: Any) -> bool:
 
 def _may_be_references(value: Any) -> bool:
     """A sample may have none, one or several."""
-    return all(map(_is_picture, value)) if isinstance(value, list | tuple) else value is None or _is_picture(value)
+    return all(is_empty(own) or _is_picture(own) for own in (value if isinstance(value, list | tuple) else [value]))
 
 
 def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
@@ -61,16 +63,21 @@ def sort_sample(
     names: Sequence[str] | None,
     columns: Mapping[str, str | None],
     keeps_masks: bool,
-    choose_references: Callable[[list[str]], list[str]],
+    asked_references: Sequence[str] | None,
+    taken: References,
 ) -> Sample:
     """`columns` has the names that the user gave for the roles image, mask and control."""
     named = _named(sample, names)
-    references = choose_references(unclaimed([name for name in named if _may_be_references(named[name])], columns))
-    roles = roles_beside(references, _picture_names(named, columns), columns)
+    if asked_references is None:
+        candidates = unclaimed([name for name in named if _may_be_references(named[name])], columns) if taken else []
+        references = reference_columns(candidates, taken, None, has_target=bool(columns["image"]))
+    else:  # a sample may lack one
+        references = [fields.find_column(named, [fields.column_key(name)]) or name for name in asked_references]
+    cells = by_input({name: named.pop(name, None) for name in references})
+    roles = roles_beside(references, [*_picture_names(named, columns), *references], columns)
     if "mask" in roles and isinstance(mask := named[roles["mask"]], Image.Image):
         named[roles["mask"]] = _mask(ImageOps.exif_transpose(mask), keeps_masks)
     inputs = {role: _picture(named.pop(name)) for role, name in roles.items()}
-    inputs |= {role: _picture(given) for role, given in by_input(map(named.pop, references)).items()}
     tensors, values = [], {}
     for name, value in named.items():
         if _is_picture(value):
@@ -84,7 +91,18 @@ def sort_sample(
             tensors.append(name)
         else:
             values[name] = value
+    if references:  # their inputs' names are no longer the data set's to give
+        inputs = {name: content for name, content in inputs.items() if reference_number(name) is None}
+        inputs |= {role: _reference(role, given) for role, given in cells.items()}
     return Sample(inputs, tensors, values)
+
+
+def _reference(role: str, value: Any) -> Content:
+    if _is_picture(value):
+        return _picture(value)
+    if getattr(value, "ndim", 0) == 3 and value.shape[0] in (1, 3):
+        return raw_tensor(role, value)
+    raise Unusable(f"its {role} must be a PIL image, a file's bytes or a (3, H, W) tensor, not {value!r:.40}")
 
 
 def _picture_names(named: Mapping[str, Any], columns: Mapping[str, str | None]) -> list[str]:

@@ -74,11 +74,14 @@ class WebDataset(Source):
         for name, tar in zip(files, read_tars(list(files.values()), scan, is_text), strict=True):
             if tar.fault:
                 scan.reject(name, tar.fault)
+            references = self._reference_fields(tar, scan)
+            unseen.difference_update(references)
             for key, members in _samples(tar):
                 item = Item(ids.claim(key, name), {}, split=splits.get(name, "train"))
                 try:
                     is_last = tar.members[-1] in members.values()
-                    unseen -= self._take_references(item, tar, members, scan)
+                    if references:
+                        _take_references(item, tar, members, references)
                     for suffix in _spare_pictures(members):
                         scan.reject(
                             ids.claim(members.pop(suffix).name, name), _SHARED_KEY.format(key), Kind.BADLY_DESCRIBED
@@ -94,22 +97,15 @@ class WebDataset(Source):
         for suffix, count in unread.items():
             scan.warn(f"*.{suffix}", f"ignored: {counted(count, 'member')} not read as a picture, caption or label")
 
-    def _take_references(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> set[str]:
-        """Out of `members`. Returns their names."""
+    def _reference_fields(self, tar: Tar, scan: Scan) -> list[str]:
+        """The middle parts of the names of this tar's references, in their order."""
         asked = checked_columns(self.reference_columns)
         if not (asked or scan.references):
-            return set()
-        parts = {suffix: suffix.rpartition(".") for suffix in members}
-        pictures = {
-            fields.column_key(middle): suffix for suffix, (middle, _, last) in parts.items() if last in fields.MEDIA
-        }
-        present = asked and [name for name in asked if fields.column_key(name) in pictures]
-        names = list(dict.fromkeys(reference_columns(list(pictures), scan, present)))
-        for role, member in by_input(members.pop(pictures[name]) for name in names).items():
-            if member.fault:
-                raise Unusable(f"its {role}: {member.fault}")
-            item.inputs[role] = Packed.of(tar, member)
-        return set(names)
+            return []
+        present = {own for member in tar.members if (own := _picture_field(_split_name(member.name)[1])) is not None}
+        if asked:
+            return list(dict.fromkeys(key for key in map(fields.column_key, asked) if key in present))
+        return reference_columns(sorted(present), scan.references, asked)
 
     def _fill(self, item: Item, tar: Tar, members: dict[str, Member], scan: Scan) -> list[str]:
         """Returns the suffixes of the members that have no use."""
@@ -143,6 +139,22 @@ class WebDataset(Source):
         if label := texts.get("cls", "").strip():
             item.metadata["label"] = int(label) if label.removeprefix("-").isdecimal() and len(label) < 19 else label
         return unread + captions
+
+
+def _picture_field(suffix: str) -> str | None:
+    """`style` for the member a.style.png, and None for one that is no picture."""
+    middle, _, extension = suffix.rpartition(".")
+    return fields.column_key(middle) if extension in fields.MEDIA else None
+
+
+def _take_references(item: Item, tar: Tar, members: dict[str, Member], names: Sequence[str]) -> None:
+    """Out of `members`."""
+    suffixes = {_picture_field(suffix): suffix for suffix in members}
+    cells = {name: members.pop(suffixes[name]) if name in suffixes else None for name in names}
+    for role, member in by_input(cells).items():
+        if member.fault:
+            raise Unusable(f"its {role}: {member.fault}")
+        item.inputs[role] = Packed.of(tar, member)
 
 
 def _spare_pictures(members: dict[str, Member]) -> list[str]:

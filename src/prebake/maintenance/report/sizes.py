@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from prebake.store.format.schema import Content
+from prebake.store.format.schema import SIZE_IN_ID, Content
 from prebake.store.format.snapshot import Snapshot
-
-_SIZE = r"@[0-9x]+(#[0-9]+)?$"
 
 
 def without_size(id: str, content: Content) -> str:
-    return re.sub(_SIZE, r"\1", id) if "sizes" in content.recipe else id
+    return re.sub(SIZE_IN_ID, r"\1", id) if "sizes" in content.recipe else id
 
 
 def with_other_sizes(snapshot: Snapshot, rows: Sequence[int]) -> list[list[int]]:
     """For each picture that one of `rows` is of, all its rows. The smallest is first."""
     if "sizes" not in snapshot.content.recipe:
         return [[row] for row in rows]
-    names: Any = pc.replace_substring_regex(snapshot.rows.table()["id"], _SIZE, r"\1").combine_chunks()
+    names: Any = pc.replace_substring_regex(snapshot.rows.table()["id"], SIZE_IN_ID, r"\1").combine_chunks()
     related = np.flatnonzero(pc.is_in(names, names.take(np.array(rows))).to_numpy(zero_copy_only=False))
     groups = defaultdict(list)
     for row, name in zip(related.tolist(), names.take(related).to_pylist(), strict=True):

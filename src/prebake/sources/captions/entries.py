@@ -1,11 +1,10 @@
 """What a table's rows say of pictures: which column is the file, the caption, a companion or metadata."""
 
 import ast
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -100,40 +99,41 @@ def entries_of(
     kept = f"; {listed(list(columns))} as metadata" if columns else ""
     seen = f", references from {listed(list(references))}" if references else ""
     scan.note(f"{path.name}: pictures named by {file}{seen}, captions from {caption or 'no column'}{kept}")
-    return [
+    entries = [
         Entry(
             name="" if name is None else str(name),
             captions=captions[row],
             metadata={column: values[row] for column, values in columns.items()}
             | {column: value for column, value in records[row].items() if column in rare},
-            companions=_companions(companions, references, row),
+            companions={role: str(values[row]) for role, values in companions.items() if values[row]},
             fault=records[row].get(fields.FAULT),
             mentions={column: values[row] for column, values in mentioned.items()} or None,
         )
         for row, name in enumerate(names)
     ]
+    if not references:
+        return entries
+    cells = (dict(zip(references, own, strict=True)) for own in zip(*references.values(), strict=True))
+    return list(map(_with_references, entries, cells))
 
 
-def _companions(
-    by_role: Mapping[str, list[Any]], references: Mapping[str, list[Any]], row: int
-) -> dict[str, str | Input]:
-    named = {role: values[row] for role, values in by_role.items() if values[row]}
-    if references:
-        named |= by_input(_names(values[row]) for values in references.values())
-    return {role: str(name) for role, name in named.items()}
+def _with_references(entry: Entry, cells: Mapping[str, Any]) -> Entry:
+    try:
+        named = by_input({column: _names(cell) for column, cell in cells.items()})
+    except Unusable as error:
+        return replace(entry, fault=entry.fault or str(error))
+    return replace(entry, companions=entry.companions | {role: str(name) for role, name in named.items()})
 
 
 def _take_references(columns: dict[str, list[Any]], scan: Scan, asked: Sequence[str] | None) -> dict[str, list[Any]]:
     if not (asked or scan.references):
         return {}
     names = [name for name, values in columns.items() if asked or _names_files(values)]
-    return {name: columns.pop(name) for name in dict.fromkeys(reference_columns(names, scan, asked))}
+    return {name: columns.pop(name) for name in reference_columns(names, scan.references, asked)}
 
 
 def _names(cell: Any) -> Any:
-    """A CSV file has a list as its text, and pandas writes NaN for none."""
-    if isinstance(cell, float) and math.isnan(cell):
-        return None
+    """A CSV file has a list as its text."""
     if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return ast.literal_eval(cell.strip())  # which reads the lists of pandas and of JSON alike
@@ -183,7 +183,9 @@ def _path_columns(texts: Mapping[str, list[Any]]) -> list[str]:
 
 
 def _names_files(values: list[Any]) -> bool:
-    return any(_file_names(_names(value)) for value in islice(filter(None, values), 100))
+    """An address only says where a picture came from."""
+    names = (name for value in islice(filter(None, values), 100) for name in _file_names(_names(value)))
+    return any("://" not in name for name in names)
 
 
 def _share_of_files(values: list[Any]) -> float:

@@ -7,17 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from prebake.errors import InputError, NotFoundError, counted
-from prebake.sources.base import References
 from prebake.sources.fields import MEDIA, names_a_picture
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Input
 from prebake.sources.paths import Place, full_name, inside, place_at
-from prebake.sources.references import by_input
 from prebake.sources.walk import Tree, as_input, file_at, shared_folder
 from prebake.store.format.schema import reference_name
 
 _NUMBERED = re.compile(r"(.+)_(\d{1,9})")
-_USUAL_FOLDERS = ("references", "reference", "refs", "ref", "control", "controls", "source", "input")
+_USUAL_FOLDERS = ("references", "reference", "refs", "ref", "control", "controls", "source", "input", "before")
+_SURE_FOLDERS = "^(references?|refs?|before)/"
 
 
 class _File(NamedTuple):
@@ -83,6 +82,12 @@ def take_usual_folder(listing: Listing) -> Matches:
     return {}
 
 
+def warn_of_usual_folder(listing: Listing) -> None:
+    """For a model that can do without references, and so takes no folder of them unasked."""
+    if listing.mentions(_SURE_FOLDERS) and (id := next(filter(re.compile(_SURE_FOLDERS).match, listing.items), None)):
+        listing.scan.warn(f"{id.partition('/')[0]}/", "its pictures are rows, and not references (see --references)")
+
+
 def found_at(listing: Listing, place: Place) -> Matches:
     """One file is a reference of every picture, and no picture itself."""
     if not place.is_dir():
@@ -106,19 +111,37 @@ def is_root(listing: Listing, place: Place) -> bool:
 
 def attach(listing: Listing, found: Sequence[tuple[Place, Matches]]) -> None:
     """Each place's references follow those of the place before."""
-    listing.scan.references = References.ALL
     for place, matches in found:
         if listing.stems and not matches:
             raise InputError(
                 f"{place}: no reference matches a picture. Those of a/b.jpg would be a/b.png, or a/b_0.png and "
                 "a/b_1.png, in that folder."
             )
+    usual = {place: _usual_numbers(matches) for place, matches in found}
     for id, stem in listing.stems.items():
         if reference_name(0) not in listing.items[id].inputs:  # or else a table has named them
-            _attach_to(listing, id, {place: matches.get(stem, []) for place, matches in found})
+            _attach_to(listing, id, {place: matches.get(stem, []) for place, matches in found}, usual)
+            for _, matches in found:
+                _warn_if_ambiguous(listing, id, matches)
 
 
-def _attach_to(listing: Listing, id: str, by_place: Mapping[Place, list[tuple[int, _File]]]) -> None:
+def _usual_numbers(matches: Matches) -> set[int]:
+    """People count from 0 or from 1, and some by tens."""
+    return {number for files in matches.values() for number, _ in files if number >= 0}
+
+
+def _warn_if_ambiguous(listing: Listing, id: str, matches: Matches) -> None:
+    """cat_1.png is the picture cat_1's, though it could be the second of cat's."""
+    found, own = _NUMBERED.fullmatch(listing.stems[id]), matches.get(listing.stems[id], [])
+    if found and own and own[0][0] < 0 and any(number >= 0 for number, _ in matches.get(found[1], [])):
+        listing.scan.warn(
+            id, f"its reference {own[0][1].name} could also be one of {found[1]}'s. Rename one of the two"
+        )
+
+
+def _attach_to(
+    listing: Listing, id: str, by_place: Mapping[Place, list[tuple[int, _File]]], usual: Mapping[Place, set[int]]
+) -> None:
     sources: list[Input] = []
     lacking: list[str] = []
     for place, files in by_place.items():
@@ -132,17 +155,18 @@ def _attach_to(listing: Listing, id: str, by_place: Mapping[Place, list[tuple[in
         if len(set(numbers)) < len(numbers):
             twins = [file.name for number, file in files if numbers.count(number) > 1]
             listing.reject(id, f"its reference could be {twins[0]} or {twins[1]}. Remove one, or number them")
-        elif gaps := _gaps([number for number in numbers if number >= 0]):
-            listing.scan.warn(id, f"its references in {name} skip the number {gaps[0]}, so the later ones move up")
+        elif numbers and (gaps := _gaps(numbers, usual[place])):
+            listing.reject(id, f"it has no reference _{min(gaps)} in {name}, so a later one would take that place")
         sources += (file.source for _, file in files)
     if lacking:
         listing.scan.warn(id, f"it has no reference in {lacking[0]}")
-    listing.items[id].inputs.update(by_input(sources))
+    listing.items[id].inputs.update({reference_name(number): source for number, source in enumerate(sources)})
 
 
-def _gaps(ascending: Sequence[int]) -> list[int]:
-    """People count from 0 or from 1."""
-    return [before + 1 for before, number in zip([0, *ascending], ascending, strict=False) if number > before + 1]
+def _gaps(ascending: Sequence[int], usual: set[int]) -> set[int]:
+    """The numbers that other pictures have below this one's last. A file with no number stands for the first."""
+    lacking = {number for number in usual if number < ascending[-1]}.difference(ascending)
+    return lacking - {min(usual)} if lacking and ascending[0] < 0 else lacking
 
 
 def from_controls(listing: Listing) -> None:

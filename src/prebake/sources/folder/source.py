@@ -145,6 +145,8 @@ class Folder(Source):
             references.attach(listing, [(root, usual)])
         if needs_references:
             references.from_controls(listing)
+        elif scan.references and self._columns_of_references is None:
+            references.warn_of_usual_folder(listing)
         if self.masks == "alpha":
             for item in listing.items.values():
                 item.inputs["mask"] = companions.Alpha(item.inputs["image"])

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from prebake.errors import InputError, counted, listed
-from prebake.sources.base import Item, ItemBatch, References, Scan, Source, batched
+from prebake.sources.base import Item, ItemBatch, Scan, Source, batched
 from prebake.sources.folder.companions import Everything
 from prebake.sources.paths import place_at
 from prebake.sources.trainers import diffusion_pipe, musubi, sd_scripts
 from prebake.sources.trainers.config import Table, read_config
 from prebake.sources.trainers.subsets import Subset, join
-from prebake.store.format.schema import reference_name
 from prebake.store.storage.base import PathLike
 
 # What does a key's job here.
@@ -49,7 +48,7 @@ class DatasetToml(Source):
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         config = read_config(place_at("The source", self.path), scan)
         subsets = self._subsets(config, scan)
-        if unread := [_with_hint(key) for key in dict.fromkeys(config.unread())]:
+        if unread := [_with_hint(key, self.as_trainer) for key in dict.fromkeys(config.unread())]:
             scan.warn(config.file.name, f"these keys are not used: {listed(unread, len(unread))}")
         if self.as_trainer:
             if len({bool(subset.treatment.sizes) for subset in subsets}) > 1:
@@ -58,10 +57,6 @@ class DatasetToml(Source):
                 )
             scan.treatments = [subset.treatment for subset in subsets]
         items = join(subsets, scan)
-        if any(reference_name(0) in item.inputs for item in items):
-            scan.references = References.ALL
-        elif scan.references and not self.as_trainer and any("control" in item.inputs for item in items):
-            scan.warn(config.file.name, "its control pictures are not taken as references (see --as-trainer)")
         _fill_masks(items)
         return batched(items)
 
@@ -87,8 +82,10 @@ class DatasetToml(Source):
         return subsets
 
 
-def _with_hint(key: str) -> str:
-    instead = _INSTEAD.get(key.rpartition(".")[2])
+def _with_hint(key: str, as_trainer: bool) -> str:
+    instead = _INSTEAD.get(key.rpartition(".")[2], "")
+    if as_trainer:
+        instead = instead.removesuffix("--as-trainer").removesuffix(" or ")
     return f"{key} (see {instead})" if instead else key
 
 

@@ -72,7 +72,9 @@ def _caption_rules(directory: Table, prefix: str) -> tuple[CaptionRules | None, 
     if not (count or shuffles):
         return None, Marks()
     delimiter = directory.get("cache_shuffle_delimiter", ", ") or ", "
-    return CaptionRules(prefix, variants=count or 1, shuffle=True), Marks(delimiter, delimiter)
+    return CaptionRules(prefix, variants=count or 1, shuffle=True), Marks(
+        delimiter, delimiter, gap=prefix[len(prefix.rstrip()) :] if prefix else " "
+    )
 
 
 def _members(subset: Subset, names: Sequence[str]) -> list[tuple[str, Item]]:

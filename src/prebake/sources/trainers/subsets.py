@@ -129,6 +129,8 @@ class Subset:
             try:
                 path = self._named(entry.name)
                 id = pairings.id_for(self._id_of(path), entry)
+                if entry.fault:
+                    raise Unusable(entry.fault)
                 captions = fields.caption_tuple(entry.captions)
                 inputs = {role: self._companion(role, given) for role, given in entry.companions.items()}
             except Unusable as error:
@@ -205,11 +207,10 @@ def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
             item.treatment = number - 1 if subset.as_trainer else 0
             others = sized[file] if subset.treatment.sizes else []
             is_other_size = all(_labels(subset).isdisjoint(_labels(subsets[other.treatment])) for other in others)
-            item.id = (
-                others[0].id
-                if others and is_other_size
-                else ids.claim(f"{subset.prefix}/{item.id}", f"subset {number}")
-            )
+            if others and is_other_size:
+                item.id = others[0].id
+            else:
+                item.id = ids.claim(f"{subset.prefix}/{item.id}", f"subset {number}")
             if is_other_size:
                 others.append(item)
             item.metadata = (item.metadata or {}) | {"is_reg": subset.is_reg}

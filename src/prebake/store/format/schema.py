@@ -24,6 +24,7 @@ _LATER_FIELDS: tuple[tuple[str, object], ...] = (
     ("prompts", []),
     ("dropout_caption", None),
 )
+SIZE_IN_ID = r"@[0-9x]+(#[0-9]+)?$"  # in a cache of several. The group is a chunk's number
 _REFERENCE = re.compile(r"reference_(\d+)(_.+)?")
 
 
