@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from support import edit_pipelines
+from support import checkpoints, edit_pipelines
 from support.files import assert_same, cli, noise, put, reasons, rows
 
 import prebake
@@ -199,6 +199,19 @@ def test_a_folder_gives_what_the_loaded_pipeline_gives_and_can_be_proved(family,
     assert {found.encoder: found.result for found in reencode(cache, 2)} == dict.fromkeys(
         ["latents", "reference_0_latents", "text"], "agrees"
     )
+
+
+def test_a_checkpoint_that_looks_like_fluxs_is_kontexts_if_that_is_named(folders, tmp_path, cache, caplog):
+    source, config = lay_out(tmp_path, [(64, 48)], []), folders / "kontext"
+    file = checkpoints.write(tmp_path / "kontext.safetensors", checkpoints.whole("flux", make("kontext")))
+    options = {"max_rejected": 1, **SMALL}
+    prebake.build(source, cache, encoders=encoders.from_pipeline(config), **options)
+    report = prebake.build(
+        source, cache, encoders=encoders.from_pipeline(file, config=config, family="kontext"), **options
+    )
+    assert (report.rows, sum(report.encoded.values())) == (1, 0)
+    assert prebake.build(source, cache, encoders=encoders.from_pipeline(file, config=config), **options).rows == 2
+    assert "flux takes no references" in caplog.text
 
 
 def test_references_of_the_familys_own_size_can_be_proved(tmp_path, cache):
