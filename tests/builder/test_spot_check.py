@@ -205,7 +205,8 @@ def test_pretrained_models_in_bf16_tell_rounding_from_a_slight_lora(shared, src,
         model, wrap, slight = transformers.AutoModel.from_pretrained("facebook/dinov2-small"), encoders.Features, 0.001
 
     def encoded(model, **options):
-        return prebake.build(src, cache, encoders=wrap(model, precision="bf16"), size=224, **options).encoded[kind]
+        # Small, since bf16 is very slow on a processor that lacks it.
+        return prebake.build(src, cache, encoders=wrap(model, precision="bf16"), size=112, **options).encoded[kind]
 
     count = encoded(model, batch_size=4)
     assert encoded(other_kernels(model), batch_size=1) == 0

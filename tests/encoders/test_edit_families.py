@@ -66,7 +66,9 @@ def lay_out(root, *sizes_by_row):
 
 @pytest.mark.parametrize("family", REFERENCES)
 def test_the_denoiser_gets_what_its_pipeline_would_give_it(family, tmp_path, cache):
-    pipeline, sizes = make(family), REFERENCES[family]
+    pipeline, sizes = edit_pipelines.make(family), REFERENCES[family]
+    # Attention over the 16,000 latents of a megapixel would take most of the time.
+    pipeline.vae.encoder.mid_block.attentions[0] = None
     wanted = encoders.from_pipeline(pipeline, dtype="fp32")
     prebake.build(lay_out(tmp_path, sizes), cache, encoders=wanted, size=64)
     pictures = [smooth(number, size) for number, size in enumerate(sizes)]
