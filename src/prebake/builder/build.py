@@ -33,6 +33,7 @@ from prebake.media.sizing import Buckets
 from prebake.sources.base import References, Scan, Source
 from prebake.sources.detect import as_source
 from prebake.store.format.writer import SHARD_BYTES
+from prebake.store.memo import reference_hint
 from prebake.store.storage.base import PathLike
 from prebake.store.storage.locate import storage_at
 
@@ -193,7 +194,7 @@ def _make_plan(context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder
 
 def _begin(context: _Context, recipe: Recipe, plan: Plan) -> None:
     places = {"": context.scan.root} | {own.encoder.name: own.encoder.folder for own in plan.encoders}
-    places |= {f"references/{number}": place for number, place in enumerate(context.scan.reference_places)}
+    places |= {reference_hint(number): place for number, place in enumerate(context.scan.reference_places)}
     context.destination.begin(recipe.precisions, places)
 
 

@@ -16,9 +16,7 @@ from prebake.store.tensor import Array
 
 def stored_slots(own: EncoderPlan) -> dict[str, Array]:
     """The slots that have an entry, grouped by what their shards say about the encoder that wrote them."""
-    slots, shards = np.flatnonzero(own.entries >= 0), own.stored.shards
-    if own.encoder.references:
-        slots = slots[own.are_real(slots)]
+    slots, shards = own.real_slots(np.flatnonzero(own.entries >= 0)), own.stored.shards
     names, groups = np.unique([digest_of(shard.about) for shard in shards], return_inverse=True)
     by_slot = np.repeat(groups, [len(shard.keys) for shard in shards])[own.entries[slots]] if shards else slots
     return {str(names[group]): slots[by_slot == group] for group in np.unique(by_slot).tolist()}

@@ -19,6 +19,7 @@ from prebake.store.tensor import Array
 IS_VIDEO = "it is a video. Say how many frames to take (--frames)"
 _Header: TypeAlias = tuple[Size, int]  # an upright size and an EXIF orientation
 _CLIP = np.dtype([("start", "<u4"), ("frames", "<u4"), ("rate", "<f8"), ("lead", "<f8")])
+_STILL = np.array(tuple(Clip()), _CLIP)
 _MOST_REMEMBERED = 1 << 15
 _FROM_SOME_TIME_ON = int(Trait.INTERLACED | Trait.TRANSPARENT | Trait.RESHAPED)
 _SLACK = 0.001  # seconds, for a record's times, which have few digits
@@ -29,7 +30,7 @@ class Placements:
     """A `Placement` for each variant of some rows. Sizes are (width, height)."""
 
     original: Array  # (rows, 2)
-    numbers: Array  # (rows, variants, 7), as `Placement.code` packs them
+    numbers: Array  # (rows, variants, 7), each a `Placement.numbers`
     clips: Array | None  # of _CLIP
     background: Colour
 
@@ -119,12 +120,12 @@ def row_traits(records: Array, clips: Array | None) -> Array:
 
 
 def still_clips(count: int) -> Array:
-    return np.full(count, np.array(tuple(Clip()), _CLIP))
+    return np.full(count, _STILL)
 
 
 def is_still(clips: Array) -> Array:
     """Which are a picture, or an animation's first frame."""
-    found: Array = clips == np.array(tuple(Clip()), _CLIP)
+    found: Array = clips == _STILL
     return found
 
 

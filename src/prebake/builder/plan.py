@@ -116,12 +116,11 @@ class EncoderPlan:
         """A mask over the slots, from one over the rows."""
         return np.append(np.repeat(rows, np.diff(self.starts)), np.ones(len(self.keys) - self.starts[-1], bool))
 
-    def are_real(self, slots: Array) -> Array:
-        """False for the entry of no values, which stands where a row lacks the one reference that is read."""
+    def real_slots(self, slots: Array) -> Array:
+        """Without those of the entry of no values, which stands where a row lacks the one reference that is read."""
         if len(self.encoder.references) != len(self.encoder.reads):
-            return np.ones(len(slots), bool)
-        real: Array = self.keys[slots] != digests_of([bytes.fromhex(self.encoder.fingerprint) + b"\0"])
-        return real
+            return slots
+        return np.compress(self.keys[slots] != digests_of([bytes.fromhex(self.encoder.fingerprint) + b"\0"]), slots)
 
     def refusals(self) -> dict[int, str]:
         """Why some slots have no entry for good."""
@@ -140,7 +139,7 @@ class Plan:
         retry: bool,
         prompts: Sequence[str] = (),
     ) -> None:
-        self.prompts = list(prompts)
+        self.prompts, self._rowless_texts = list(prompts), [*prompts, ""]
         self.rows, self.scan, self._storage, self._retry = rows, scan, storage, retry
         self.alive = np.ones(len(rows), bool)
         self._dropped: list[Problem] = []
@@ -166,7 +165,7 @@ class Plan:
 
     def plan_for(self, encoder: PreparedEncoder) -> EncoderPlan:
         starts = self.rows.slots.starts(encoder.varies)
-        rowless = [*self.prompts, ""] if encoder.encodes_empty else []
+        rowless = self._rowless_texts if encoder.encodes_empty else []
         keys = np.empty(starts[-1] + len(rowless), KEY)
         for rows, part in self.rows:
             keys[starts[rows.start] : starts[rows.stop]] = entry_keys(encoder, part)
@@ -243,8 +242,8 @@ class Plan:
         """How many distinct entries the living rows already have."""
         used = np.zeros(int(own.entries.max()) + 2, bool)
         wanted = own.slots_of(self.alive)
-        if own.encoder.references:
-            wanted &= own.are_real(np.arange(len(wanted)))
+        if own.encoder.references:  # the others keep the mask, which takes far less memory
+            wanted = own.real_slots(np.flatnonzero(wanted))
         used[own.entries[wanted]] = True
         return int(np.count_nonzero(used[:-1]))
 
@@ -282,7 +281,7 @@ class Plan:
                     yield self._rowless_work(own, some)
 
     def _rowless_work(self, own: EncoderPlan, numbers: Array) -> Work:
-        texts = [[*self.prompts, ""][number] for number in numbers.tolist()]
+        texts = [self._rowless_texts[number] for number in numbers.tolist()]
         ids = [prompt_id(number) if number < len(self.prompts) else EMPTY_CAPTION for number in numbers.tolist()]
         keys, places = own.keys[own.starts[-1] + numbers], np.arange(len(numbers))
         wanted = Wanted(own.encoder.reads, keys, places, np.zeros_like(places), texts)

@@ -23,7 +23,7 @@ from prebake.media.clips import Clips, frame_counts
 from prebake.media.colour import WHITE, parse_colour
 from prebake.media.limits import Unusable
 from prebake.media.references import ReferenceSize, parse_reference_size
-from prebake.media.sizing import Buckets, Framing, Size, default_step, nominal_area, parse_size
+from prebake.media.sizing import Buckets, Framing, Size, default_step, nominal_area, parse_size, side_of
 from prebake.media.text import clean_caption
 from prebake.sources.base import Items, Scan, Treatment
 from prebake.sources.inputs import loaded_bytes
@@ -274,7 +274,7 @@ def _settle_buckets(buckets: Buckets, encoders: Sequence[PreparedEncoder], multi
         native = _native_size(encoders)
         if native is None:
             raise InputError("Buckets need a side, and no model here has a size of its own. Give a size.")
-        side = round(math.sqrt(native[0] * native[1]))
+        side = side_of(native)
     step = buckets.step or default_step(side, multiple)
     if step % multiple:
         raise InputError(

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from prebake._problems import Problem
-from prebake.builder.placing import Placements, RowInput, still_clips
+from prebake.builder.placing import Placements, RowInput, row_traits, still_clips
 from prebake.builder.resolutions import Resolutions
 from prebake.builder.rows import Rows
 from prebake.encoders.base import Encoder, PreparedEncoder
@@ -17,7 +17,6 @@ from prebake.media import limits
 from prebake.media.limits import Unusable
 from prebake.media.records import Records
 from prebake.media.references import ReferenceSize, Sizing, place_reference
-from prebake.media.sizing import Placement
 from prebake.media.traits import Trait
 from prebake.sources.base import ItemBatch, Items, Scan
 from prebake.store.format.schema import reference_name, reference_number
@@ -100,24 +99,20 @@ class ReferencePlacer:
                 asked, of_rows = self._asked[treatments[row]], self._resolutions.framings[framings[row]].size
                 try:
                     numbers[row] = [
-                        _numbers(_placed(tuple(sizes[row]), sizing, asked, target, of_rows, self._resolutions.multiple))
+                        _placed(tuple(sizes[row]), sizing, asked, target, of_rows, self._resolutions.multiple).numbers()
                         for target in targets.of_row(row, variants)
                     ]
                 except Unusable as error:
                     faults.setdefault(row, f"its {name}: {error}")
             placed[sizing] = replace(targets, original=values["size"], numbers=numbers, clips=clips)
-        traits = values["traits"] & ~np.uint16(Trait.ANIMATED)
+        traits = row_traits(values, None)
         first = next(iter(placed.values()))
         return RowInput(values["digest"].copy(), np.zeros(len(values), np.uint8), traits, first, placed)
 
 
-def _numbers(placement: Placement) -> tuple[int, ...]:
-    return *placement.resized, *placement.target, placement.left, placement.top, placement.flip
-
-
 def lonely_rows(rows: Rows, training: Array) -> list[Problem]:
     """A warning, if it is their references that leave many of these rows alone in their buckets."""
-    with_references, without = Counter[bytes](), Counter[bytes]()
+    together, without = Counter[bytes](), Counter[bytes]()
     are_sized_apart = False
     for span, part in rows:
         references = [own.placements.target for own in part.inputs.values() if own.sized and own.placements]
@@ -127,8 +122,8 @@ def lonely_rows(rows: Rows, training: Array) -> list[Problem]:
         are_sized_apart |= any(((own != targets) & (own > 0)).any() for own in references)
         own = np.column_stack([targets, part.placements.frames])[training[span]]
         without.update(map(np.ndarray.tobytes, own))
-        with_references.update(map(np.ndarray.tobytes, np.hstack([own, np.hstack(references)[training[span]]])))
-    alone, anyway = (list(counts.values()).count(1) for counts in (with_references, without))
+        together.update(map(np.ndarray.tobytes, np.hstack([own, np.hstack(references)[training[span]]])))
+    alone, anyway = (list(counts.values()).count(1) for counts in (together, without))
     total = int(np.count_nonzero(training))
     if alone - anyway < max(3, _LONELY_SHARE * total):
         return []

@@ -233,11 +233,10 @@ class _RowMaker:
             if placements.clips is not None:
                 batch = self._as_clips(batch, owners, placements.clips, records[picture])
             self._check_sizes(batch, placements)
-        inputs = {name: _unplaced(own.values[owners]) for name, own in records.items() if name not in self._framed}
-        inputs |= {
-            name: self._row_input(name, batch, records, owners, turns[name], placements) for name in self._framed
-        }
-        return batch, items[owners], {name: references.get(name) or inputs[name] for name in records}
+        framed = {name: self._row_input(name, batch, records, owners, turns[name], placements) for name in self._framed}
+        placed = framed | references
+        inputs = {name: placed.get(name) or _unplaced(own.values[owners]) for name, own in records.items()}
+        return batch, items[owners], inputs
 
     def _with_references(
         self,
@@ -299,10 +298,11 @@ class _RowMaker:
             # That something is no picture does not matter for a tensor.
             unloaded = np.flatnonzero(present & ~is_set(records[name].values["digest"])).tolist()
             for item in reasons if spec.framed else unloaded:
-                (source,) = batch.inputs[name].take(np.array([item])).inputs()
-                faults.setdefault(
-                    item, f"its {input_label(spec, source)}: {reasons[item]}" if number else reasons[item]
-                )
+                reason = reasons[item]
+                if number:
+                    (source,) = batch.inputs[name].take(np.array([item])).inputs()
+                    reason = f"its {input_label(spec, source)}: {reason}"
+                faults.setdefault(item, reason)
             may_lack = spec.form == "mask" or (spec.sizing and name not in self._needed_references)
             if not number or not may_lack:
                 for item in np.flatnonzero(~present).tolist():

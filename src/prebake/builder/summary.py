@@ -77,8 +77,7 @@ class Summary:
 
     def _to_encode(self, own: EncoderPlan) -> Array:
         """Without the references that an earlier encoder will have stored by then."""
-        plan, missing = self._plan, self._plan.missing(own)
-        missing = missing[own.are_real(missing)]
+        plan, missing = self._plan, own.real_slots(self._plan.missing(own))
         for earlier in plan.encoders[: plan.encoders.index(own)]:
             if plan.share_entries(own, earlier):
                 missing = missing[KeyTable(earlier.keys[plan.missing(earlier)]).find(own.keys[missing]) < 0]

@@ -1,6 +1,5 @@
 """From settings to the arguments of `prebake.build`. This imports torch, so commands import it late."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,7 +64,7 @@ def _size(settings: Settings) -> Any:
             raise InputError("Several sizes go with --buckets. For one width and height, write 768x512.")
         return replace(size, upscale=not settings.get("no_upscale"))
     if settings.get("buckets"):
-        side = round(math.sqrt(size[0] * size[1])) if isinstance(size, tuple) else None
+        side = sizing.side_of(size) if isinstance(size, tuple) else None
         return sizing.Buckets(side or "auto", upscale=not settings.get("no_upscale"))
     if settings.get("no_upscale"):
         raise InputError("--no-upscale goes with --buckets.")

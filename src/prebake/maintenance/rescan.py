@@ -9,7 +9,7 @@ from prebake.errors import InputError
 from prebake.sources.base import ItemBatch, References, Scan
 from prebake.sources.detect import detect_source
 from prebake.store.format.snapshot import Snapshot
-from prebake.store.memo import Hints
+from prebake.store.memo import Hints, reference_hint
 
 
 def rescan(snapshot: Snapshot, source: str | Path, scan: Scan) -> Iterator[ItemBatch]:
@@ -19,7 +19,7 @@ def rescan(snapshot: Snapshot, source: str | Path, scan: Scan) -> Iterator[ItemB
         options["as_trainer"], scan.has_size = True, not recipe.get("sized_by_source")
     if "reference_size" in recipe:
         scan.references = References.ALL
-        places = list(takewhile(bool, (hints.place(f"references/{number}") for number in count())))
+        places = list(takewhile(bool, (hints.place(reference_hint(number)) for number in count())))
         if places and all(place and place.exists() for place in places):
             options["references"] = places
     try:

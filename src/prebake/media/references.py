@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from prebake.errors import InputError
 from prebake.media.limits import Unusable
-from prebake.media.sizing import Buckets, Placement, Size, choose_bucket, cover, default_step
+from prebake.media.sizing import Buckets, Placement, Size, check_scaling, choose_bucket, cover, default_step, side_of
 
 Rule: TypeAlias = Callable[[Size, int], Placement]  # is given the multiple that the model needs of each side
 ReferenceSize: TypeAlias = Literal["auto", "target", "own"] | int
@@ -90,8 +90,7 @@ def place_reference(
         placement = _trimmed(size, multiple)
     else:
         placement = _in_own_bucket(size, of_rows if asked == "auto" else Buckets(int(asked)), multiple)
-    if max(placement.resized) >= 1 << 31:
-        raise Unusable(f"at {size[0]}x{size[1]} it is too long and thin to scale. Crop it")
+    check_scaling(size, placement.resized)
     if sizing.area:
         placement = _scaled(placement, _at_area(placement.target, sizing.area))
     return placement._replace(flip=target.flip)
@@ -114,7 +113,7 @@ def _is_scaling_of(size: Size, other: Size) -> bool:
 
 def _in_own_bucket(size: Size, of_rows: Size | Buckets | None, multiple: int) -> Placement:
     assert of_rows is not None
-    buckets = of_rows if isinstance(of_rows, Buckets) else Buckets(round(math.sqrt(of_rows[0] * of_rows[1])))
+    buckets = of_rows if isinstance(of_rows, Buckets) else Buckets(side_of(of_rows))
     assert isinstance(buckets.side, int)
     step = buckets.step or default_step(buckets.side, multiple)
     bucket = choose_bucket(size, max(buckets.side, step), step, buckets.upscale)

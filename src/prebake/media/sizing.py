@@ -19,8 +19,6 @@ from prebake.store.tensor import Array
 
 Size: TypeAlias = tuple[int, int]
 
-_SEVERAL = " Several sizes go in Buckets([512, 768, 1024])."
-
 
 @dataclass(frozen=True)
 class Buckets:
@@ -57,7 +55,10 @@ def parse_size(size: Any) -> Size | Buckets | Literal["auto"] | None:
         return "auto"
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
-        raise InputError(f"size must be a number, (width, height), Buckets or None, not {size!r}.{_SEVERAL}")
+        raise InputError(
+            f"size must be a number, (width, height), Buckets or None, not {size!r}. "
+            "Several sizes go in Buckets([512, 768, 1024])."
+        )
     return _check_area("size", *sides)
 
 
@@ -80,6 +81,11 @@ def nominal_area(size: Size | Buckets) -> int:
         return size[0] * size[1]
     assert isinstance(size.side, int)
     return size.side**2
+
+
+def side_of(size: Size) -> int:
+    """Of the square with its area."""
+    return round(math.sqrt(size[0] * size[1]))
 
 
 def default_step(side: int, multiple: int) -> int:
@@ -116,6 +122,11 @@ def cover(size: Size, target: Size) -> Size:
     return max(target[0], round(size[0] * scale)), max(target[1], round(size[1] * scale))
 
 
+def check_scaling(size: Size, resized: Size) -> None:
+    if max(resized) >= 1 << 31:
+        raise Unusable(f"at {size[0]}x{size[1]} it is too long and thin to scale. Crop it")
+
+
 class Placement(NamedTuple):
     """Scale to `resized`, cut `target` at (`left`, `top`), and then mirror if `flip`."""
 
@@ -126,9 +137,12 @@ class Placement(NamedTuple):
     flip: bool
     clip: Clip | None = None
 
+    def numbers(self) -> tuple[int, ...]:
+        return *self.resized, *self.target, self.left, self.top, self.flip
+
     def code(self) -> bytes:
         """Its part of a key."""
-        packed = struct.pack("<7I", *self.resized, *self.target, self.left, self.top, self.flip)
+        packed = struct.pack("<7I", *self.numbers())
         return packed + self.clip.code() if self.clip else packed
 
     def cut(self, resized: Array) -> Array:
@@ -154,8 +168,7 @@ class Framing:
 
     def place(self, size: Size, digest: bytes, clip: Clip | None = None) -> tuple[Placement, ...]:
         resized, target = self._sizes(size)
-        if max(resized) >= 1 << 31:
-            raise Unusable(f"at {size[0]}x{size[1]} it is too long and thin to scale. Crop it")
+        check_scaling(size, resized)
         slack = resized[0] - target[0], resized[1] - target[1]
         corners = [(slack[0] // 2, slack[1] // 2)]
         if self.crops > 1:

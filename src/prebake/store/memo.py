@@ -279,6 +279,11 @@ def relative_hints(storage: Storage, places: Mapping[str, object]) -> dict[str, 
     return found
 
 
+def reference_hint(number: int) -> str:
+    """The name of the hint for one of a build's places of references."""
+    return f"references/{number}"
+
+
 class Hints:
     """Where this machine last found a cache's source and models. Only the report and `verify --encode` ask."""
 

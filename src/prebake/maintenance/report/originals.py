@@ -99,13 +99,12 @@ class Originals:
             resized = row["resized_size"][1], row["resized_size"][0]
             clip = self._clip(row["meta:clip_start"], bucket.frames or 1, rate) if rate else None
             placements = [Placement(resized, (bucket.size[1], bucket.size[0]), left, top, False, clip)]
-            background = self._background
             if isinstance(content := as_video(content) or content, Video):
-                frames = decode_clip(content, placements, background, probe(content).traits)[0]
+                frames = decode_clip(content, placements, self._background, probe(content).traits)[0]
             elif clip and isinstance(content, bytes):
-                frames = decode_animation(content, placements, background, None)[0]
+                frames = decode_animation(content, placements, self._background, None)[0]
             else:
-                frames = decode_picture(content, placements, background)[0][None]
+                frames = decode_picture(content, placements, self._background)[0][None]
             return torch.from_numpy(np.array(frames)).movedim(-1, 0)
         return None
 

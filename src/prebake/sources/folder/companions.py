@@ -24,7 +24,7 @@ _FOLDERS = {
     "mask": {"mask", "masks"},
     "control": {"control", "controls", "conditioning", "conditioning_images"},
 }
-_NUMBERED = re.compile(r"(.+)_(\d{1,9})")
+NUMBERED_STEM = re.compile(r"(.+)_(\d{1,9})")
 _BESIDE = ("", "images/", "image/", "imgs/", "img/", "targets/", "target/")
 
 
@@ -80,7 +80,7 @@ def attach_folder(listing: Listing, role: str, root: Place, numbered: bool = Fal
     candidates = defaultdict(list)
     for stem, extension, relative, file in Tree(root, listing.scan):
         stem, number = stem if stem in owners else stem.removesuffix(_SUFFIXES[role]), -1
-        if numbered and stem not in owners and (found := _NUMBERED.fullmatch(stem)):
+        if numbered and stem not in owners and (found := NUMBERED_STEM.fullmatch(stem)):
             stem, number = found[1], int(found[2])
         if extension in MEDIA and stem in owners:
             candidates[stem].append(_Candidate(number, relative, as_input(file, extension)))

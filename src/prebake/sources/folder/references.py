@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from prebake.errors import InputError, NotFoundError, counted
 from prebake.sources.fields import MEDIA, names_a_picture
+from prebake.sources.folder.companions import NUMBERED_STEM
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Input
 from prebake.sources.paths import Place, full_name, inside, place_at
 from prebake.sources.walk import Tree, as_input, file_at, shared_folder
 from prebake.store.format.schema import reference_name
 
-_NUMBERED = re.compile(r"(.+)_(\d{1,9})")
 _USUAL_FOLDERS = ("references", "reference", "refs", "ref", "control", "controls", "source", "input", "before")
 _SURE_FOLDERS = "^(references?|refs?|before)/"
 
@@ -49,7 +49,7 @@ def _match(stems: Iterable[str], files: Iterable[_File]) -> tuple[Matches, list[
     for file in files:
         if file.stem in owners:
             matches[owners[file.stem]].append((-1, file))
-        elif (found := _NUMBERED.fullmatch(file.stem)) and found[1] in owners:
+        elif (found := NUMBERED_STEM.fullmatch(file.stem)) and found[1] in owners:
             matches[owners[found[1]]].append((int(found[2]), file))
         else:
             strays.append(file.name)
@@ -60,7 +60,7 @@ def take_numbered(listing: Listing) -> Matches:
     """For references that lie among their pictures, where a_0.png is no picture of its own if there is an a.png."""
     stems, files = set(listing.stems.values()), []
     for id, stem in list(listing.stems.items()):
-        if (found := _NUMBERED.fullmatch(stem)) and found[1] in stems:
+        if (found := NUMBERED_STEM.fullmatch(stem)) and found[1] in stems:
             files.append(_File(stem, id, listing.take(id)))
     return _match(listing.stems.values(), files)[0]
 
@@ -69,6 +69,8 @@ def take_usual_folder(listing: Listing) -> Matches:
     """Those of a first-level folder with a usual name, if most of its files are some picture's."""
     for name in _USUAL_FOLDERS:
         ids = {id for id in listing.stems if id.lower().startswith(f"{name}/")}
+        if not ids:
+            continue
         files = [
             _File(listing.stems[id].partition("/")[2], id, listing.items[id].inputs["image"]) for id in sorted(ids)
         ]
@@ -132,7 +134,7 @@ def _usual_numbers(matches: Matches) -> set[int]:
 
 def _warn_if_ambiguous(listing: Listing, id: str, matches: Matches) -> None:
     """cat_1.png is the picture cat_1's, though it could be the second of cat's."""
-    found, own = _NUMBERED.fullmatch(listing.stems[id]), matches.get(listing.stems[id], [])
+    found, own = NUMBERED_STEM.fullmatch(listing.stems[id]), matches.get(listing.stems[id], [])
     if found and own and own[0][0] < 0 and any(number >= 0 for number, _ in matches.get(found[1], [])):
         listing.scan.warn(
             id, f"its reference {own[0][1].name} could also be one of {found[1]}'s. Rename one of the two"

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from prebake.errors import InputError
 from prebake.media.caption_rules import CaptionRules, Marks
 from prebake.media.limits import Unusable
-from prebake.media.sizing import Buckets, Size
+from prebake.media.sizing import Buckets, Size, side_of
 from prebake.sources.base import Item, Treatment
 from prebake.sources.captions.sidecars import Sidecars
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.paths import Place
 from prebake.sources.tars import Packed, read_tars
 from prebake.sources.trainers.config import Table
-from prebake.sources.trainers.sizes import as_size, side_of
+from prebake.sources.trainers.sizes import as_size
 from prebake.sources.trainers.subsets import Subset, is_video
 from prebake.sources.walk import file_at
 from prebake.sources.webdataset import is_text

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from prebake.errors import InputError, listed, whole_number
 from prebake.media.references import ReferenceSize
+from prebake.media.sizing import side_of
 from prebake.sources.base import Treatment
 from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.paths import Place
 from prebake.sources.trainers.config import Table
-from prebake.sources.trainers.sizes import as_size, kohya_sizes, side_of
+from prebake.sources.trainers.sizes import as_size, kohya_sizes
 from prebake.sources.trainers.subsets import Subset, is_video
 
 # In the order in which the trainer prefers them.

@@ -1,10 +1,9 @@
 """A config's resolutions, as a build's sizes."""
 
-import math
 from typing import Any
 
 from prebake.errors import InputError
-from prebake.media.sizing import Buckets, Size
+from prebake.media.sizing import Buckets, Size, side_of
 from prebake.sources.trainers.config import Table
 
 
@@ -13,11 +12,6 @@ def as_size(table: Table, key: str, value: Any) -> Size:
     if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
         raise InputError(f"{table.file}: {key} must be a whole number or [width, height], not {value!r}.")
     return sides[0], sides[1]
-
-
-def side_of(size: Size) -> int:
-    """Of the square with its area."""
-    return round(math.sqrt(size[0] * size[1]))
 
 
 def kohya_sizes(dataset: Table, step: int | None = None) -> tuple[Size | Buckets, ...]:
