@@ -56,7 +56,7 @@ IN_SNAPSHOTS = {
     "notes field": in_snapshot(lambda body: body["notes"].update(command="update")),
     "content field": in_snapshot(lambda body: body["content"].update(audio=[])),
     "column field": in_column(block=32),
-    "codec": in_column(codec="int8"),
+    "codec": in_column(codec="int3"),
     "dtype": in_column(dtype="float8_e4m3fn"),
     "role": in_column(role="audio"),
     "varies": in_column(varies="frame"),
@@ -117,8 +117,8 @@ def test_an_older_snapshot_that_is_unknown_is_kept_and_the_current_one_still_ope
 
 def test_the_unknown_thing_is_named(cache):
     bake(cache, range(3))
-    in_column(codec="int8")(cache)
-    assert "unknown codec: int8" in cli("info", cache).stderr
+    in_column(codec="int3")(cache)
+    assert "unknown codec: int3" in cli("info", cache).stderr
 
 
 @pytest.mark.parametrize(

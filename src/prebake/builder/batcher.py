@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from prebake._devices import is_out_of_memory
+from prebake._int8 import pack
 from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Arguments, Batch, Fault, batch_shape
 from prebake.builder.devices import Downloader, Uploader, release_memory
 from prebake.builder.memory import advice_for_encoding
@@ -194,7 +195,7 @@ class Results:
         for name, value in output.fields.items():
             batches = [row[None] for row in value] if isinstance(value, list) else [value]
             stored = [self._cast(batch) for batch in batches]
-            self._fields[name] = [downloader.copy(batch) for batch in stored]
+            self._fields[name] = [downloader.copy(_in_codec(encoder, name, batch)) for batch in stored]
             if encoder.kind != SUPPLIED and stored[0].is_floating_point():
                 lengths = output.lengths if name == MAIN else None
                 faults = (_faults(*pair, lengths) for pair in zip(batches, stored, strict=True))
@@ -232,7 +233,7 @@ class Results:
             if bad is None:
                 yield tensors, self._notes[row] if self._notes else ""
             else:
-                yield None, self._reason(bad, faults[bad][row], tensors[bad].dtype)
+                yield None, self._reason(bad, faults[bad][row], _stored_as(self._encoder, tensors[bad]))
 
     def _reason(self, field: str, fault: int, dtype: str) -> str:
         column, precision = self._encoder.column(field), self._encoder.settings.get("precision", "fp32")
@@ -240,6 +241,19 @@ class Results:
             return f"its {column} has a value too large for {dtype}. Store it as bfloat16 or float32 (dtype)"
         advice = "" if precision == "fp32" else f", computed in {precision}. Try the precision fp32"
         return f"its {column} ({dtype}) came out as NaN or infinity{advice}"
+
+
+def _in_codec(encoder: PreparedEncoder, field: str, batch: torch.Tensor) -> torch.Tensor:
+    """After the cast to the storage dtype, so that converting a stored entry gives the same bytes."""
+    if encoder.codec == "raw":
+        return batch
+    if batch.dtype == torch.int8:
+        raise EncoderError(f"{encoder.column(field)} is int8 already, and cannot have that codec. Leave the codec out.")
+    return pack(batch) if batch.is_floating_point() and batch.ndim > 1 else batch
+
+
+def _stored_as(encoder: PreparedEncoder, tensor: RawTensor) -> str:
+    return encoder.identity["dtype"] if encoder.is_packed(tensor.dtype) else tensor.dtype
 
 
 def encode_batch(encoder: PreparedEncoder, encode: Encode, uploader: Uploader, pieces: Sequence[Arguments]) -> Results:

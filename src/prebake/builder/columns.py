@@ -8,7 +8,8 @@ import numpy as np
 
 from prebake.encoders.base import ColumnSpec, PreparedEncoder
 from prebake.errors import EncoderError
-from prebake.store.format.index import distinct_rows
+from prebake.store.format.codecs import unpacked_width
+from prebake.store.format.index import FieldIndex, distinct_rows
 from prebake.store.format.schema import Bucket, Column, Padding
 from prebake.store.format.shard import MAIN
 from prebake.store.tensor import Array
@@ -24,6 +25,15 @@ class Shapes:
     distinct: Array
     ids: Array  # into `distinct`, by slot
     starts: Array  # each row's first slot
+    codec: str = "raw"
+
+    @classmethod
+    def of(cls, encoder: PreparedEncoder, field: str, stored: FieldIndex, starts: Array) -> "Shapes":
+        """As a reader will give them."""
+        if not encoder.is_packed(stored.dtype):
+            return cls(encoder, field, stored.dtype, stored.shapes, stored.shape_ids, starts)
+        shapes = np.column_stack([stored.shapes[:, :-1], unpacked_width(stored.shapes[:, -1])])
+        return cls(encoder, field, encoder.identity["dtype"], shapes, stored.shape_ids, starts, encoder.codec)
 
     @property
     def has_empty(self) -> bool:
@@ -45,6 +55,8 @@ def describe_column(shapes: Shapes, sizes: Sizes | None, has_dropout_captions: b
     if padding:
         if None in shape[1:]:
             raise EncoderError(f"{name}: entries may differ in their first axis only.")
+        if len(shape) == 1 and shapes.codec != "raw":
+            raise EncoderError(f"{name}: its only axis differs in length, so it cannot have a codec. Leave that out.")
         shape[0] = None
     has_empty = shapes.has_empty or (has_dropout_captions and encoder.varies == "both")
     return Column(
@@ -58,6 +70,7 @@ def describe_column(shapes: Shapes, sizes: Sizes | None, has_dropout_captions: b
         padding=padding,
         normalisation=spec.normalisation,
         unconditional=spec.unconditional if has_empty or spec.unconditional == "zeros" else None,
+        codec=shapes.codec,
         views=spec.views,
         optional=bool(encoder.references) and encoder.varies == "picture" and not shapes.distinct.all(),
     )
@@ -70,7 +83,7 @@ def _padding(shapes: Shapes, spec: ColumnSpec, sizes: Sizes | None) -> Padding |
         return Padding(length, spec.pad_to is not None, mask if spec.masked else None)
     if len(distinct) == 1 or not (distinct[:, 1:] == distinct[0, 1:]).all():
         return None
-    if sizes is not None and shapes.encoder.framed:
+    if sizes is not None and shapes.encoder.varies in ("picture", "both"):
         # A length that follows from the picture's size, as with patch tokens, is a matter for buckets.
         by_slot = np.repeat(sizes.ids, np.diff(shapes.starts))
         if len(distinct_rows(np.column_stack([by_slot, shapes.ids]))[0]) == len(sizes.distinct):

@@ -99,10 +99,7 @@ def _write_index(plan: Plan, own: EncoderPlan, storage: Storage) -> tuple[Encode
     index = make_index(encoder.name, own.stored, entries)
     write_index(storage, record.keys, index)
     starts = own.starts if plan.alive.all() else np.concatenate([[0], np.cumsum(np.diff(own.starts)[plan.alive])])
-    return record, [
-        Shapes(encoder, name, field.dtype, field.shapes, field.shape_ids, starts)
-        for name, field in index.fields.items()
-    ]
+    return record, [Shapes.of(encoder, name, field, starts) for name, field in index.fields.items()]
 
 
 def _sizes(plan: Plan) -> Sizes | None:

@@ -17,6 +17,7 @@ from prebake.builder.references import lonely_rows
 from prebake.builder.report import Report, log_problems
 from prebake.builder.rows import RowPart
 from prebake.builder.splits import TRAIN, assign_splits, split_warnings
+from prebake.store.format.codecs import packed_share
 from prebake.store.format.schema import SPLITS
 from prebake.store.keys import KeyTable
 from prebake.store.storage.base import Storage
@@ -67,7 +68,10 @@ class Summary:
         planned.reasons[name] = reasons = self._changes.why_missing(own, missing)
         why = ", ".join(f"{count:,} {reason}" if len(reasons) > 1 else reason for reason, count in reasons.items())
         details = [f"{len(missing):,} to encode ({why})" if len(missing) else "nothing to encode"]
-        if size := _estimate_bytes(self._plan, own, missing):
+        size = _estimate_bytes(self._plan, own, missing)
+        if own.encoder.codec == "int8" and own.encoder.storage:
+            size = round(size * packed_share(own.encoder.storage.itemsize))
+        if size:
             details.append(f"about {decimal(size)}")
         if reused:
             details.append(f"{reused:,} reused")

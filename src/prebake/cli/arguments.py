@@ -108,7 +108,8 @@ def _from_table(table: dict[str, Any], settings: Settings) -> Any:
     arguments = dict(table)
     kind = one_of("The type of an [[encoders]] table", arguments.pop("type", None), _ENCODERS)
     if kind in _WITH_MODELS:
-        arguments = _for(Target.MODELS, settings) | arguments
+        codec = {} if kind == "latents" else _for(Target.CODEC, settings)
+        arguments = _for(Target.MODELS, settings) | codec | arguments
     elif kind == "mask":
         arguments = _mask_meaning(settings) | arguments
     try:

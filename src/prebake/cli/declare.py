@@ -24,6 +24,7 @@ class Target(Enum):
     TEXT = auto()  # text encoders and pipelines
     VAE = auto()  # VAEs and pipelines
     FITTING = auto()  # text encoders and pipelines, to fit a small card
+    CODEC = auto()  # text encoders, pipelines and features
     HUB = auto()  # the model that is named
 
 

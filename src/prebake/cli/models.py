@@ -27,7 +27,7 @@ def _has_pipeline(settings: Settings) -> bool:
 
 def check_model_flags(settings: Settings) -> None:
     """All that can be checked without touching a file."""
-    check_precision(settings.get("precision", "auto"), settings.get("dtype"))
+    check_precision(settings.get("precision", "auto"), settings.get("dtype"), settings.get("codec", "raw"))
     one_of("text_precision", settings.get("text_precision", "auto"), [*PRECISIONS, "auto"])
     Fitting(**_for(Target.FITTING, settings))
     if "model_config" in settings and "model" not in settings and "family" not in settings:
@@ -66,7 +66,7 @@ def encoders_of_flags(settings: Settings) -> list[Any]:
 def _of_pipeline(settings: Settings, text: bool | list[str]) -> list[Any]:
     options = {name: settings.get(name) for name in ("family", "vae", "text_device", "text_precision")}
     options |= {"config": settings.get("model_config"), "text": False if settings.get("no_text") else text}
-    for target in (Target.MODELS, Target.TEXT, Target.VAE, Target.FITTING, Target.HUB):
+    for target in (Target.MODELS, Target.TEXT, Target.VAE, Target.FITTING, Target.CODEC, Target.HUB):
         options |= _for(target, settings)
     arguments: dict[str, Any] = options
     if "model" in settings:
@@ -80,6 +80,7 @@ def _lone_text(settings: Settings, texts: list[str]) -> Any:
     if len(texts) > 1:
         _log.warning("warning: without --family only the last --text counts, and not %s.", listed(texts[:-1]))
     options = _for(Target.MODELS, settings) | _for(Target.TEXT, settings) | _for(Target.FITTING, settings)
+    options |= _for(Target.CODEC, settings)
     options |= {name: settings[f"text_{name}"] for name in ("device", "precision") if f"text_{name}" in settings}
     return encoders.Text(_named(texts[-1], settings), **options)
 
@@ -91,6 +92,7 @@ def _features(settings: Settings) -> Any:
         layer=settings.get("features_layers", -1),
         tokens=not settings.get("features_pooled"),
         **_for(Target.MODELS, settings),
+        **_for(Target.CODEC, settings),
     )
 
 

@@ -255,6 +255,7 @@ _CAPTIONS = (
 _MODELS = (
     PRECISION,
     Option("dtype", str, "The storage: fp32, bf16 or fp16. Default: 16 bits.", "P", to=Target.MODELS),
+    Option("codec", str, "int8 stores text and features in 8 bits. Default: raw.", "C", to=Target.CODEC),
     Option("tiling", bool, "Run the VAE in tiles, to save memory.", to=Target.VAE),
     Option("slicing", bool, "Run the VAE on one row at a time.", to=Target.VAE),
     Option("offload", bool, "Move text encoders a layer at a time. Default: if need be.", to=Target.FITTING),

@@ -103,6 +103,7 @@ class PreparedEncoder:
     traits: Mapping[str, ColumnSpec]  # by field; one that is not listed takes the main field's
     entry_bytes: Callable[[Size, int, str], int] | None = None  # an estimate, from a size, frames and a caption
     storage: torch.dtype | None = None  # what floating-point results are cast to
+    codec: str = "raw"  # how they are then stored
     batch: int = 64
     batch_pixels: int = 1 << 24  # fewer pictures make a batch when they are large
     multiple: int = 1  # of a picture's sides
@@ -123,6 +124,14 @@ class PreparedEncoder:
     def behaving(self, behaviour: int) -> "PreparedEncoder":
         return replace(self, behaviour=behaviour)
 
+    def plain(self) -> "PreparedEncoder":
+        """Without its codec."""
+        return replace(self, codec="raw")
+
+    def is_packed(self, stored_dtype: str) -> bool:
+        """Whether a field of this dtype is in the codec. Whole numbers and scalars never are."""
+        return self.codec == stored_dtype == "int8"
+
     @property
     def named(self) -> bool:
         """Whether it has models, and all must be loaded from files."""
@@ -142,7 +151,8 @@ class PreparedEncoder:
         framed = {"preprocessing": PREPROCESSING} if self.framed else {}
         dtype = self.storage and str(self.storage).removeprefix("torch.")
         behaviour = {"behaviour": self.behaviour} if self.behaviour else {}
-        return {"kind": self.kind, "dtype": dtype, **framed, **self.settings, **behaviour}
+        codec = {} if self.codec == "raw" else {"codec": self.codec}
+        return {"kind": self.kind, "dtype": dtype, **framed, **self.settings, **behaviour, **codec}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -38,6 +38,7 @@ class Features(Encoder):
     The crop that the other encoders see is resized to `size`, by default one that the model takes. `layer` indexes
     the hidden states; -1 is the model's own output. Of a list of layers, -1 is `features` and 4 is `features_layer4`.
     `tokens=False` stores only `features_pooled`. `mean` and `std` replace the model's.
+    `codec="int8"` stores 8 bits a value.
     """
 
     model: Any
@@ -51,10 +52,11 @@ class Features(Encoder):
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     tokens: bool = True
+    codec: str = "raw"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_precision(self.precision, self.dtype)
+        check_precision(self.precision, self.dtype, self.codec)
         if self.size is not None and not isinstance(parse_size(self.size), tuple):
             raise InputError(f"The size of Features must be a number or (width, height), not {self.size!r}.")
         if any(values is not None and len(values) != 3 for values in (self.mean, self.std)):
@@ -126,6 +128,7 @@ class Features(Encoder):
             traits={**dict.fromkeys(fields, ColumnSpec("features")), "pooled": ColumnSpec("features_pooled")},
             entry_bytes=entry_bytes,
             storage=storage,
+            codec=self.codec,
             batch=max(1, batch // 32) if geometry.tubelet else batch,
             frames=FrameRule(1, usual=geometry.frames) if geometry.tubelet else None,
             native_size=_native_size(preprocessor, geometry),

@@ -41,7 +41,7 @@ class Latents(Encoder):
     """A VAE's posterior mean, normalised as its denoiser expects, and its std unless `posterior="mean"`.
 
     `tiling` encodes a large picture in the VAE's overlapping tiles, which changes the values; None leaves it
-    as the VAE has it. `slicing` encodes one row at a time, which does not.
+    as the VAE has it. `slicing` encodes one row at a time, which does not. `codec="int8"` stores 8 bits a value.
     """
 
     vae: Any
@@ -53,11 +53,12 @@ class Latents(Encoder):
     precision: str = "auto"
     tiling: bool | None = None
     slicing: bool = False
+    codec: str = "raw"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("posterior", self.posterior, ("moments", "mean"))
-        check_precision(self.precision, self.dtype)
+        check_precision(self.precision, self.dtype, self.codec)
 
     def _for_references(self, count: int) -> list[Encoder]:
         return with_twins(self, count, posterior="mean")  # every edit model is given the mode
@@ -105,6 +106,7 @@ class Latents(Encoder):
             traits=columns,
             entry_bytes=entry_bytes,
             storage=storage,
+            codec=self.codec,
             batch=1 if self.slicing or not rule.batches else 64,
             batch_pixels=1 << 16 if environment.device.type == "cpu" else 1 << 22,
             multiple=1 if rule.stretches else rule.factor * rule.fold,

@@ -33,6 +33,7 @@ class Text(Encoder):
 
     `offload` keeps the weights off the device until each is used, which changes no value; None does so if they do not
     fit. `quantize` is "int8" or "nf4", and changes the values. `device` replaces the build's.
+    `codec="int8"` stores 8 bits a value.
     """
 
     model: Any
@@ -46,10 +47,11 @@ class Text(Encoder):
     offload: bool | None = None
     quantize: str | None = None
     device: str | torch.device | None = None
+    codec: str = "raw"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_precision(self.precision, self.dtype)
+        check_precision(self.precision, self.dtype, self.codec)
         if self.max_length is not None:
             whole_number("max_length", self.max_length, 2)
         if self.clip_skip is not None:
@@ -112,6 +114,7 @@ class Text(Encoder):
             },
             entry_bytes=text_entry_bytes(length, trimmed, description["width"] * storage.itemsize),
             storage=storage,
+            codec=self.codec,
             batch=32 if placement.device.type == "cpu" else 128,
             models=(model, tokenizer),
             model_bytes=description["bytes"],

@@ -59,7 +59,7 @@ def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
     for snapshot in inventory.snapshots:
         if (path := part_path(snapshot.notes.problems)) in proven:
             notes = replace(snapshot.notes, problems=write_problems(storage, []))
-            write_snapshot(storage, snapshot.content, notes, snapshot.committed)
+            write_snapshot(storage, snapshot.content, notes, snapshot.committed, snapshot.build)
             rewritten.add(part_path(notes.problems))
             done[path] = "the list of problems is lost until the next build"
     if BUILD_RECORD in proven:

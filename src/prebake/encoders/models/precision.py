@@ -9,12 +9,14 @@ from prebake.encoders.base import Environment
 from prebake.encoders.models.loading import Model
 from prebake.encoders.models.weights import device_of
 from prebake.errors import InputError, one_of
+from prebake.store.format.codecs import CODECS
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 
 
-def check_precision(precision: str, dtype: Any) -> None:
+def check_precision(precision: str, dtype: Any, codec: str = "raw") -> None:
+    one_of("codec", codec, CODECS)
     one_of("precision", precision, [*PRECISIONS, "auto"])
     storage_dtype(dtype)
 

@@ -39,6 +39,7 @@ def from_pipeline(
     quantize: str | None = None,
     text_device: str | torch.device | None = None,
     text_precision: str | None = None,
+    codec: str = "raw",
     **prompting: Any,
 ) -> list[Encoder]:
     """The latents and text that this pipeline's denoiser takes. Its weights are never fetched or read.
@@ -58,9 +59,10 @@ def from_pipeline(
         quantize: "int8" or "nf4", for the text encoders. It changes the values.
         text_device: Where the text encoders run. Default: the build's device.
         text_precision: Their arithmetic. Default: `precision`.
+        codec: "int8" stores the text in 8 bits a value.
     """
     fitting = Fitting(offload=offload, quantize=quantize, device=text_device)
-    check_precision(text_precision or precision, dtype)
+    check_precision(text_precision or precision, dtype, codec)
     given_text = _text_encoders(text)
     if given_text is None and prompting:
         raise InputError(f"from_pipeline takes no {listed(list(prompting))} for text=False.")
@@ -85,7 +87,7 @@ def from_pipeline(
         encoders.append(latents)
         conditions = rule.conditions(components, latents) if rule.conditions else []
     if assembly.has_text:
-        encoders.append(_text(assembly, max_length, dtype, text_precision or precision, fitting, prompting))
+        encoders.append(_text(assembly, max_length, dtype, text_precision or precision, codec, fitting, prompting))
     return encoders + conditions
 
 
@@ -139,7 +141,13 @@ def _text_encoders(text: Any) -> list[Any] | None:
 
 
 def _text(
-    assembly: Assembly, max_length: int | None, dtype: Any, precision: str, fitting: Fitting, options: Mapping[str, Any]
+    assembly: Assembly,
+    max_length: int | None,
+    dtype: Any,
+    precision: str,
+    codec: str,
+    fitting: Fitting,
+    options: Mapping[str, Any],
 ) -> Encoder:
     family, components = assembly.family, assembly.components
     if family.text is None:
@@ -151,11 +159,18 @@ def _text(
             max_length=max_length,
             dtype=dtype,
             precision=precision,
+            codec=codec,
             **{name: value for name, value in vars(fitting).items() if value is not None},
             **options,
         )
     if max_length is not None:
         options = {**options, "max_sequence_length": whole_number("max_length", max_length, 2)}
     return (SeeingText if family.sees else PipelineText)(
-        family=family, components=components, options=options, dtype=dtype, precision=precision, fitting=fitting
+        family=family,
+        components=components,
+        options=options,
+        dtype=dtype,
+        precision=precision,
+        codec=codec,
+        fitting=fitting,
     )

@@ -47,6 +47,7 @@ class PipelineText(Encoder):
     dtype: torch.dtype | str | None
     precision: str
     fitting: Fitting
+    codec: str = "raw"
     name: str = "text"
 
     @property
@@ -109,6 +110,7 @@ class PipelineText(Encoder):
             traits=columns,
             entry_bytes=text_entry_bytes(length, columns[MAIN].trimmed, token_bytes),
             storage=storage,
+            codec=self.codec,
             batch=8 if placement.device.type == "cpu" else 32,
             models=(*(network.model for network in networks.values()), *tokenizers.values()),
             model_bytes=sum(description["bytes"] for description in descriptions),

@@ -73,8 +73,11 @@ def _check_column(column: Column) -> None:
     require_known("codec", [column.codec], codecs.CODECS)
     require_known("role", [column.role], codecs.ROLES)
     require_known("dtype", [column.dtype], DTYPES)
+    if column.codec == "int8":
+        fits = "float" in column.dtype and len(column.shape) > bool(column.padding)
+        _require(fits, f"column {column.name} cannot have its codec")
     if padding := column.padding:
-        fits = padding.axis == 0 and column.shape and (padding.length <= _LONGEST_PADDING or not padding.exact)
+        fits = padding.axis == 0 and bool(column.shape) and (padding.length <= _LONGEST_PADDING or not padding.exact)
         _require(fits, f"column {column.name} has an impossible padding")
     if rule := column.normalisation:
         lengths = {len(rule.shift), len(rule.scale)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
 from prebake.store.format.checks import check_content, parse_as
-from prebake.store.format.codecs import needed_format
+from prebake.store.format.codecs import needed_format, stored_dtype
 from prebake.store.format.documents import (
     DIGEST,
     REMEDY,
@@ -49,6 +49,7 @@ class Description:
     committed: str
     notes: Notes
     content: Content
+    build: dict[str, Any] | None = None
 
 
 def snapshot_path(id: str) -> str:
@@ -134,6 +135,7 @@ class Snapshot:
     content: Content
     committed: str  # UTC, ISO 8601
     notes: Notes
+    build: dict[str, Any] | None = None  # how it was asked for. Release 1 did not record that
 
     @cached_property
     def rows(self) -> Rows:
@@ -194,7 +196,7 @@ class Snapshot:
         columns = [column for column in self.content.columns if column.encoder == encoder.name]
         found = {name: (field.dtype, field.shapes.shape[1]) for name, field in index.fields.items()}
         slots = self.rows.slots.count(encoder.varies) + len(encoder.rowless_keys)
-        described = {column.field: (column.dtype, len(column.shape)) for column in columns}
+        described = {column.field: (stored_dtype(column), len(column.shape)) for column in columns}
         if found != described or not slots == encoder.slots == len(index.shard_ids):
             raise self._misfit(encoder)
         if index.shard_ids.min() >= 0:  # or else the longest entry may be among the lost
@@ -264,22 +266,26 @@ def _read_current(storage: Storage) -> Snapshot:
 
 def read_snapshot(storage: Storage, id: str) -> Snapshot:
     description = read_description(storage, id)
-    return Snapshot(storage, id, description.content, description.committed, description.notes)
+    return Snapshot(storage, id, description.content, description.committed, description.notes, description.build)
 
 
-def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str) -> None:
+def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str, build: dict[str, Any] | None) -> None:
     body = {"committed": when, "notes": asdict(notes), "content": as_json(content)}
+    if build is not None:
+        body["build"] = build
     id = digest_of(body["content"])
     with suppress(CorruptCacheError):
         read_description(storage, id)  # raises if a newer prebake has said more about the same rows
     write_document(storage, snapshot_path(id), body, needed_format(content))
 
 
-def commit(storage: Storage, content: Content, notes: Notes, previous: Snapshot | None) -> str:
+def commit(
+    storage: Storage, content: Content, notes: Notes, previous: Snapshot | None, build: dict[str, Any] | None = None
+) -> str:
     """Make `content` current. Its parts, indexes and shards must be on disk already."""
     id = digest_of(as_json(content))
     when = previous.committed if previous and previous.id == id else datetime.now(UTC).isoformat()
     format = raise_format(storage, needed_format(content))
-    write_snapshot(storage, content, notes, when)
+    write_snapshot(storage, content, notes, when, build)
     write_document(storage, MANIFEST, {"snapshot": id}, format)
     return id
