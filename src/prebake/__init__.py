@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from prebake.loading.cache import Cache, open
     from prebake.loading.loader import Loader
     from prebake.loading.mix import mix
+    from prebake.maintenance.updating import update
     from prebake.media.caption_rules import CaptionRules
     from prebake.media.clips import Clips
     from prebake.media.sizing import Buckets
@@ -37,6 +38,7 @@ __all__ = [
     "scenes",
     "sources",
     "transforms",
+    "update",
 ]
 
 # Resolved on first use, so that `prebake --help` and `prebake info` do not wait for torch.
@@ -50,6 +52,7 @@ _HOMES = {
     "build": "builder.build",
     "mix": "loading.mix",
     "open": "loading.cache",
+    "update": "maintenance.updating",
     **dict.fromkeys(("encoders", "geometry", "scenes", "sources", "transforms"), ""),
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from prebake._devices import is_out_of_memory
-from prebake._int8 import pack
+from prebake.builder.codec import in_codec
 from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Arguments, Batch, Fault, batch_shape
 from prebake.builder.devices import Downloader, Uploader, release_memory
 from prebake.builder.memory import advice_for_encoding
@@ -153,7 +153,7 @@ class Batcher:
             if is_out_of_memory(error) and (count > 1 or encoder.may_offload):
                 return False
             cause = f"{type(error).__name__}: {gist(error)}"
-            if first.ids == [EMPTY_CAPTION] and first.rows == [NO_ROW] and encoder.kind == "function":
+            if first.ids == [EMPTY_CAPTION] and first.rows == [NO_ROW] and encoder.kind in ("function", "module"):
                 # No row needs it, and a function need not expect it. Caption dropout will say so.
                 reason = f"{encoder.name} fails on the empty caption ({cause})"
                 self.reject(Fault(NO_ROW, first.ids[0], bytes(first.keys[0]), reason, lasting=True))
@@ -195,7 +195,7 @@ class Results:
         for name, value in output.fields.items():
             batches = [row[None] for row in value] if isinstance(value, list) else [value]
             stored = [self._cast(batch) for batch in batches]
-            self._fields[name] = [downloader.copy(_in_codec(encoder, name, batch)) for batch in stored]
+            self._fields[name] = [downloader.copy(in_codec(encoder, name, batch)) for batch in stored]
             if encoder.kind != SUPPLIED and stored[0].is_floating_point():
                 lengths = output.lengths if name == MAIN else None
                 faults = (_faults(*pair, lengths) for pair in zip(batches, stored, strict=True))
@@ -243,17 +243,8 @@ class Results:
         return f"its {column} ({dtype}) came out as NaN or infinity{advice}"
 
 
-def _in_codec(encoder: PreparedEncoder, field: str, batch: torch.Tensor) -> torch.Tensor:
-    """After the cast to the storage dtype, so that converting a stored entry gives the same bytes."""
-    if encoder.codec == "raw":
-        return batch
-    if batch.dtype == torch.int8:
-        raise EncoderError(f"{encoder.column(field)} is int8 already, and cannot have that codec. Leave the codec out.")
-    return pack(batch) if batch.is_floating_point() and batch.ndim > 1 else batch
-
-
 def _stored_as(encoder: PreparedEncoder, tensor: RawTensor) -> str:
-    return encoder.identity["dtype"] if encoder.is_packed(tensor.dtype) else tensor.dtype
+    return encoder.unpacked_dtype if encoder.is_packed(tensor.dtype) else tensor.dtype
 
 
 def encode_batch(encoder: PreparedEncoder, encode: Encode, uploader: Uploader, pieces: Sequence[Arguments]) -> Results:

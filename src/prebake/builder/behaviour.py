@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from prebake._problems import Problem
 from prebake.builder.batcher import default_batch
-from prebake.builder.cases import has_clips, stored_cases, stored_slots, unstored_cases
+from prebake.builder.cases import has_clips, reused_plans, stored_cases, stored_slots, unstored_cases
 from prebake.builder.changes import LastSnapshot
 from prebake.builder.decode import EMPTY_CAPTION
 from prebake.builder.executors.base import Executor
@@ -36,7 +36,9 @@ def as_last_time(encoder: PreparedEncoder, last: LastSnapshot | None) -> Prepare
     for record in last.content.encoders:
         behaviour = record.identity.get("behaviour")
         if record.name == encoder.name and type(behaviour) is int and 0 < behaviour < BEHAVIOURS:
-            return same if (same := encoder.behaving(behaviour)).fingerprint == record.fingerprint else encoder
+            same = encoder.behaving(behaviour)
+            in_its_codec = replace(same, codec=record.identity.get("codec", "raw"))
+            return same if in_its_codec.fingerprint == record.fingerprint else encoder
     return encoder
 
 
@@ -49,8 +51,13 @@ class Behaviours:
     def settle(self) -> list[Problem]:
         """Check every encoder that needs it, and change the plan to fit. Returns what the user must know."""
         found, self._settled = [], []
-        # Backwards, so that the model which is left loaded is the first to encode.
-        for own in reversed([own for together in self._plan.passes() for own in together]):
+        # Backwards, so that the model which is left loaded is the first to encode. Other keys follow from a parent's.
+        in_order = [own.encoder for together in self._plan.passes() for own in together]
+        direct = [encoder for encoder in reversed(in_order) if not encoder.parents]
+        for encoder in [*direct, *(encoder for encoder in in_order if encoder.parents)]:
+            own = next(own for own in self._plan.encoders if own.encoder.name == encoder.name)
+            if own.encoder.kept_for or self._plan.is_sourceless(own.encoder):
+                continue
             if own.encoder.models:
                 reason = self._settle_model(own)
             elif own.encoder.kind == "function":
@@ -79,7 +86,7 @@ class Behaviours:
 
     def _settle_model(self, own: EncoderPlan) -> str | None:
         memo, key = self._plan.scan.memo, bytes.fromhex(digest_of(["checked", own.encoder.name]))
-        will_load = not self._dry_run and len(self._plan.missing(own))
+        will_load = not self._dry_run and len(self._plan.needs_model(own))
         told_by_files = own.encoder.named and not own.encoder.runs_outside_code
         vouched = told_by_files and not will_load and memo.get(key) == self._voucher(own, writes=False)
         if vouched and not self._twins(own):
@@ -91,7 +98,7 @@ class Behaviours:
         chosen.retries = not cases
         self._plan.replace(own, chosen)
         self._settled.append(chosen.encoder)
-        memo.put(key, self._voucher(chosen, writes=bool(len(self._plan.missing(chosen)))))
+        memo.put(key, self._voucher(chosen, writes=bool(len(self._plan.needs_model(chosen)))))
         if mismatch is None:
             return None
         if cases:
@@ -127,7 +134,8 @@ class Behaviours:
         )
 
     def _has_entries(self, encoder: PreparedEncoder) -> bool:
-        return any(len(shard.keys) for shard in self._plan.stored[encoder.fingerprint].shards)
+        stored = (self._plan.stored[own.fingerprint] for own in (encoder, encoder.plain()))
+        return any(len(shard.keys) for index in stored for shard in index.shards)
 
     def _test(self, own: EncoderPlan) -> tuple[list[Case], str | None]:
         """The stored cases that were tried, and what shows that `own`'s keys are another model's, if anything does."""
@@ -165,7 +173,8 @@ class Behaviours:
 
     def _voucher(self, own: EncoderPlan, writes: bool) -> bytes:
         """Equal to the memo's only if these very files and libraries were last seen to give these entries."""
-        encoder, groups = own.encoder, set(stored_slots(own))
+        encoder = own.encoder.plain()
+        groups = {group for reused in reused_plans(self._plan, own) for group in stored_slots(reused)}
         if writes:
             groups.add(digest_of(encoder.about))
         origins = [model.provenance(self._plan.scan.memo) for model in encoder.models] if encoder.named else None
@@ -175,9 +184,11 @@ class Behaviours:
 def _with_lineage(own: EncoderPlan, agreeing: list[Case]) -> PreparedEncoder:
     """New shards take the lineage of entries that were found to agree, or else one that no shard has."""
     if any(case.id != EMPTY_CAPTION for case in agreeing):
-        lineage = own.stored.place(int(own.entries.max()))[0].about.get("lineage", 0)
+        holder = own.plain if own.plain and own.entries.max() < 0 else own
+        lineage = holder.stored.place(int(holder.entries.max()))[0].about.get("lineage", 0)
     else:
-        taken = [shard.about.get("lineage", 0) for shard in own.stored.shards if len(shard.keys)]
+        shards = own.stored.shards + (own.plain.stored.shards if own.plain else [])
+        taken = [shard.about.get("lineage", 0) for shard in shards if len(shard.keys)]
         lineage = next(number for number in itertools.count() if number not in taken)
     about = {name: value for name, value in own.encoder.about.items() if name != "lineage"}
     return replace(own.encoder, about=about | ({"lineage": lineage} if lineage else {}))

@@ -18,11 +18,14 @@ from prebake.builder.executors.base import Executor
 from prebake.builder.hashing import Hasher, hash_together, may_hold_cut_jpegs
 from prebake.builder.metadata import Metadata
 from prebake.builder.plan import Plan
-from prebake.builder.recipe import Options, Recipe, check_names, flat_encoders, settle_recipe
+from prebake.builder.recipe import Options, Recipe, check_names, flat_encoders, settle_encoders, settle_sizes
 from prebake.builder.report import Report, check_rejections
+from prebake.builder.request import describe_request
+from prebake.builder.review import Review
 from prebake.builder.row_making import list_items, make_rows, wanted_inputs
 from prebake.builder.rows import Rows
 from prebake.builder.splits import assign_splits
+from prebake.builder.stored_rows import StoredMetadata, StoredRows
 from prebake.builder.summary import Summary
 from prebake.builder.team import Seat, Team, find_seat
 from prebake.encoders.base import Encoder, PreparedEncoder
@@ -32,9 +35,10 @@ from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import References, Scan, Source
 from prebake.sources.detect import as_source
+from prebake.store.format.request import Request
 from prebake.store.format.writer import SHARD_BYTES
 from prebake.store.memo import reference_hint
-from prebake.store.storage.base import PathLike
+from prebake.store.storage.base import PathLike, Storage
 from prebake.store.storage.locate import storage_at
 
 
@@ -65,6 +69,7 @@ def build(
     reference_size: Literal["auto", "target", "own"] | int = "auto",
     caption_rules: CaptionRules | None = None,
     prompts: Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
 ) -> Report:
     """Bring `cache` up to date with `source`, encoding only what it lacks.
 
@@ -96,6 +101,7 @@ def build(
             "own" leaves them unscaled, and a side gives each the bucket of its own shape at that side.
         caption_rules: A prefix and a suffix, and seeded variants of each caption.
         prompts: Texts to encode for validation, which `Cache.prompts` gives.
+        exclude: Items to leave out: ids, folders, or patterns such as "drafts/*".
     """
     options = Options(
         size=size,
@@ -112,28 +118,60 @@ def build(
         reference_size=reference_size,
         caption_rules=caption_rules,
         prompts=prompts,
+        exclude=exclude,
     )
-    origin, storage, wanted = as_source(source), storage_at(cache, storage_options), flat_encoders(encoders)
+    origin, storage = as_source(source), storage_at(cache, storage_options)
+    run = Run(device, executor, workers, rank, world_size, wait, dry_run)
+    return run_build(origin, storage, flat_encoders(encoders), options, run)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The arguments of `build` that say where and whether the work is done."""
+
+    device: str | torch.device | Sequence[str | torch.device] = "auto"
+    executor: str = "local"
+    workers: int | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    wait: bool = True
+    dry_run: bool = False
+
+
+def run_build(
+    origin: Source | StoredRows,
+    storage: Storage,
+    wanted: Sequence[Encoder],
+    options: Options,
+    run: Run,
+    review: Review | None = None,
+) -> Report:
     check_names(encoder.name for encoder in wanted)
-    runner, seat = make_executor(executor, device, workers), find_seat(rank, world_size)
-    destination = Destination(storage, lone=seat.world_size == 1, dry_run=dry_run, rehash=rehash)
+    runner, seat = make_executor(run.executor, run.device, run.workers), find_seat(run.rank, run.world_size)
+    destination = Destination(storage, lone=seat.world_size == 1, dry_run=run.dry_run, rehash=options.rehash)
     # In this order, since the workers must end before the lock is let go.
     with terminate_gently(), destination, closing(runner), ExitStack() as resources:
-        scan = Scan(destination.memo, storage.root, runner.cores, resources, wants_clips=clips is not None)
+        scan = Scan(destination.memo, storage.root, runner.cores, resources, wants_clips=options.clips is not None)
         scan.checks_jpegs = may_hold_cut_jpegs(storage, destination.memo)
         scan.keeps_masks = any(map(states_meaning, wanted))
         scan.has_size = options.has_size
         scan.references = max((encoder._references for encoder in wanted), default=References.NONE)
-        context = _Context(options, destination, runner, seat, scan, dry_run)
-        rows, recipe, prepared = _find_rows(context, origin, wanted)
-        metadata = Metadata(rows, scan)
-        plan, summary = _make_plan(context, rows, prepared)
-        if dry_run:
+        context = _Context(options, destination, runner, seat, scan, run.dry_run)
+        if review:
+            review.begin(destination.last)
+        if isinstance(origin, StoredRows):
+            rows, recipe, prepared = _take_rows(context, origin, wanted)
+        else:
+            rows, recipe, prepared = _find_rows(context, origin, wanted)
+        metadata = Metadata(rows, scan) if rows.stored is None else StoredMetadata(rows.metadata_names)
+        request = describe_request(origin, recipe, scan.exclude, prepared)
+        plan, summary = _make_plan(context, rows, prepared, review)
+        if run.dry_run:
             return summary.conclude().report
         begin = partial(_begin, context, recipe, plan)
-        finish = partial(_commit, context, recipe, plan, metadata, summary)
+        finish = partial(_commit, context, recipe, plan, metadata, summary, request)
         if seat.world_size > 1:
-            snapshot = Team(plan, storage, options, runner, seat).work(begin, finish, wait)
+            snapshot = Team(plan, storage, options, runner, seat).work(begin, finish, run.wait)
         else:
             begin()
             runner.encode(plan)
@@ -159,9 +197,10 @@ def _find_rows(
 ) -> tuple[Rows, Recipe, list[PreparedEncoder]]:
     """List the items, settle the encoders, hash the inputs and place the crops."""
     options, scan, executor, seat = context.options, context.scan, context.executor, context.seat
-    items = list_items(source, scan, options.max_rejected)
+    items = list_items(source, scan, options.max_rejected, options.exclude)
     precisions = context.destination.precisions()
-    recipe, encoders = settle_recipe(options, wanted, items, scan, precisions, executor.device, executor.native_bf16)
+    recipe, encoders = settle_encoders(options, wanted, items, scan, precisions, executor.device, executor.native_bf16)
+    recipe = settle_sizes(recipe, encoders, items, scan)
     executor.bind(recipe, context.destination.storage)
     names, cores = list(wanted_inputs(items, encoders)), executor.hashing_cores()
     if seat.world_size > 1 and not context.dry_run:
@@ -174,7 +213,22 @@ def _find_rows(
     return rows, recipe, encoders
 
 
-def _make_plan(context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder]) -> tuple[Plan, Summary]:
+def _take_rows(
+    context: _Context, stored: StoredRows, wanted: Sequence[Encoder]
+) -> tuple[Rows, Recipe, list[PreparedEncoder]]:
+    """Settle the encoders for a snapshot's own rows."""
+    options, scan, executor = context.options, context.scan, context.executor
+    items, precisions = stored.items(scan), context.destination.precisions()
+    recipe, encoders = settle_encoders(options, wanted, items, scan, precisions, executor.device, executor.native_bf16)
+    wanted_inputs(items, encoders)
+    recipe = replace(recipe, description=stored.description(options, encoders, scan))
+    executor.bind(recipe, context.destination.storage)
+    return stored.rows(encoders, options, scan), recipe, encoders
+
+
+def _make_plan(
+    context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder], review: Review | None
+) -> tuple[Plan, Summary]:
     """Find what is missing, make sure of what is not, and tell the user."""
     options, destination, storage = context.options, context.destination, context.destination.storage
     encoders = [as_last_time(encoder, destination.last) for encoder in encoders]
@@ -187,7 +241,10 @@ def _make_plan(context: _Context, rows: Rows, encoders: Sequence[PreparedEncoder
     if destination.lock():
         plan.refresh()
         findings = behaviours.settle()
-    summary = Summary(plan, Changes(plan, destination.last), options, findings)
+    changes = Changes(plan, destination.last)
+    if review:
+        review.check(plan, changes)
+    summary = Summary(plan, changes, options, findings)
     summary.announce(storage)
     return plan, summary
 
@@ -198,11 +255,14 @@ def _begin(context: _Context, recipe: Recipe, plan: Plan) -> None:
     context.destination.begin(recipe.precisions, places)
 
 
-def _commit(context: _Context, recipe: Recipe, plan: Plan, metadata: Metadata, summary: Summary) -> str:
+def _commit(
+    context: _Context, recipe: Recipe, plan: Plan, metadata: Metadata, summary: Summary, request: Request
+) -> str:
     """Under the lock. Returns the snapshot."""
     destination, storage = context.destination, context.destination.storage
     check_rejections(plan.rejected, context.options.max_rejected, plan.living)
     _, splits, problems = summary.conclude()
     last = destination.last if context.seat.world_size == 1 else last_snapshot(storage)
     destination.memo.save()
-    return commit(plan, metadata, splits, dict(recipe.description), problems, storage, last.snapshot if last else None)
+    previous = last.snapshot if last else None
+    return commit(plan, metadata, splits, dict(recipe.description), problems, storage, previous, request)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from prebake.builder.codec import packed_entry, unpacked_entry
 from prebake.builder.decode import decode
 from prebake.builder.plan import EncoderPlan, Plan
 from prebake.builder.spot_check import Case
@@ -22,24 +23,32 @@ def stored_slots(own: EncoderPlan) -> dict[str, Array]:
     return {str(names[group]): slots[by_slot == group] for group in np.unique(by_slot).tolist()}
 
 
+def reused_plans(plan: Plan, own: EncoderPlan) -> list[EncoderPlan]:
+    """Those whose stored entries `own` would take: itself and, if it converts any, its plain form."""
+    return [own, own.plain] if own.plain and own.convertible(plan.missing(own)).any() else [own]
+
+
 def stored_cases(plan: Plan, own: EncoderPlan, storage: Storage, count: int) -> Iterator[Case]:
     """About `count` cases from all over the rows, and at least one from each group of `stored_slots`."""
-    groups = stored_slots(own).values()
-    chosen = [_spread(own, slots, -(-count // len(groups))) for slots in groups]
-    if not chosen:
-        return
-    for slot, case in _loaded(plan, own, np.sort(np.concatenate(chosen))):
-        try:
-            stored = read_entry(storage, *own.stored.place(int(own.entries[slot])))
-        except (CorruptCacheError, FileNotFoundError):  # damage is no evidence, and a gc may be running
+    for reused in reused_plans(plan, own):
+        groups = [slots for whole in stored_slots(reused).values() if len(slots := plan.ready(own, whole))]
+        chosen = [_spread(reused, slots, -(-count // len(groups))) for slots in groups]
+        if not chosen:
             continue
-        yield case._replace(stored=stored)
+        for slot, case in _loaded(plan, reused, np.sort(np.concatenate(chosen))):
+            try:
+                stored = read_entry(storage, *reused.stored.place(int(reused.entries[slot])))
+            except (CorruptCacheError, FileNotFoundError):  # damage is no evidence, and a gc may be running
+                continue
+            if reused is not own:
+                stored = packed_entry(own.encoder, stored)
+            yield case._replace(stored=unpacked_entry(own.encoder, stored))
 
 
 def unstored_cases(plan: Plan, own: EncoderPlan, count: int) -> list[Case]:
     """Cases from all over the rows that have nothing to compare with yet."""
     slots = np.unique(np.linspace(0, own.starts[-1] - 1, count).astype(np.int64))
-    return [case for _, case in _loaded(plan, own, slots)]
+    return [case for _, case in _loaded(plan, own, plan.ready(own, slots))]
 
 
 def has_clips(plan: Plan, own: EncoderPlan) -> bool:
@@ -51,7 +60,11 @@ def _loaded(plan: Plan, own: EncoderPlan, slots: Array) -> Iterator[tuple[int, C
     by_key = dict(zip(own.keys[slots].tolist(), slots.tolist(), strict=True))
     for work in plan.work({own: slots}):
         for row in range(len(work)):
-            for batch in decode(work.cut(row, row + 1)).batches[own.encoder.name]:
+            try:
+                batches = decode(work.cut(row, row + 1)).batches[own.encoder.name]
+            except (CorruptCacheError, FileNotFoundError):  # of a stored column that it reads
+                continue
+            for batch in batches:
                 for entry, key in enumerate(batch.keys.tolist()):
                     yield by_key[key], Case(batch.ids[entry], batch[entry : entry + 1].arguments, {})
 

@@ -18,13 +18,14 @@ from prebake.encoders.base import InputSpec
 from prebake.errors import CorruptCacheError, IncompleteCacheError, NotFoundError, counted, listed, printable
 from prebake.media.traits import CORRECTIONS, KEYED, Trait
 from prebake.store.format.index import key_values
-from prebake.store.format.schema import SPLITS, Column
+from prebake.store.format.schema import SPLITS, Column, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
 from prebake.store.keys import KEY, KeyTable, digests_of, narrowest_index, search
 from prebake.store.storage.base import MANIFEST, Storage
 from prebake.store.storage.locks import despite_writers
 from prebake.store.tensor import Array
 
+_SAMPLED_ROWS = 256
 _SETTING_WORDS = {"quantize": "quantisation"}
 _log = logging.getLogger("prebake")
 
@@ -82,6 +83,10 @@ class Losses:
 class Changes:
     def __init__(self, plan: Plan, last: LastSnapshot | None) -> None:
         self._plan, self._last = plan, last
+
+    @property
+    def last_content(self) -> Content | None:
+        return self._last.content if self._last else None
 
     @cached_property
     def _predecessors(self) -> Array:
@@ -148,6 +153,27 @@ class Changes:
     def _digests(self, name: str) -> Array:
         return self._plan.rows.column(lambda part: part.inputs[name].digests)
 
+    def shares(self) -> tuple[float, float]:
+        """Of the last snapshot's rows, the share that is gone; and of a sample of the rest, the share that differs."""
+        assert self._last is not None
+        gone = len(self._removed_rows(self._last)) / len(self._last.splits)
+        continuing = np.flatnonzero(self._continuing())
+        sample = continuing[:: len(continuing) // _SAMPLED_ROWS + 1]
+
+        def described(part: RowPart, rows: Array) -> list[tuple[list[str], int, int]]:
+            numbers = part.items.repeats[rows].tolist(), part.items.splits[rows].tolist()
+            return list(zip(part.captions().take(rows).to_pylist(), *numbers, strict=True))
+
+        now, differing = self._plan.rows.pick(sample, described), 0
+        for places, table in self._last.take(self._predecessors[sample]):
+            for place, row in zip(
+                places.tolist(), table.select(["captions", "repeats", "split"]).to_pylist(), strict=True
+            ):
+                captions, repeats, split = now[place]
+                is_trained_otherwise = row["split"] == 0 and (repeats, split) != (row["repeats"], 0)
+                differing += captions != row["captions"] or is_trained_otherwise
+        return gone, differing / max(len(sample), 1)
+
     def warnings(self, splits: Array) -> list[Problem]:
         """Of rows that moved to another split, and classes that have other numbers."""
         if (last := self._last) is None:
@@ -194,7 +220,9 @@ class Changes:
         rows = np.minimum(own.owners(slots), len(self._plan.rows) - 1)
         olds = self._predecessors[rows]
         self._name_new_timing(reasons, own, rows, last)
-        for spec in reversed(own.encoder.reads):
+        if own.parents:
+            reasons[:] = f"{' or '.join(own.parents)} changed"
+        for spec in reversed([spec for spec in own.encoder.reads if not spec.parent]):
             now, before = self._contents(spec, rows), np.zeros(len(rows), KEY)
             for places, table in last.take(olds):
                 if spec.form == "caption":
@@ -240,7 +268,12 @@ class Changes:
     def _name_new_timing(self, reasons: Array, own: EncoderPlan, rows: Array, last: LastSnapshot) -> None:
         """Corrections that change a row's clip, and so show in its rate."""
         clips = last.content.recipe.get("clips")
-        if not clips or not own.encoder.framed or "clip_fps" not in last.content.metadata:
+        if (
+            not clips
+            or self._plan.rows.stored is not None
+            or not own.encoder.framed
+            or "clip_fps" not in last.content.metadata
+        ):
             return
         pieces = []
         for part, some in self._plan.rows.in_parts(rows):
@@ -296,4 +329,4 @@ def _survives(column: Column, own: EncoderPlan | None) -> bool:
     if own.entries.max() >= 0:
         return column.field in own.stored.place(int(own.entries.max()))[0].fields
     # What a function returns is not known until it has run.
-    return column.field in own.encoder.traits or not own.encoder.models
+    return column.field in own.encoder.traits or not own.encoder.models or own.encoder.kind == "module"

@@ -33,7 +33,7 @@ class Shapes:
         if not encoder.is_packed(stored.dtype):
             return cls(encoder, field, stored.dtype, stored.shapes, stored.shape_ids, starts)
         shapes = np.column_stack([stored.shapes[:, :-1], unpacked_width(stored.shapes[:, -1])])
-        return cls(encoder, field, encoder.identity["dtype"], shapes, stored.shape_ids, starts, encoder.codec)
+        return cls(encoder, field, encoder.unpacked_dtype, shapes, stored.shape_ids, starts, encoder.codec)
 
     @property
     def has_empty(self) -> bool:

@@ -20,6 +20,7 @@ from prebake.media.text import storable
 from prebake.store.format import snapshot
 from prebake.store.format.index import distinct_rows, key_array, make_index, write_index
 from prebake.store.format.parts import write_problems, write_rows
+from prebake.store.format.request import Request, request_json
 from prebake.store.format.schema import RESERVED, Content, EncoderRecord, Notes, prompt_id
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
@@ -33,6 +34,7 @@ def commit(
     problems: Sequence[Problem],
     storage: Storage,
     previous: snapshot.Snapshot | None,
+    request: Request,
 ) -> str:
     """Write the indexes, the rows and the description, and then the manifest. Unchanged files are left alone."""
     records, fields = [], []
@@ -69,7 +71,8 @@ def commit(
     origins = {own.encoder.name: own.encoder.origin for own in plan.encoders if own.encoder.origin}
     rejected = sum(problem.kind in REJECTIONS for problem in problems)
     listing = write_problems(storage, [Problem(storable(id), storable(why), kind) for id, why, kind in problems])
-    return snapshot.commit(storage, content, Notes(origins, rejected, len(problems) - rejected, listing), previous)
+    notes = Notes(origins, rejected, len(problems) - rejected, listing)
+    return snapshot.commit(storage, content, notes, previous, request_json(request, storage))
 
 
 def _write_index(plan: Plan, own: EncoderPlan, storage: Storage) -> tuple[EncoderRecord, list[Shapes]]:

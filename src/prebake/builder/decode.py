@@ -19,6 +19,8 @@ from prebake.media.traits import Trait
 from prebake.media.video import Video, as_video, decode_clip
 from prebake.sources.inputs import Home, Input, InputColumn, InputSpec, Promised, failure, input_label, preloaded
 from prebake.sources.paths import stamp_of
+from prebake.store.format.writer import StoredTensor
+from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array, RawTensor
 
 NO_ROW = -1  # of the entries of prompts and the empty caption
@@ -35,10 +37,12 @@ class Wanted:
     rows: Array  # numbered within the work
     variants: Array
     captions: list[str] | None  # if it reads them
+    columns: Mapping[str, list[StoredTensor]] = field(default_factory=dict)  # the stored ones that it reads
 
     def take(self, entries: Array) -> "Wanted":
         captions = self.captions and [self.captions[entry] for entry in entries.tolist()]
-        return Wanted(self.specs, self.keys[entries], self.rows[entries], self.variants[entries], captions)
+        columns = {name: [own[entry] for entry in entries.tolist()] for name, own in self.columns.items()}
+        return Wanted(self.specs, self.keys[entries], self.rows[entries], self.variants[entries], captions, columns)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Work:
     inputs: Mapping[str, RowInput]
     sources: Mapping[str, InputColumn]
     wanted: Mapping[str, Wanted]  # by encoder
+    storage: Storage | None = None  # if stored columns are read
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,7 +73,7 @@ class Work:
                 wanted[name] = replace(part, rows=part.rows - start)
         inputs = {name: own.take(rows) for name, own in self.inputs.items()}
         sources = {name: column.take(rows) for name, column in self.sources.items()}
-        return Work(self.rows[rows], self.ids[start:stop], inputs, sources, wanted)
+        return Work(self.rows[rows], self.ids[start:stop], inputs, sources, wanted, self.storage)
 
     def end_of_picture(self, row: int) -> int:
         """`row`, or the first after it that is not another size of the picture before it."""
@@ -166,7 +171,7 @@ class _Loaded:
         variants: dict[tuple[int, InputSpec], set[int]] = defaultdict(set)
         for wanted in work.wanted.values():
             for spec in wanted.specs:
-                if spec.form != "caption" and not self._take_whole(spec):
+                if spec.from_source and not self._take_whole(spec):
                     self._values.setdefault(spec, {})
                     for row, variant in zip(wanted.rows.tolist(), _variants(spec, wanted), strict=True):
                         variants[row, spec].add(variant)
@@ -210,14 +215,19 @@ class _Loaded:
     def sort(self, wanted: Wanted) -> tuple[list[Array], list[Fault]]:
         """The entries in groups whose inputs stack, and those whose inputs could not be had."""
         specs = [spec for spec in wanted.specs if spec in self._values]
-        if not specs:
+        if not specs and not wanted.columns:
             return [np.arange(len(wanted.keys))], []
         groups, faults = defaultdict(list), []
         for entry, (row, variant) in enumerate(zip(wanted.rows.tolist(), wanted.variants.tolist(), strict=True)):
-            if self._faults and (fault := _first(self._faults, specs, row)):
+            fault = _first(self._faults, specs, row) if self._faults else None
+            for name, stored in wanted.columns.items():
+                if not stored[entry].size:  # a reference that the row lacks
+                    fault = f"it has no {name}", True
+            if fault:
                 faults.append(Fault(int(self._work.rows[row]), self._work.ids[row], bytes(wanted.keys[entry]), *fault))
                 continue
             values = [self._values[spec][row, variant if spec.framed else 0] for spec in specs]
+            values += [stored[entry] for stored in wanted.columns.values()]
             groups[tuple([(value.shape, value.dtype) for value in values])].append(entry)
         return [np.array(entries) for entries in groups.values()], faults
 
@@ -237,6 +247,9 @@ class _Loaded:
     def _argument(self, spec: InputSpec, wanted: Wanted) -> RawTensor | list[str]:
         if spec.form == "caption":
             return wanted.captions or []
+        if spec.form == "column":
+            assert self._work.storage is not None
+            return _stacked([stored.read(self._work.storage) for stored in wanted.columns[spec.input]])
         if spec in self._whole:
             return self._whole[spec].take(wanted.rows)
         places = tuple(zip(wanted.rows.tolist(), _variants(spec, wanted), strict=True))

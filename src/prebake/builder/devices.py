@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
+from prebake._int8 import unpack
 from prebake.encoders.base import InputSpec
 from prebake.store.tensor import RawTensor
 
@@ -22,6 +24,12 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def torch_tensor(tensor: RawTensor) -> torch.Tensor:
+    """It shares the memory, unless that is read-only."""
+    flat, dtype = torch.from_numpy(np.require(tensor.data, requirements="W")), getattr(torch, tensor.dtype)
+    return (flat.view(dtype) if len(flat) else flat.to(dtype)).reshape(tensor.shape)
+
+
 class Uploader:
     """Joins inputs into a batch on `device`."""
 
@@ -33,9 +41,9 @@ class Uploader:
         """Always a copy, since an encoder may change its input, which others share."""
         if spec.form == "caption":
             return [caption for piece in pieces for caption in piece]
-        joined = RawTensor.joined(pieces)
-        flat, dtype = torch.from_numpy(joined.data), getattr(torch, joined.dtype)
-        moved = self._upload((flat.view(dtype) if len(flat) else flat.to(dtype)).reshape(joined.shape))
+        moved = self._upload(torch_tensor(RawTensor.joined(pieces)))
+        if spec.parent and spec.parent.unpacked and moved.dtype == torch.int8:
+            return unpack(moved, getattr(torch, spec.parent.unpacked))
         # Decoded pictures are channels-last already, which is the layout that convolutions want.
         return moved.movedim(-1, 1) if spec.form == "picture" else moved
 

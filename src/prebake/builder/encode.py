@@ -73,7 +73,7 @@ class Pass:
         """The first work is taken to be like the rest."""
         first = next(works)
         works, cost = chain([first], works), _cost(first)
-        if not first.sources:
+        if not first.sources and not first.storage:
             return (decode(_by_caption_length(work)) for work in works)
         if cost.home == Home.MEMORY and not cost.scaled:  # nothing to decode, so threads would only slow it
             return (decode(run) for work in works for run in _runs(work, 1))
@@ -149,7 +149,12 @@ def _cost(work: Work) -> _Cost:
     portable = all(
         column.home == Home.DISK or (column.home != Home.RECIPE and not column.videos().any()) for column in columns
     )
-    return _Cost(seconds, size, pixels, max((column.home for column in columns), default=Home.MEMORY), scaled, portable)
+    homes = [column.home for column in columns]
+    if work.storage:
+        stored = [own for wanted in work.wanted.values() for column in wanted.columns.values() for own in column]
+        size += sum(own.size for own in stored) / len(work)
+        homes.append(Home.DISK if work.storage.root else Home.ADDRESS)
+    return _Cost(seconds, size, pixels, max(homes, default=Home.MEMORY), scaled, portable)
 
 
 def _run_length(work: Work, threads: int) -> int:

@@ -8,21 +8,25 @@ import numpy as np
 
 from prebake._problems import Kind, Problem
 from prebake.builder.decode import EMPTY_CAPTION, NO_ROW, Wanted, Work
+from prebake.builder.derived import parents_first
 from prebake.builder.placing import RowInput
-from prebake.builder.rows import RowPart, Rows
+from prebake.builder.rows import SOURCE_NEEDED, RowPart, Rows
 from prebake.encoders.base import PreparedEncoder
 from prebake.encoders.models.loading import LARGE_MODEL
 from prebake.encoders.simple import EMPTY_MASK
+from prebake.errors import InputError, listed
 from prebake.media.traits import KEYED, Trait
 from prebake.sources.base import Scan
-from prebake.store.format.index import KeyIndex, read_key_indexes
+from prebake.store.format.index import KeyIndex, key_values, read_key_indexes
 from prebake.store.format.schema import prompt_id
 from prebake.store.format.shard import Shard
+from prebake.store.format.writer import StoredTensor
 from prebake.store.keys import KEY, digests_of, first_places, is_set
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
 BEHAVIOURS = 100  # that one model may have in one cache
+_AT_ONCE = 1 << 16  # keys as Python objects
 Missing: TypeAlias = Mapping["EncoderPlan", Array]  # slots, in order
 
 
@@ -33,7 +37,7 @@ def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
     """
     heads = [bytes.fromhex(encoder.fingerprint)] * len(part)
     for spec in encoder.reads:
-        if spec.form != "caption" and not spec.sizing:
+        if spec.from_source and not spec.sizing:
             known = part.inputs[spec.input]
             heads = list(map(bytes.__add__, heads, known.digests.tolist()))
             for row in np.flatnonzero(known.turns).tolist():
@@ -82,6 +86,13 @@ def _corrections(known: RowInput, row: int) -> bytes:
     return code
 
 
+def _chained(columns: Sequence[Array]) -> Array:
+    """The digest of each slot's keys, joined."""
+    joined = np.column_stack(columns).view(f"V{16 * len(columns)}").ravel()
+    pieces = np.array_split(joined, len(joined) // _AT_ONCE + 1)
+    return np.concatenate([digests_of(piece.tolist()) for piece in pieces])
+
+
 def _captions(part: RowPart) -> Iterator[tuple[int, bytes]]:
     captions = part.captions()
     rows = np.repeat(np.arange(len(part)), np.diff(captions.offsets.to_numpy()))
@@ -100,6 +111,8 @@ class EncoderPlan:
     failed: dict[str, str] = field(default_factory=dict)
     encoded: int = 0
     retries: bool = False  # whether what earlier builds rejected is tried again
+    parents: Mapping[str, "EncoderPlan"] = field(default_factory=dict)  # by the column that it reads
+    plain: "EncoderPlan | None" = None  # the same encoder without its codec
 
     def __post_init__(self) -> None:
         self.look_up(self.stored)
@@ -122,9 +135,18 @@ class EncoderPlan:
             return slots
         return np.compress(self.keys[slots] != digests_of([bytes.fromhex(self.encoder.fingerprint) + b"\0"]), slots)
 
-    def refusals(self) -> dict[int, str]:
-        """Why some slots have no entry for good."""
-        return {slot: why for slot, why in self.stored.rejections(self.keys).items() if self.entries[slot] < 0}
+    def convertible(self, slots: Array) -> Array:
+        """A mask of those whose entry is stored without the codec."""
+        return self.plain.entries[slots] >= 0 if self.plain else np.zeros(len(slots), bool)
+
+    def refusals(self, first: int = 0) -> dict[int, str]:
+        """Why some slots, from `first` on, have no entry for good."""
+        found = self.plain.refusals(first) if self.plain else {}
+        found |= {first + place: why for place, why in self.stored.rejections(self.keys[first:]).items()}
+        if self.encoder.encodes_empty:  # a row is dropped for its parent's sake, but these slots have none
+            for parent in self.parents.values():
+                found |= parent.refusals(max(first, int(self.starts[-1])))
+        return {slot: why for slot, why in found.items() if self.entries[slot] < 0}
 
 
 class Plan:
@@ -144,16 +166,24 @@ class Plan:
         self.alive = np.ones(len(rows), bool)
         self._dropped: list[Problem] = []
         self.shards: dict[str, Shard | None] = {}  # every one that has been read
-        fingerprints = {encoder.fingerprint for encoder in encoders}
-        for encoder in encoders:
+        fingerprints = set()
+        for encoder in [*encoders, *(encoder.plain() for encoder in encoders if encoder.codec != "raw")]:
+            fingerprints.add(encoder.fingerprint)
             if encoder.models:
                 fingerprints |= {encoder.behaving(number).fingerprint for number in range(BEHAVIOURS)}
         self.stored, unreadable = read_key_indexes(storage, fingerprints, self.shards)
         scan.warn_all(
             unreadable, "this shard is damaged and not used. `prebake verify --repair` saves its good entries"
         )
-        self.encoders = [self.plan_for(encoder) for encoder in encoders]
+        self._names = [encoder.name for encoder in encoders]
+        self._planned: dict[str, EncoderPlan] = {}  # each after its parents
+        for encoder in parents_first(encoders):
+            self._planned[encoder.name] = self.plan_for(encoder)
         self._drop_remembered()
+
+    @property
+    def encoders(self) -> list[EncoderPlan]:
+        return [self._planned[name] for name in self._names]
 
     @property
     def rejected(self) -> list[Problem]:
@@ -164,17 +194,54 @@ class Plan:
         return int(np.count_nonzero(self.alive))
 
     def plan_for(self, encoder: PreparedEncoder) -> EncoderPlan:
+        """A key with a codec is made of the key without it, so that converting a column needs none of its inputs."""
         starts = self.rows.slots.starts(encoder.varies)
+        parents = {spec.input: self._planned[spec.parent.encoder] for spec in encoder.reads if spec.parent}
+        plain = None
+        if self.is_sourceless(encoder) and self._holds(encoder, parents.values()):
+            keys = self.rows.column(lambda part: key_values(part.stored[f"keys:{encoder.name}"].flatten()))
+        elif self.is_sourceless(encoder) and encoder.codec == "raw":
+            inputs = listed([spec.input for spec in encoder.reads if spec.from_source])
+            raise InputError(f"{encoder.name} would have to be encoded from each row's {inputs}. {SOURCE_NEEDED}")
+        elif encoder.codec == "raw":
+            keys = self._keys(encoder, starts, list(parents.values()))
+        else:
+            plain = self.plan_for(encoder.plain())
+            keys = _chained([np.full(len(plain.keys), bytes.fromhex(encoder.fingerprint), KEY), plain.keys])
+        return EncoderPlan(encoder, keys, starts, self.stored[encoder.fingerprint], parents=parents, plain=plain)
+
+    def is_sourceless(self, encoder: PreparedEncoder) -> bool:
+        """Whether it reads inputs that cannot be loaded."""
+        return self.rows.stored is not None and any(spec.from_source for spec in encoder.reads)
+
+    def _holds(self, encoder: PreparedEncoder, parents: Iterable[EncoderPlan]) -> bool:
+        """Whether the keys that a snapshot's own rows have for it are still right."""
+        is_same = (self.rows.stored or {}).get(encoder.name) == encoder.fingerprint
+        return is_same and all(self._holds(parent.encoder, parent.parents.values()) for parent in parents)
+
+    def _keys(self, encoder: PreparedEncoder, starts: Array, parents: Sequence[EncoderPlan]) -> Array:
         rowless = self._rowless_texts if encoder.encodes_empty else []
         keys = np.empty(starts[-1] + len(rowless), KEY)
         for rows, part in self.rows:
             keys[starts[rows.start] : starts[rows.stop]] = entry_keys(encoder, part)
         keys[starts[-1] :] = digests_of([bytes.fromhex(encoder.fingerprint) + text.encode() for text in rowless])
-        return EncoderPlan(encoder, keys, starts, self.stored[encoder.fingerprint])
+        if not parents:
+            return keys
+        slots = np.arange(len(keys))
+        return _chained([keys, *(parent.keys[self._slots_in(parent, encoder, slots)] for parent in parents)])
+
+    def _slots_in(self, parent: EncoderPlan, reader: PreparedEncoder, slots: Array) -> Array:
+        """The slot of `parent` that each of the reader's slots is made from."""
+        if parent.encoder.varies == reader.varies:
+            return slots
+        return self.rows.slots.slot(parent.encoder.varies, *self.rows.slots.locate(reader.varies, slots))
 
     def replace(self, old: EncoderPlan, new: EncoderPlan) -> None:
-        """What the old one rejected lives again."""
-        self.encoders[self.encoders.index(old)] = new
+        """What the old one rejected lives again, and what is made from it gets other keys."""
+        self._planned[old.encoder.name] = new
+        for name, own in self._planned.items():
+            if any(parent is not self._planned[parent.encoder.name] for parent in own.parents.values()):
+                self._planned[name] = self.plan_for(own.encoder)
         self._revive()
         self._drop_remembered()
 
@@ -193,7 +260,7 @@ class Plan:
     def reread(self) -> None:
         """Take in the shards that have come or gone since the plan was made."""
         self.stored, _ = read_key_indexes(self._storage, self.stored.keys(), self.shards)
-        for own in self.encoders:
+        for own in [*self.encoders, *(own.plain for own in self.encoders if own.plain)]:
             own.look_up(self.stored[own.encoder.fingerprint])
 
     def refresh(self) -> None:
@@ -233,10 +300,20 @@ class Plan:
         """The first slot of each key that a living row needs and no shard holds."""
         wanted = own.slots_of(self.alive) & (own.entries < 0)
         if own.encoder.encodes_empty and not (self._retry or own.retries):
-            rowless = own.starts[-1]
-            wanted[[rowless + place for place in own.stored.rejections(own.keys[rowless:])]] = False
+            wanted[list(own.refusals(int(own.starts[-1])))] = False
         slots = np.flatnonzero(wanted)
         return np.compress(first_places(own.keys[slots]) == np.arange(len(slots), dtype=np.int64), slots)
+
+    def ready(self, own: EncoderPlan, slots: Array) -> Array:
+        """Those whose parents' entries are stored. Another builder may still be making the others."""
+        for parent in own.parents.values():
+            slots = slots[parent.entries[self._slots_in(parent, own.encoder, slots)] >= 0]
+        return slots
+
+    def needs_model(self, own: EncoderPlan) -> Array:
+        """The missing slots that no conversion can fill."""
+        slots = self.missing(own)
+        return slots[~own.convertible(slots)] if own.plain else slots
 
     def present(self, own: EncoderPlan) -> int:
         """How many distinct entries the living rows already have."""
@@ -251,16 +328,19 @@ class Plan:
         """Picture encoders share a pass, and so a decode, but a pass never holds two large models.
 
         A source's own tensors join them, since loading one may make all. References go one after another, so that
-        each finds what the others stored. Captions go last, so that a broken picture's is not encoded.
+        each finds what the others stored. Captions go last, so that a broken picture's is not encoded,
+        but for what is made from stored columns.
         """
         groups: list[list[EncoderPlan]] = []
-        loading = [own for own in self.encoders if not own.encoder.encodes_empty and not own.encoder.references]
+        direct = [own for own in self.encoders if not own.parents]
+        loading = [own for own in direct if not own.encoder.encodes_empty and not own.encoder.references]
         for own in sorted(loading, key=lambda own: -own.encoder.model_bytes):
             if own.encoder.model_bytes >= LARGE_MODEL or not groups:
                 groups.append([])
             groups[-1].append(own)
-        later = [own for own in self.encoders if own not in loading]
-        return groups + [[own] for own in sorted(later, key=lambda own: own.encoder.varies != "picture")]
+        later = sorted((own for own in direct if own not in loading), key=lambda own: own.encoder.varies != "picture")
+        later += [own for own in self._planned.values() if own.parents]
+        return groups + [[own] for own in later]
 
     def pass_number(self, encoder: str) -> int:
         names = ({own.encoder.name for own in together} for together in self.passes())
@@ -284,8 +364,23 @@ class Plan:
         texts = [self._rowless_texts[number] for number in numbers.tolist()]
         ids = [prompt_id(number) if number < len(self.prompts) else EMPTY_CAPTION for number in numbers.tolist()]
         keys, places = own.keys[own.starts[-1] + numbers], np.arange(len(numbers))
-        wanted = Wanted(own.encoder.reads, keys, places, np.zeros_like(places), texts)
-        return Work(np.full(len(numbers), NO_ROW), ids, {}, {}, {own.encoder.name: wanted})
+        columns = self._columns(own, own.starts[-1] + numbers)
+        wanted = Wanted(own.encoder.reads, keys, places, np.zeros_like(places), texts, columns)
+        storage = self._storage if columns else None
+        return Work(np.full(len(numbers), NO_ROW), ids, {}, {}, {own.encoder.name: wanted}, storage)
+
+    def _columns(self, own: EncoderPlan, slots: Array) -> dict[str, list[StoredTensor]]:
+        """Where the stored values are that these slots are made from."""
+        columns = {}
+        for spec in own.encoder.reads:
+            if spec.parent:
+                parent = own.parents[spec.input]
+                places = parent.stored.places(parent.entries[self._slots_in(parent, own.encoder, slots)])
+                if spec.parent.field not in (fields := places[0][0].fields):
+                    names = listed([parent.encoder.column(field) for field in fields])
+                    raise InputError(f"{own.encoder.name} reads {spec.input}, but {parent.encoder.name} has {names}.")
+                columns[spec.input] = [StoredTensor.of(shard, spec.parent.field, number) for shard, number in places]
+        return columns
 
     def _work_of_part(self, number: int, missing: Missing) -> Work:
         part, first = self.rows.part(number), self.rows.starts[number]
@@ -297,9 +392,10 @@ class Plan:
             if own.encoder.varies in ("caption", "both"):
                 captions = part.captions()
                 texts = captions.values.take(captions.offsets.to_numpy()[owners - first] + caption_numbers).to_pylist()
-            keys = own.keys[missing[own]]
-            wanted[own.encoder.name] = Wanted(own.encoder.reads, keys, np.searchsorted(rows, owners), variants, texts)
-        names = {spec.input for own in missing for spec in own.encoder.reads if spec.form != "caption"}
+            keys, places = own.keys[missing[own]], np.searchsorted(rows, owners)
+            columns = self._columns(own, missing[own])
+            wanted[own.encoder.name] = Wanted(own.encoder.reads, keys, places, variants, texts, columns)
+        names = {spec.input for own in missing for spec in own.encoder.reads if spec.from_source}
         sources = self.rows.sources(number) if names else {}
         return Work(
             rows=rows,
@@ -307,6 +403,7 @@ class Plan:
             inputs={name: part.inputs[name].take(rows - first) for name in names},
             sources={name: sources[name].take(rows - first) for name in names},
             wanted=wanted,
+            storage=self._storage if any(own.parents for own in missing) else None,
         )
 
     def notes(self, own: EncoderPlan) -> list[Problem]:
@@ -314,7 +411,7 @@ class Plan:
         if not (notes := own.stored.notes()):
             return []
         slots = np.flatnonzero((own.slots_of(self.alive) & np.isin(own.entries, list(notes)))[: own.starts[-1]])
-        names = [spec.input for spec in own.encoder.reads if spec.form != "caption" and not spec.sizing]
+        names = [spec.input for spec in own.encoder.reads if spec.from_source and not spec.sizing]
 
         def ids_of_complete_rows(part: RowPart, rows: Array) -> list[str | None]:
             """A missing mask has its own warning, and is not called empty as well."""

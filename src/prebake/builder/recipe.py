@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from prebake.builder.derived import link
 from prebake.builder.references import reference_count, with_references
 from prebake.builder.resolutions import Resolutions
 from prebake.encoders.base import ColumnSpec, Encoder, Environment, PreparedEncoder
@@ -26,6 +27,7 @@ from prebake.media.references import ReferenceSize, parse_reference_size
 from prebake.media.sizing import Buckets, Framing, Size, default_step, nominal_area, parse_size, side_of
 from prebake.media.text import clean_caption
 from prebake.sources.base import Items, Scan, Treatment
+from prebake.sources.exclusion import parse_patterns
 from prebake.sources.inputs import loaded_bytes
 from prebake.store.format.writer import SHARD_BYTES
 from prebake.store.memo import Memo
@@ -51,6 +53,7 @@ class Options:
     reference_size: ReferenceSize = "auto"
     caption_rules: CaptionRules | None = None
     prompts: Sequence[str] = ()
+    exclude: Sequence[str] = ()
     multiple: int = 1  # that sides must have for the sake of encoders which are not here
 
     def __post_init__(self) -> None:
@@ -66,6 +69,7 @@ class Options:
             "shard_bytes": whole_number("shard_bytes", self.shard_bytes),
             "reference_size": parse_reference_size(self.reference_size),
             "prompts": _prompts(self.prompts),
+            "exclude": parse_patterns(self.exclude),
         }
         if not isinstance(self.caption_rules, CaptionRules | None):
             raise InputError(f"caption_rules must be a prebake.CaptionRules, not {self.caption_rules!r}.")
@@ -84,6 +88,12 @@ class Options:
             )
         check_size(size, encoders)
         return [per_view(encoder, colour) if encoder.framed else encoder for encoder in encoders]
+
+    @property
+    def stated_rules(self) -> dict[str, Any] | None:
+        """The caption rules, unless they change nothing."""
+        rules = asdict(self.caption_rules or CaptionRules())
+        return None if rules == asdict(CaptionRules()) else rules
 
     @property
     def has_size(self) -> bool:
@@ -144,8 +154,8 @@ class Options:
             described["multiple"] = resolutions.multiple
         if has_references:
             described["reference_size"] = self.reference_size
-        if self.caption_rules and asdict(self.caption_rules) != asdict(CaptionRules()):
-            described["caption_rules"] = asdict(self.caption_rules)
+        if self.stated_rules:
+            described["caption_rules"] = self.stated_rules
         if scan.treatments:
             described |= {"as_trainer": True, "sized_by_source": bool(scan.treatments[0].sizes)}
         return described
@@ -161,6 +171,8 @@ class Recipe:
     views: Shape | None
     precisions: Mapping[str, str]  # by encoder
     memo: Memo
+    item_inputs: Sequence[str]
+    asked: Sequence[tuple[Encoder, list[str]]]  # as they were given, each with the names of what it became
     resolutions: Resolutions | None = None
     description: Mapping[str, Any] = field(default_factory=dict)  # for the snapshot
     pins: Pins = field(default_factory=dict)  # the hub's commits, which the first `prepare` fills in
@@ -169,10 +181,10 @@ class Recipe:
         environment = Environment(device, self.memo, self.precisions, native_bf16)
         steps = [partial(encoder._prepare, environment) for encoder in self.encoders]
         prepared = [*run_pinned(steps, self.pins), *self.supplied]
-        return self.options.for_views(prepared, self.views) if self.views else prepared
+        return link(self.options.for_views(prepared, self.views) if self.views else prepared, self.item_inputs)
 
 
-def settle_recipe(
+def settle_encoders(
     options: Options,
     wanted: Sequence[Encoder],
     items: Items,
@@ -181,12 +193,22 @@ def settle_recipe(
     device: torch.device,
     native_bf16: Callable[[], bool],
 ) -> tuple[Recipe, list[PreparedEncoder]]:
-    """`precisions` are those that the cache was built with. The recipe that comes back leaves nothing to choose."""
-    encoders = [own for own in wanted if not isinstance(own, IfPresent) or own.input in items.input_names]
-    if not encoders and scan.pixels_by_default:
-        encoders = [Pixels()]
-    encoders = with_references(encoders, items, scan)
-    recipe = Recipe(options, encoders, _supplied_encoders(items, scan), scan.views, precisions, scan.memo)
+    """`precisions` are those that the cache was built with. The recipe that comes back lacks only its sizes."""
+    present = [own for own in wanted if not isinstance(own, IfPresent) or own.input in items.input_names]
+    if not present and scan.pixels_by_default:
+        present = [Pixels()]
+        wanted = [*present, *wanted]
+    made = dict(zip((own.name for own in present), with_references(present, items, scan), strict=True))
+    recipe = Recipe(
+        options=options,
+        encoders=[encoder for group in made.values() for encoder in group],
+        supplied=_supplied_encoders(items, scan),
+        views=scan.views,
+        precisions=precisions,
+        memo=scan.memo,
+        item_inputs=list(items.input_names),
+        asked=[(own, [encoder.name for encoder in made.get(own.name, ())]) for own in wanted],
+    )
     with scan.memo.excerpt() as facts:
         prepared = recipe.prepare(device, native_bf16)
     if not prepared:
@@ -194,16 +216,19 @@ def settle_recipe(
     columns = [encoder.column(field) for encoder in prepared for field in encoder.traits]
     check_names([*columns, "label"] if scan.classes else columns)
     _check_prompts(options.prompts, prepared)
-    has_references = any(encoder.references for encoder in prepared)
+    chosen = {encoder.name: encoder.settings["precision"] for encoder in prepared if "precision" in encoder.settings}
+    return replace(recipe, precisions=chosen, memo=Memo(facts)), prepared
+
+
+def settle_sizes(recipe: Recipe, encoders: Sequence[PreparedEncoder], items: Items, scan: Scan) -> Recipe:
+    """The recipe that comes back leaves nothing to choose."""
+    options, has_references = recipe.options, any(encoder.references for encoder in encoders)
     if options.reference_size != "auto" and not has_references:
         raise InputError("reference_size is for references, and this build has none. Give some (--references).")
     if reference_count(items, scan) and not has_references:
         scan.warn("references", "ignored: no encoder here reads them. A VAE or --pixels would")
-    resolutions = options.resolutions(prepared, scan.treatments)
-    described = options.describe(resolutions, has_references, scan)
-    chosen = {encoder.name: encoder.settings["precision"] for encoder in prepared if "precision" in encoder.settings}
-    settled = replace(recipe, precisions=chosen, memo=Memo(facts), resolutions=resolutions, description=described)
-    return settled, prepared
+    resolutions = options.resolutions(encoders, scan.treatments)
+    return replace(recipe, resolutions=resolutions, description=options.describe(resolutions, has_references, scan))
 
 
 def _prompts(given: Any) -> tuple[str, ...]:

@@ -35,14 +35,16 @@ def reference_count(items: Items, scan: Scan) -> int:
     return count
 
 
-def with_references(encoders: Sequence[Encoder], items: Items, scan: Scan) -> list[Encoder]:
-    """As they are for the items' references. One that the user gave is not made a second time."""
+def with_references(encoders: Sequence[Encoder], items: Items, scan: Scan) -> list[list[Encoder]]:
+    """What each becomes for the items' references. One that the user gave is not made a second time."""
     count = reference_count(items, scan)
     given = {encoder.name for encoder in encoders}
-    made = [(encoder, own) for encoder in encoders for own in encoder._for_references(count)]
     if scan.references and not count and "control" in items.input_names:
         scan.warn("control", "these pictures are not taken as references (see --references and --as-trainer)")
-    return [own for encoder, own in made if own.name == encoder.name or own.name not in given]
+    return [
+        [own for own in encoder._for_references(count) if own.name == encoder.name or own.name not in given]
+        for encoder in encoders
+    ]
 
 
 def references_by_item(batch: ItemBatch) -> Array:

@@ -28,6 +28,7 @@ class Report:
     `encoded` and `reused` count entries by encoder, and `reasons` says why they were missing. `rejected` and
     `warnings` are lists of (id, reason), and `splits` counts rows. `snapshot` is None unless `committed`.
     `dropped_columns` and `removed_rows` name what the last snapshot has and this one lacks, renames apart.
+    `converted` counts the entries that only changed their codec, and `excluded` the items that `exclude` left out.
     """
 
     rows: int
@@ -43,6 +44,8 @@ class Report:
     committed: bool
     dropped_columns: list[str] = field(default_factory=list)
     removed_rows: list[str] = field(default_factory=list)
+    converted: dict[str, int] = field(default_factory=dict)
+    excluded: int = 0
 
 
 def log_problems(label: str, problems: Sequence[Problem]) -> None:

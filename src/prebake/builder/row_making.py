@@ -28,6 +28,7 @@ from prebake.media.records import Records
 from prebake.media.sizing import Size
 from prebake.media.traits import Trait
 from prebake.sources.base import ItemBatch, Items, Scan, Source, derived_stamp
+from prebake.sources.exclusion import excluding
 from prebake.sources.inputs import Input, InputColumn, Inputs, VideoFile, input_label
 from prebake.store.keys import digests_of, is_set, keys_of
 from prebake.store.memo import Memo
@@ -41,11 +42,16 @@ _WARNINGS = {
 }
 
 
-def list_items(source: Source, scan: Scan, max_rejected: float) -> Items:
+def list_items(source: Source, scan: Scan, max_rejected: float, exclude: Sequence[str] = ()) -> Items:
     items = Items(source._scan(scan), scan.cache)
     _log.info("%s: %s", printable(str(source)), counted(items.count + len(scan.rejected), "item"))
     for note in scan.notes:
         _log.info("  %s", printable(note))
+    if exclude:
+        items = excluding(items, exclude, scan)
+        _log.info("  %s excluded", f"{scan.excluded:,}")
+    if scan.excluded and not items.count:
+        raise InputError(f"Every item of {source} is excluded. Nothing was committed.")
     if not items.count and not scan.rejected:
         log_problems("warning:", sorted(scan.warnings))
         raise InputError(f"{source} holds nothing to cache. Check the path, and the kinds of file in it.")
@@ -56,7 +62,7 @@ def list_items(source: Source, scan: Scan, max_rejected: float) -> Items:
 
 def wanted_inputs(items: Items, encoders: Sequence[PreparedEncoder]) -> dict[str, InputSpec]:
     """The inputs to hash. The first is the picture that all the others follow."""
-    wanted = [(encoder, spec) for encoder in encoders for spec in encoder.reads if spec.form != "caption"]
+    wanted = [(encoder, spec) for encoder in encoders for spec in encoder.reads if spec.from_source]
     # A tensor may merely have this name.
     is_tensor = any(spec.input == "image" for _, spec in wanted) and not any(spec.framed for _, spec in wanted)
     specs = {"image": InputSpec("image", "picture")} if "image" in items.input_names and not is_tensor else {}
@@ -67,6 +73,9 @@ def wanted_inputs(items: Items, encoders: Sequence[PreparedEncoder]) -> dict[str
                 "control": " Give the source controls: --control for a folder, and otherwise as its layout names them.",
             }
             have = listed(list(items.input_names)) or "text"
+            if encoder.kind == "module":
+                columns = [own.column(field) for own in encoders if own is not encoder for field in own.traits]
+                have += f", and the other columns are {listed(columns, 20)}" if columns else ""
             raise InputError(
                 f"{encoder.name} reads {spec.input!r}, but the items have only {have}.{hint.get(spec.input, '')}"
             )
@@ -101,10 +110,14 @@ def make_rows(
     with Progress(f"reading {', '.join(specs)}", items.count * len(specs)) as progress:
         rows = Rows(parts(progress), scan.cache, maker.captioner.dropout_caption)
     maker.captioner.finish()
+    warn_of_bare_rows(rows, encoders, scan)
+    return rows
+
+
+def warn_of_bare_rows(rows: Rows, encoders: Sequence[PreparedEncoder], scan: Scan) -> None:
     bare = np.flatnonzero(rows.caption_counts == 0)
     if len(bare) < len(rows) or any(spec.form == "caption" for encoder in encoders for spec in encoder.reads):
         scan.warn_all(rows.ids(bare), "it has no caption, so the empty one is used", Kind.MISSING_CAPTION)
-    return rows
 
 
 def _without_videos(items: Items, scan: Scan) -> Iterator[ItemBatch]:
@@ -196,7 +209,7 @@ class _RowMaker:
             lacking = batch.ids.filter(~batch.inputs[name].present()).to_pylist()
             self._scan.warn_all(lacking, f"its {name} is missing, so zeros are used", Kind.MISSING_MASK)
         # By the captions as they were given, so that other rules move no row to another split.
-        identities = self._identities(inputs) if inputs else _caption_identities(given)[items]
+        identities = input_identities(inputs, self._framed) if inputs else caption_identities(given)[items]
         if dropout_captions is not None:
             dropout_captions = dropout_captions.take(items)
         has_sizes = self._resolutions is not None and self._resolutions.named
@@ -369,14 +382,16 @@ class _RowMaker:
         for id, size, larger in zip(batch.ids.take(small).to_pylist(), sizes[small], resized[small], strict=True):
             self._scan.warn(id, "it is upscaled from {}x{} to {}x{}".format(*size, *larger), Kind.UPSCALED)
 
-    def _identities(self, inputs: Mapping[str, RowInput]) -> Array:
-        if self._framed:
-            return inputs[self._framed[0]].digests
-        joined = np.column_stack([inputs[name].digests for name in sorted(inputs)])
-        return digests_of(joined.view(f"V{16 * len(inputs)}").ravel().tolist())
+
+def input_identities(inputs: Mapping[str, RowInput], pictures: Sequence[str]) -> Array:
+    """The first picture's digest or, of rows that have none, one of all their tensors."""
+    if pictures:
+        return inputs[pictures[0]].digests
+    joined = np.column_stack([inputs[name].digests for name in sorted(inputs)])
+    return digests_of(joined.view(f"V{16 * len(inputs)}").ravel().tolist())
 
 
-def _caption_identities(batch: ItemBatch) -> Array:
+def caption_identities(batch: ItemBatch) -> Array:
     return digests_of(repr(captions).encode() for captions in batch.caption_lists())
 
 

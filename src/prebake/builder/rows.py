@@ -19,6 +19,8 @@ from prebake.store.format.index import positions
 from prebake.store.format.schema import SIZE_IN_ID, Slots
 from prebake.store.tensor import Array
 
+SOURCE_NEEDED = "Say where the source is now (--source)."
+
 
 @dataclass(frozen=True)
 class RowPart:
@@ -29,6 +31,7 @@ class RowPart:
     identities: Array  # equal for duplicates, which must not straddle the split
     has_sizes: bool = False  # whether ids end in one
     dropout_captions: Any = None  # Arrow text, if each row has its own
+    stored: Any = None  # a snapshot's keys and metadata, if the rows are its own
 
     def __len__(self) -> int:
         return len(self.items)
@@ -83,6 +86,9 @@ class Rows:
         self.flips = [False]  # of each picture variant
         self.most_pixels = self.most_frames = 1  # of one variant
         self.metadata_names: dict[str, None] = {}
+        # For a snapshot's own rows, whose inputs cannot be loaded:
+        self.stored: dict[str, str] | None = None  # by encoder, the fingerprint under which its keys still hold
+        self.is_split = False  # whether `val` has been applied already
         for part, sources in parts:
             self._parts.append(part)
             self._sources.append(sources, resident=is_resident(sources))

@@ -30,7 +30,7 @@ def choose_validation(hashes: Array, val: float, ranked: Array) -> Array:
 def assign_splits(plan: Plan, val: float, seed: int) -> Array:
     """Each row's index into SPLITS."""
     splits = plan.rows.column(lambda part: part.items.splits)
-    if val:
+    if val and not plan.rows.is_split:
         rows = np.flatnonzero(plan.alive & (splits == TRAIN))
         hashes = plan.rows.column(lambda part: validation_hashes(part.identities, seed))
         # By picture, so that another size moves none to the other side.
@@ -47,7 +47,7 @@ def assign_splits(plan: Plan, val: float, seed: int) -> Array:
 
 def split_warnings(plan: Plan, splits: Array, val: float) -> list[Problem]:
     sides, found = splits[plan.alive], []
-    if val and not (sides == VAL).any():
+    if val and not plan.rows.is_split and not (sides == VAL).any():
         found.append(Problem("val", f"no row fell in the validation split at {val}. Give a number of rows instead"))
     if not (sides == TRAIN).any():
         found.append(Problem("train", "every row is held out, so there is nothing to train on"))

@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from prebake._devices import is_out_of_memory
 from prebake.builder.batcher import Results, encode_batch
+from prebake.builder.codec import unpacked_entry
 from prebake.builder.decode import Arguments, batch_shape
-from prebake.builder.devices import Uploader, on_device, release_memory
+from prebake.builder.devices import Uploader, on_device, release_memory, torch_tensor
 from prebake.builder.memory import advice_for_encoding
 from prebake.encoders.base import Encode, PreparedEncoder
 from prebake.errors import EncoderError, PrebakeError, gist, listed
@@ -133,7 +134,10 @@ def _encoded(encoder: PreparedEncoder, encode: Encode, cases: Sequence[Case], ba
     for numbers in alike.values():
         for batch in (numbers[start : start + batch_size] for start in range(0, len(numbers), batch_size)):
             results = _results(encoder, encode, uploader, [cases[number] for number in batch])
-            found |= {number: entry for number, (entry, _) in zip(batch, results, strict=True)}
+            found |= {
+                number: entry and unpacked_entry(encoder, entry)
+                for number, (entry, _) in zip(batch, results, strict=True)
+            }
     return [found[number] for number in range(len(cases))]
 
 
@@ -238,8 +242,7 @@ def _tokens(tensor: RawTensor, sides: Sequence[int]) -> torch.Tensor:
     """The vectors along the last axis, of its leading corner with these sides."""
     if 0 in sides:
         return torch.zeros(1, 1, dtype=torch.float64, device="cpu")
-    values = torch.from_numpy(tensor.data.copy()).view(getattr(torch, tensor.dtype)).reshape(tensor.shape)
-    return values.double()[tuple(map(slice, sides))].reshape(-1, sides[-1] if sides else 1)
+    return torch_tensor(tensor).double()[tuple(map(slice, sides))].reshape(-1, sides[-1] if sides else 1)
 
 
 def _typical_norms(entries: Sequence[Entry]) -> dict[str, float]:

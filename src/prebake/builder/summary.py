@@ -51,6 +51,7 @@ class Summary:
             estimated_bytes=0,
             snapshot=None,
             committed=False,
+            excluded=plan.scan.excluded,
         )
 
     def announce(self, storage: Storage) -> None:
@@ -63,12 +64,17 @@ class Summary:
     def _announce(self, own: EncoderPlan) -> int:
         """Returns the bytes that the encoder's missing entries will take."""
         name, missing, planned = own.encoder.name, self._to_encode(own), self._planned
+        converted = own.convertible(missing)
+        size = _estimate_bytes(self._plan, own, missing)
+        if converted.any():
+            missing, planned.converted[name] = missing[~converted], int(converted.sum())
         planned.encoded[name] = len(missing)
         planned.reused[name] = reused = self._plan.present(own)
         planned.reasons[name] = reasons = self._changes.why_missing(own, missing)
         why = ", ".join(f"{count:,} {reason}" if len(reasons) > 1 else reason for reason, count in reasons.items())
         details = [f"{len(missing):,} to encode ({why})" if len(missing) else "nothing to encode"]
-        size = _estimate_bytes(self._plan, own, missing)
+        if name in planned.converted:
+            details.append(f"{planned.converted[name]:,} to convert")
         if own.encoder.codec == "int8" and own.encoder.storage:
             size = round(size * packed_share(own.encoder.storage.itemsize))
         if size:

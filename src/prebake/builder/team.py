@@ -91,7 +91,7 @@ class Shares:
 def _team_id(plan: Plan, options: Options, world_size: int) -> str:
     """Not of the rows, so that builders still meet if a file comes or goes between their plans."""
     chosen = options.size, options.flip, options.crops, options.val, options.seed, options.background, options.clips
-    later = options.reference_size, options.caption_rules, options.prompts
+    later = options.reference_size, options.caption_rules, options.prompts, options.exclude
     encoders = [(own.encoder.name, own.encoder.fingerprint) for own in plan.encoders]
     return digest_of([repr(chosen + later), encoders, world_size])
 

@@ -10,6 +10,7 @@ from prebake.cli.importing import import_
 from prebake.cli.info import info
 from prebake.cli.maintain import gc, report, verify
 from prebake.cli.scenes import scenes
+from prebake.cli.update import update
 
 app = typer.Typer(
     help="Encode a data set once, keep it safely, and train from it at memory speed.",
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (build, scenes, import_, info, verify, gc, report):
+for command in (build, update, scenes, import_, info, verify, gc, report):
     app.command(command.__name__.rstrip("_"))(command)
 
 

@@ -9,25 +9,17 @@ from prebake.builder.executors import EXECUTORS
 from prebake.builder.recipe import Options
 from prebake.builder.team import find_seat
 from prebake.cli.declare import Settings, Target, arguments_for
+from prebake.cli.lists import read_lines, read_prompts
 from prebake.cli.models import check_model_flags, encoders_of_flags
 from prebake.cli.options import BUILD_OPTIONS
-from prebake.cli.prompts import read_prompts
+from prebake.encoders.calls import TYPES, WITH_MODELS, made_by, renamed
 from prebake.encoders.simple import IfPresent
-from prebake.errors import InputError, gist, one_of
+from prebake.errors import InputError, one_of
 from prebake.media import sizing
 from prebake.media.caption_rules import StatedRules
 from prebake.media.clips import Clips
 from prebake.sources.detect import detect_source
-
-# By the `type` of an [[encoders]] table.
-_WITH_MODELS: dict[str, Any] = {
-    "latents": encoders.Latents,
-    "text": encoders.Text,
-    "features": encoders.Features,
-    "pipeline": encoders.from_pipeline,
-    "files": encoders.from_files,
-}
-_ENCODERS = _WITH_MODELS | {"pixels": encoders.Pixels, "mask": encoders.Mask, "pyramid": encoders.Pyramid}
+from prebake.store.format.request import Call
 
 
 def _for(target: Target, settings: Settings) -> dict[str, Any]:
@@ -50,8 +42,10 @@ def build_arguments(settings: Settings) -> dict[str, Any]:
         arguments["caption_rules"] = StatedRules(**rules)
     if "prompts" in settings:
         arguments["prompts"] = read_prompts(settings["prompts"])
+    listed_patterns = [line for name in settings.get("exclude_from", ()) for line in read_lines("patterns", name)]
+    arguments["exclude"] = [*settings.get("exclude", ()), *listed_patterns]
     check_model_flags(settings)
-    encoders.Mask(**_mask_meaning(settings))
+    encoders.Mask(**mask_meaning(settings))
     one_of("executor", settings.get("executor", "local"), EXECUTORS)
     find_seat(settings.get("rank"), settings.get("world_size"))
     return arguments
@@ -80,40 +74,35 @@ def make_encoders(settings: Settings) -> list[Any]:
     chosen = encoders_of_flags(settings)
     tables = settings.get("encoders", ())
     if not any(table.get("input") == "control" for table in tables):
-        chosen += _for_controls(chosen)
+        chosen += for_controls(chosen)
     stores_anything = chosen or tables or "masks" in settings
     if not any(table.get("type") == "mask" for table in tables):
-        if meaning := _mask_meaning(settings):
+        if meaning := mask_meaning(settings):
             chosen.append(encoders.Mask(**meaning))
         elif stores_anything:
             chosen.append(IfPresent(encoders.Mask(), "mask"))
-    return chosen + [_from_table(table, settings) for table in tables]
+    return chosen + [encoder for table in tables for encoder in from_table(table, settings)]
 
 
-def _mask_meaning(settings: Settings) -> dict[str, Any]:
+def mask_meaning(settings: Settings) -> dict[str, Any]:
     return {name: settings[f"mask_{name}"] for name in ("values", "background") if f"mask_{name}" in settings}
 
 
-def _for_controls(chosen: Sequence[Any]) -> list[Any]:
+def for_controls(chosen: Sequence[Any]) -> list[Any]:
     """A control picture is stored in the way that its picture is."""
-    twins = []
-    for encoder in chosen:
-        if encoder.name in ("latents", "pixels"):
-            twin = replace(encoder, name=f"control_{encoder.name}", input="control")
-            twins.append(IfPresent(twin, "control"))
-    return twins
+    return [
+        IfPresent(renamed(encoder, f"control_{encoder.name}", "control"), "control")
+        for encoder in chosen
+        if encoder.name in ("latents", "pixels")
+    ]
 
 
-def _from_table(table: dict[str, Any], settings: Settings) -> Any:
+def from_table(table: dict[str, Any], settings: Settings) -> list[Any]:
     arguments = dict(table)
-    kind = one_of("The type of an [[encoders]] table", arguments.pop("type", None), _ENCODERS)
-    if kind in _WITH_MODELS:
+    kind = one_of("The type of an [[encoders]] table", arguments.pop("type", None), TYPES)
+    if kind in WITH_MODELS:
         codec = {} if kind == "latents" else _for(Target.CODEC, settings)
         arguments = _for(Target.MODELS, settings) | codec | arguments
     elif kind == "mask":
-        arguments = _mask_meaning(settings) | arguments
-    try:
-        return _ENCODERS[kind](**arguments)
-    except TypeError as error:
-        cause = gist(error).partition("() ")[2] or error  # without the function's name
-        raise InputError(f"The [[encoders]] table of type {kind}: {cause}.") from error
+        arguments = mask_meaning(settings) | arguments
+    return made_by(Call(kind, arguments))

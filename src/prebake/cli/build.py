@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def build(flags: Settings) -> None:
     """Encode SOURCE into CACHE, doing only what is not done yet. M is a hub name, a folder or a file."""
     with reporting(), wrong_call():
-        settings = parse_settings(BUILD_OPTIONS, _with_config(flags))
+        settings = parse_settings(BUILD_OPTIONS, with_config(flags))
         if "source" not in settings or "cache" not in settings:
             raise InputError("Give SOURCE and CACHE, or a --config that has both. See prebake build --help.")
         from prebake.cli.arguments import build_arguments, make_encoders, make_source
@@ -32,7 +32,7 @@ def build(flags: Settings) -> None:
     show_report(report, settings)
 
 
-def _with_config(flags: Settings) -> Settings:
+def with_config(flags: Settings) -> Settings:
     if "config" not in flags:
         return flags
     from prebake.cli.config import read_config
@@ -55,6 +55,10 @@ def _summary(cache: str, report: "Report", dry_run: bool) -> str:
     entries = counted(sum(report.encoded.values()), "entry", "entries")
     entries += f" to encode (about {decimal(report.estimated_bytes)})" if dry_run else " encoded"
     parts = [rows, entries, f"{sum(report.reused.values()):,} reused"]
+    if report.converted:
+        parts.append(f"{sum(report.converted.values()):,} {'to convert' if dry_run else 'converted'}")
+    if report.excluded:
+        parts.append(f"{report.excluded:,} excluded")
     if report.dropped_columns:
         parts.append(f"{counted(len(report.dropped_columns), 'column')} {'to drop' if dry_run else 'dropped'}")
     if report.removed_rows:

@@ -43,18 +43,25 @@ def check_model_flags(settings: Settings) -> None:
         raise InputError("--revision and --variant go with --model or --family, or with one other model alone.")
 
 
+def has_lone_text(settings: Settings) -> bool:
+    """A lone text encoder replaces a pipeline's text, while files take their places in it."""
+    texts = settings.get("text", [])
+    if not texts or "family" in settings:
+        return False
+    return "model" not in settings or not any(map(as_file, [settings["model"], *texts]))
+
+
 def encoders_of_flags(settings: Settings) -> list[Any]:
     models = _for(Target.MODELS, settings)
     texts = settings.get("text", [])
-    # A lone text encoder replaces a pipeline's text, while files take their places in it.
-    in_pipeline = "family" in settings or ("model" in settings and any(map(as_file, [settings["model"], *texts])))
+    is_lone = has_lone_text(settings)
     chosen: list[Any] = []
     if _has_pipeline(settings):
         own_text = not texts and "model" in settings
-        chosen += _of_pipeline(settings, texts if in_pipeline and texts else own_text)
+        chosen += _of_pipeline(settings, texts if texts and not is_lone else own_text)
     elif "vae" in settings:
         chosen.append(encoders.Latents(_named(settings["vae"], settings), **models, **_for(Target.VAE, settings)))
-    if texts and not in_pipeline:
+    if is_lone:
         chosen.append(_lone_text(settings, texts))
     if "features" in settings:
         chosen.append(_features(settings))

@@ -219,6 +219,23 @@ _DATA_SET = (
     Option(
         "no_splits", bool, "Train on all, whatever is called val or test.", to=Target.SOURCE, sets=("splits", False)
     ),
+    Option(
+        "exclude",
+        list[str],
+        "Leave out this picture, folder or pattern. It may be repeated.",
+        "GLOB",
+        parse=as_list,
+        config_type=str | list[str],
+    ),
+    Option(
+        "exclude_from",
+        list[str],
+        "A file of those, one a line, as the report saves.",
+        "FILE",
+        parse=as_list,
+        config_type=str | list[str],
+        path="always",
+    ),
     Option("allow_outside", bool, "Let tables name files outside SOURCE.", to=Target.SOURCE),
     VAL,
     SEED,

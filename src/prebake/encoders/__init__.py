@@ -3,6 +3,7 @@
 from prebake.encoders.features import Features
 from prebake.encoders.function import Function
 from prebake.encoders.latents import Latents
+from prebake.encoders.module import Module
 from prebake.encoders.pipelines.from_pipeline import from_files, from_pipeline
 from prebake.encoders.pipelines.outside import Family
 from prebake.encoders.simple import Mask, Pixels, Pyramid
@@ -14,6 +15,7 @@ __all__ = [
     "Function",
     "Latents",
     "Mask",
+    "Module",
     "Pixels",
     "Pyramid",
     "Text",

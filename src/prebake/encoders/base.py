@@ -17,7 +17,9 @@ from prebake.media.images import PREPROCESSING
 from prebake.media.sizing import Size
 from prebake.sources.base import References
 from prebake.sources.inputs import InputSpec as InputSpec
+from prebake.sources.inputs import Parent
 from prebake.store.format.documents import digest_of
+from prebake.store.format.request import Asked
 from prebake.store.format.schema import RESERVED, Normalisation, Varies
 from prebake.store.format.shard import MAIN, NAME
 from prebake.store.memo import Memo
@@ -120,6 +122,7 @@ class PreparedEncoder:
     about: Mapping[str, Any] = field(default_factory=dict)  # kept in its shards
     warnings: tuple[str, ...] = ()
     behaviour: int = 0  # numbers models that differ in nothing that can be hashed, and yet give other values
+    kept_for: str | None = None  # if its model is elsewhere: the encoder that was asked for
 
     def behaving(self, behaviour: int) -> "PreparedEncoder":
         return replace(self, behaviour=behaviour)
@@ -127,6 +130,11 @@ class PreparedEncoder:
     def plain(self) -> "PreparedEncoder":
         """Without its codec."""
         return replace(self, codec="raw")
+
+    @property
+    def unpacked_dtype(self) -> str:
+        """What a reader gives of a field that is in the codec."""
+        return self.identity["dtype"] or "float32"
 
     def is_packed(self, stored_dtype: str) -> bool:
         """Whether a field of this dtype is in the codec. Whole numbers and scalars never are."""
@@ -166,16 +174,22 @@ class PreparedEncoder:
     def references(self) -> list[InputSpec]:
         return [read for read in self.reads if read.sizing]
 
+    @property
+    def parents(self) -> list[Parent]:
+        return [read.parent for read in self.reads if read.parent]
+
     @cached_property
     def varies(self) -> Varies:
-        if any(read.form == "caption" for read in self.reads):
-            return "both" if self.framed else "caption"
-        return "picture" if self.framed else "row"
+        inherited = {parent.varies for parent in self.parents}
+        by_picture = self.framed or bool(inherited & {"picture", "both"})
+        if inherited & {"caption", "both"} or any(read.form == "caption" for read in self.reads):
+            return "both" if by_picture else "caption"
+        return "picture" if by_picture else "row"
 
     @property
     def encodes_empty(self) -> bool:
         """Whether the empty caption alone makes an entry, which caption dropout then uses."""
-        return all(read.form == "caption" for read in self.reads)
+        return all(read.parent.encodes_empty if read.parent else read.form == "caption" for read in self.reads)
 
     def column(self, field: str) -> str:
         return self.name if field == MAIN else f"{self.name}_{field}"
@@ -185,6 +199,9 @@ class Encoder(ABC):
     """Encoders only describe the work, so making one is cheap and one may serve many builds."""
 
     name: str
+    # What a cache remembers of it, where its fields do not tell. `dataclasses.replace` leaves both behind.
+    _made_by: dict[str, Any] | None = None  # the arguments of `from_pipeline`
+    _asked: Asked | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)

@@ -73,7 +73,7 @@ class TimmModel(torch.nn.Module):
             if not states or tokens.shape[1] == states[-1].shape[1]:
                 return tokens
         raise InputError(
-            f"The output of timm's {self.config['architecture']} is not a grid of tokens. Use encoders.Function."
+            f"The output of timm's {self.config['architecture']} is not a grid of tokens. Use encoders.Module."
         )
 
 

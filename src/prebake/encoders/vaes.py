@@ -212,4 +212,4 @@ def _known_class(vae: Any) -> str:
 
 
 def _unsupported(found: object) -> InputError:
-    return InputError(f"Latents takes {listed(list(RULES), 20)}, not {found}. For another, use encoders.Function.")
+    return InputError(f"Latents takes {listed(list(RULES), 20)}, not {found}. For another, use encoders.Module.")

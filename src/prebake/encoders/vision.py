@@ -273,5 +273,5 @@ def _check_type(model_type: str) -> None:
     if model_type not in KINDS and model_type not in _TOWERS:
         raise InputError(
             f"Features takes DINOv2, DINOv3, ViT, CLIP, SigLIP, SigLIP2, ResNet, V-JEPA 2 and timm models, "
-            f"not {model_type}. For another, use encoders.Function."
+            f"not {model_type}. For another, use encoders.Module."
         )

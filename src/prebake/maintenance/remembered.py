@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prebake import encoders
 from prebake.encoders.base import Encoder, Environment, PreparedEncoder
+from prebake.encoders.calls import renamed
 from prebake.encoders.files.matching import as_file, kinds_in, names_files
 from prebake.encoders.models.finding import Location, in_hub_cache
 from prebake.encoders.models.variants import variants_among
@@ -54,8 +54,12 @@ class Remembered:
             raise InputError("a cache does not record where its control pictures are")
         if record.kind == "pixels":
             return _as_recorded(encoders.Pixels(name=record.name, input=record.inputs[0]), record)._prepare(self._setup)
-        if record.kind == "function":
-            raise InputError("a cache holds no code. Every build checks a function")
+        return self.find(record, fits)[1]
+
+    def find(self, record: EncoderRecord, fits: Callable[[PreparedEncoder], bool]) -> tuple[Encoder, PreparedEncoder]:
+        """`encoder`, for one with a model, and what that was prepared from."""
+        if record.kind in ("function", "module"):
+            raise InputError(f"a cache holds no code. Every build checks a {record.kind}")
         if record.kind not in _OF_MODELS:
             raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
         home, others, unfit = self._homes.get(record.name), [], None
@@ -66,11 +70,11 @@ class Remembered:
         # Likewise a repository that the user names, whose weights would be a long download.
         places = [place for place, name in self._names.items() if not in_files or Location(name).folder]
         for place, makers in self._searches(record, [home, *places] if home else places):
-            for prepared in self._candidates(record, makers):
+            for encoder, prepared in self._candidates(record, makers):
                 if prepared.fingerprint == record.fingerprint:
                     if not prepared.references or fits(prepared):
-                        return prepared
-                    unfit = prepared
+                        return encoder, prepared
+                    unfit = encoder, prepared
                 if home and place == home and ", " not in origin:  # or some of its models were never there
                     others.append(prepared.identity)
         if unfit:
@@ -97,15 +101,15 @@ class Remembered:
             for place in places:
                 yield place, self._makers(record, place, family)
 
-    def _candidates(self, record: EncoderRecord, makers: Iterable[_Maker]) -> Iterator[PreparedEncoder]:
+    def _candidates(self, record: EncoderRecord, makers: Iterable[_Maker]) -> Iterator[tuple[Encoder, PreparedEncoder]]:
         for make in makers:
             with suppress(PrebakeError, LookupError, TypeError):  # not that kind of model, or a stranger's record
                 for encoder in make():
                     if record.kind == "latents" and encoder.name == "latents":
-                        encoder = replace(encoder, name=record.name, input=record.inputs[0])
+                        encoder = renamed(encoder, record.name, record.inputs[0])
                     if encoder.name == record.name:
                         prepared = _as_recorded(encoder, record)._prepare(self._setup)
-                        yield prepared.behaving(record.identity.get("behaviour", 0))
+                        yield encoder, prepared.behaving(record.identity.get("behaviour", 0))
 
     def _makers(self, record: EncoderRecord, place: Path, family: str | None) -> Iterator[_Maker]:
         """For each variant of the weights there, since a cache does not record which it was."""
@@ -162,8 +166,7 @@ def _home(name: str, origin: str, hints: Hints) -> Path | None:
 
 def _numbers(record: EncoderRecord) -> dict[str, Any]:
     numbers = {key: record.identity[key] for key in ("dtype", "precision")}
-    if "quantize" in record.identity:
-        numbers["quantize"] = record.identity["quantize"]
+    numbers |= {key: record.identity[key] for key in ("quantize", "codec") if key in record.identity}
     if "tiling" in record.identity:
         numbers["tiling"] = record.identity["tiling"]["tiled"]
         numbers["posterior"] = "mean" if record.identity["posterior"] == "mean" else "moments"

@@ -1,7 +1,6 @@
 """Reading a cache's source again as its build did, as far as the cache recorded how."""
 
 from collections.abc import Iterator
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from prebake.errors import InputError
 from prebake.sources.base import ItemBatch, References, Scan
 from prebake.sources.detect import detect_source
 from prebake.store.format.snapshot import Snapshot
-from prebake.store.memo import Hints, reference_hint
+from prebake.store.memo import Hints
 
 
 def rescan(snapshot: Snapshot, source: str | Path, scan: Scan) -> Iterator[ItemBatch]:
@@ -19,8 +18,8 @@ def rescan(snapshot: Snapshot, source: str | Path, scan: Scan) -> Iterator[ItemB
         options["as_trainer"], scan.has_size = True, not recipe.get("sized_by_source")
     if "reference_size" in recipe:
         scan.references = References.ALL
-        places = list(takewhile(bool, (hints.place(reference_hint(number)) for number in count())))
-        if places and all(place and place.exists() for place in places):
+        places = hints.reference_places()
+        if places and all(place.exists() for place in places):
             options["references"] = places
     try:
         found = detect_source(source, **options)

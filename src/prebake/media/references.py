@@ -54,6 +54,9 @@ def qwen_edit(size: Size, multiple: int) -> Placement:
     return _stretched(_at_area(size, _AREA))
 
 
+RULES: dict[str, Rule] = {rule.__name__: rule for rule in (kontext, flux2, qwen_edit)}
+
+
 def _at_area(size: Size, area: int) -> Size:
     ratio = size[0] / size[1]
     width = math.sqrt(area * ratio)

@@ -24,6 +24,7 @@ from prebake.media.sizing import Buckets, Size
 from prebake.media.text import storable
 from prebake.sources.inputs import Home, Input, InputColumn, Inputs
 from prebake.sources.paths import Place
+from prebake.store.format.request import Call
 from prebake.store.format.schema import SPLITS
 from prebake.store.memo import Memo
 from prebake.store.tensor import Array
@@ -244,6 +245,8 @@ class Scan:
     has_own_names: bool = False  # so that an input which is called reference_0 is none
     treatments: list[Treatment] = field(default_factory=list)
     reference_places: list[Place] = field(default_factory=list)  # the folders and files that the user named
+    exclude: Sequence[str] = ()  # the patterns, as they were matched
+    excluded: int = 0  # items
 
     def reject(self, id: str, reason: str, kind: Kind = Kind.REJECTED) -> None:
         self.rejected.append(Problem(id, reason, kind))
@@ -260,6 +263,8 @@ class Scan:
 
 
 class Source(ABC):
+    _made_by: Call | None = None  # what a cache remembers of it, where its fields do not tell
+
     @abstractmethod
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         """The items, in the order that the rows will have."""

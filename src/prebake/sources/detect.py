@@ -13,6 +13,7 @@ from prebake.errors import InputError, listed, one_of
 from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
 from prebake.sources.captions import sidecars
+from prebake.sources.captions.replacing import CaptionTable, Recaptioned
 from prebake.sources.cifar import Cifar, is_cifar
 from prebake.sources.coco import Coco, CocoTree
 from prebake.sources.fields import names_a_picture
@@ -23,6 +24,7 @@ from prebake.sources.sniffing import SURELY_MEDIA
 from prebake.sources.tars import member_names
 from prebake.sources.trainers.dataset_toml import DatasetToml
 from prebake.sources.walk import Tree, match_key
+from prebake.store.format.request import DETECTED, Call
 from prebake.store.storage.base import PathLike
 
 LAYOUTS: dict[str, Any] = {
@@ -50,6 +52,17 @@ def as_source(source: Source | PathLike) -> Source:
 
 
 def detect_source(source: PathLike, layout: str | None = None, **options: Any) -> Source:
+    found = _detected(source, layout, options)
+    object.__setattr__(found, "_made_by", Call(DETECTED, {"source": source, "layout": layout, **options}))
+    return found
+
+
+def layout_of(source: Source) -> str | None:
+    source = source.source if isinstance(source, Recaptioned) else source
+    return next((name for name, layout in LAYOUTS.items() if isinstance(source, layout)), None)
+
+
+def _detected(source: PathLike, layout: str | None, options: dict[str, Any]) -> Source:
     path = place_at("The source", source)
     # Every layout can do without references, whichever option says so.
     without_references = options.get("references") is False or options.get("reference_columns") == []
@@ -59,7 +72,8 @@ def detect_source(source: PathLike, layout: str | None = None, **options: Any) -
     if layout is None:
         coco = "instances" in options or "categories" in options or (found and options.keys() <= _options("coco"))
         layout = "coco" if coco else _layout(path, options.keys())
-    if unknown := options.keys() - _options(one_of("layout", layout, LAYOUTS)):
+    table, options = foreign_table(one_of("layout", layout, LAYOUTS), options)
+    if unknown := options.keys() - _options(layout):
         by_column = "references" in unknown and "reference_columns" in _options(layout)
         advice = "Name their column (--reference-column)" if by_column else "See --layout"
         raise InputError(f"{source} is read as {layout}, which takes no {listed(sorted(unknown))}. {advice}.")
@@ -67,9 +81,22 @@ def detect_source(source: PathLike, layout: str | None = None, **options: Any) -
         options["reference_columns"] = []
     if layout == "coco":
         options = found | options
-        if found and (path / "images").is_dir():
-            return CocoTree(path / "images", top=path, **options)
-    return LAYOUTS[layout](source, **options)  # type: ignore[no-any-return]
+    if layout == "coco" and found and (path / "images").is_dir():
+        made: Source = CocoTree(path / "images", top=path, **options)
+    else:
+        made = LAYOUTS[layout](source, **options)
+    return Recaptioned(made, table) if table else made
+
+
+def foreign_table(layout: str, options: dict[str, Any]) -> tuple[CaptionTable | None, dict[str, Any]]:
+    """A table of captions that the layout itself would not read, if the options name one, and the other options."""
+    captions = options.get("captions")
+    if layout == "folder" or not isinstance(captions, str | os.PathLike):
+        return None, options
+    if layout == "coco" and (not (path := place_at("captions", captions)).is_file() or _is_coco(path)):
+        return None, options
+    rest = {name: value for name, value in options.items() if name not in ("captions", "caption_column")}
+    return CaptionTable(captions, options.get("caption_column")), rest
 
 
 def _options(layout: str) -> set[str]:

@@ -20,24 +20,41 @@ from prebake.media.references import Sizing
 from prebake.media.text import storable
 from prebake.media.video import Video
 from prebake.sources.paths import open_file, read_range
+from prebake.store.format.schema import Varies
 from prebake.store.keys import keys_of
 from prebake.store.memo import stamp_now
 from prebake.store.storage.objects import is_remote
 from prebake.store.tensor import Array, RawTensor
 
 
+class Parent(NamedTuple):
+    """The encoder and field of a stored column that is read."""
+
+    encoder: str
+    field: str
+    varies: Varies
+    encodes_empty: bool
+    unpacked: str | None  # the dtype of its values, if it has the int8 codec
+
+
 class InputSpec(NamedTuple):
     """The input that an encoder asks for, and the form of its batch.
 
     picture: uint8 (B, 3, H, W), or (B, 3, F, H, W) in a build of clips. mask: float32 (B, H / stride, W / stride).
-    caption: a list. tensor: stacked.
+    caption: a list. tensor and column: stacked.
     """
 
     input: str
-    form: Literal["picture", "mask", "caption", "tensor"]
+    form: Literal["picture", "mask", "caption", "tensor", "column"]
     stride: int = 1
     meaning: Meaning | None = None  # of a mask, if it is stated
     sizing: Sizing | None = None  # of a reference, which has a size of its own
+    parent: Parent | None = None  # of a column
+
+    @property
+    def from_source(self) -> bool:
+        """Whether it must be hashed and loaded. Captions are among the rows, and columns in the cache."""
+        return self.form not in ("caption", "column")
 
     @property
     def framed(self) -> bool:

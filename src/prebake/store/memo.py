@@ -285,7 +285,7 @@ def reference_hint(number: int) -> str:
 
 
 class Hints:
-    """Where this machine last found a cache's source and models. Only the report and `verify --encode` ask."""
+    """Where this machine last found a cache's source and models. They are only places to look."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -294,6 +294,12 @@ class Hints:
         with suppress(OSError, PrebakeError, LookupError, TypeError, ValueError):
             return Path(os.path.abspath(os.path.join(self._storage.root or "", self._hints[hint])))
         return None
+
+    def reference_places(self) -> list[Path]:
+        places: list[Path] = []
+        while place := self.place(reference_hint(len(places))):
+            places.append(place)
+        return places
 
     def known_file(self, hint: str, name: str, keys: Callable[[Array], Array] = np.asarray) -> Path | None:
         """For what will be shown. A hint may be a stranger's, so the memo must know the file by its inode and times.

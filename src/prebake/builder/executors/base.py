@@ -8,6 +8,7 @@ import torch
 
 from prebake._cores import Cores
 from prebake._progress import Progress
+from prebake.builder.conversion import convert
 from prebake.builder.plan import EncoderPlan, Missing, Plan
 from prebake.builder.recipe import Recipe
 from prebake.builder.report import check_rejections
@@ -43,9 +44,13 @@ class Executor(ABC):
 
     def encode(self, plan: Plan, choose: Callable[[EncoderPlan], Array] | None = None) -> None:
         """Make what is missing, pass by pass. `choose` gives the slots to encode, in place of all."""
-        max_rejected = self._recipe.options.max_rejected
+        options, choose = self._recipe.options, choose or plan.missing
+        max_rejected = options.max_rejected
         for together in plan.passes():
-            while missing := {own: slots for own in together if len(slots := (choose or plan.missing)(own))}:
+            for own in together:
+                if own.plain and len(slots := (wanted := choose(own))[own.convertible(wanted)]):
+                    convert(plan, own, slots, self._storage, options.shard_bytes)
+            while missing := {own: slots for own in together if len(slots := plan.ready(own, choose(own)))}:
                 allowed = max(_PATIENCE, max_rejected * (len(plan.rejected) + plan.living))
                 failures = sum(len(own.failed) for own in together)
                 self._run(plan, missing, allowed)

@@ -39,6 +39,17 @@ def model_identity(model: Any, skip: tuple[str, ...] = ()) -> dict[str, str]:
     return {"weights": _weights_digest(model, skip), "config": _config_digest(model)}
 
 
+def module_identity(module: torch.nn.Module) -> dict[str, str]:
+    """For any module. With no library's config to go by, the settings of torch's own layers stand in for one."""
+    if type(module).__module__.partition(".")[0] in ("diffusers", "transformers") and hasattr(
+        module, "save_pretrained"
+    ):
+        return model_identity(module)
+    layers = [layer for layer in module.modules() if type(layer).__module__.startswith("torch.nn.modules.")]
+    settings = [[type(layer).__name__, layer.extra_repr()] for layer in layers if not list(layer.children())]
+    return {"weights": _weights_digest(module, ()), "config": digest_of(settings)}
+
+
 def _weights_digest(model: torch.nn.Module, skip: tuple[str, ...]) -> str:
     """Parameters and buffers by position, since libraries rename them, and as fp32, however they are held."""
     hasher = xxhash.xxh3_128()

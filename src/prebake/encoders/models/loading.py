@@ -61,8 +61,13 @@ class Model:
         elif has_weights and not (isinstance(self._object, torch.nn.Module) and hasattr(self._object, "config")):
             raise InputError(
                 f"A model must be a hub name, a folder, or a diffusers or transformers model, not "
-                f"{type(given).__name__}. For anything else, use encoders.Function."
+                f"{type(given).__name__}. For anything else, use encoders.Module."
             )
+
+    @classmethod
+    def of_object(cls, module: torch.nn.Module) -> "Model":
+        """Any module, which needs no config and no files."""
+        return cls(module, lambda *_: module, has_weights=False)
 
     @property
     def label(self) -> str:

@@ -41,6 +41,7 @@ def borrowed(
     dtype: torch.dtype,
     unused: tuple[str, ...] = (),
     stand_in: MakeStandIn | None = None,
+    channels_last: bool = True,
 ) -> Iterator[None]:
     """`model` in eval mode on `device`, in `dtype`, with channels-last weights, and afterwards as it was.
 
@@ -54,7 +55,7 @@ def borrowed(
             model.to(device)
         ready = _without_repacking(model)
     else:
-        ready = _cast_model(model, device, dtype, unused, stand_in)
+        ready = _cast_model(model, device, dtype, unused, stand_in, channels_last)
     try:
         with ready:
             model.eval()
@@ -71,6 +72,7 @@ def _cast_model(
     dtype: torch.dtype,
     unused: tuple[str, ...],
     stand_in: MakeStandIn | None,
+    channels_last: bool,
 ) -> Iterator[None]:
     """The original tensors are set aside and put back, because casting there and back would round them."""
     parameters = [(parameter, parameter.data) for parameter in model.parameters()]
@@ -88,13 +90,13 @@ def _cast_model(
             if stand_in and (other := stand_in(weight)) is not None:
                 stand_ins[weight.parameter] = other
             elif not weight.name.startswith(unused):
-                weight.parameter.data = _cast_tensor(weight.parameter.data, device, weight.dtype)
+                weight.parameter.data = _cast_tensor(weight.parameter.data, device, weight.dtype, channels_last)
         for module, name, parameter in places:
             module._parameters[name] = stand_ins.get(parameter, parameter)
         for module, name, buffer in buffers:
             # Computed tables, such as rotary frequencies, keep their precision.
             target = buffer.dtype if name in module._non_persistent_buffers_set else dtype
-            module._buffers[name] = _cast_tensor(buffer, device, target)
+            module._buffers[name] = _cast_tensor(buffer, device, target, channels_last)
         yield
     finally:
         for parameter, data in parameters:
@@ -105,10 +107,10 @@ def _cast_model(
             module._buffers[name] = buffer
 
 
-def _cast_tensor(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def _cast_tensor(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, channels_last: bool) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor.to(device)
-    if device.type == "mps" or tensor.ndim not in _CHANNELS_LAST:
+    if not channels_last or device.type == "mps" or tensor.ndim not in _CHANNELS_LAST:
         return tensor.to(device, dtype)
     return tensor.to(device, dtype, memory_format=_CHANNELS_LAST[tensor.ndim])
 

@@ -91,7 +91,7 @@ def _detected(components: Components) -> FamilyRule:
         if _CONDITIONED.search(class_name):
             raise InputError(
                 f"{class_name} is conditioned on a picture, and prebake does not make its conditioning columns. "
-                "Use encoders.Latents (with input='control' for a second picture) and encoders.Function."
+                "Use encoders.Latents (with input='control' for a second picture) and encoders.Module."
             )
     known = ", ".join(dict.fromkeys(family.classes[0] for family in FAMILIES))
     raise InputError(

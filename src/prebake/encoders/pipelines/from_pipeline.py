@@ -1,5 +1,6 @@
 """`from_pipeline` and `from_files`: choosing the encoders that a diffusion model needs."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -61,6 +62,7 @@ def from_pipeline(
         text_precision: Their arithmetic. Default: `precision`.
         codec: "int8" stores the text in 8 bits a value.
     """
+    given = dict(locals())
     fitting = Fitting(offload=offload, quantize=quantize, device=text_device)
     check_precision(text_precision or precision, dtype, codec)
     given_text = _text_encoders(text)
@@ -88,6 +90,11 @@ def from_pipeline(
         conditions = rule.conditions(components, latents) if rule.conditions else []
     if assembly.has_text:
         encoders.append(_text(assembly, max_length, dtype, text_precision or precision, codec, fitting, prompting))
+
+    defaults = {name: parameter.default for name, parameter in inspect.signature(from_pipeline).parameters.items()}
+    stated = {name: value for name, value in given.items() if name != "prompting" and value != defaults[name]}
+    for encoder in encoders + conditions:
+        object.__setattr__(encoder, "_made_by", stated | prompting)
     return encoders + conditions
 
 

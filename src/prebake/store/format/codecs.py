@@ -31,8 +31,9 @@ _Widths = TypeVar("_Widths", int, Array)
 
 def unpacked_width(packed: _Widths) -> _Widths:
     """How many values an int8 vector of so many bytes holds."""
-    blocks: _Widths = -(-packed // (BLOCK + _SCALE_BYTES))
-    return packed - _SCALE_BYTES * blocks
+    blocks = -(-packed // (BLOCK + _SCALE_BYTES))
+    width: _Widths = packed - _SCALE_BYTES * blocks
+    return width
 
 
 def packed_share(itemsize: int) -> float:

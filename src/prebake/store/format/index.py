@@ -63,6 +63,13 @@ class KeyIndex:
             entry -= len(shard.keys)
         raise IndexError(entry)
 
+    def places(self, entries: Array) -> list[tuple[Shard, int]]:
+        """`place`, for many."""
+        starts = np.cumsum([0, *(len(shard.keys) for shard in self.shards)])
+        homes = np.searchsorted(starts, entries, "right") - 1
+        numbers = entries - starts[homes]
+        return [(self.shards[home], number) for home, number in zip(homes.tolist(), numbers.tolist(), strict=True)]
+
     def rejections(self, keys: Array) -> dict[int, str]:
         """Why some of these keys were refused an entry, by position. A later build may have made one."""
         reasons = {key: reason for shard in self.shards for key, reason in shard.rejected.items()}

@@ -103,6 +103,12 @@ def reference_number(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def is_reference(name: str) -> bool:
+    """Whether it names that input, and not one of its columns."""
+    found = _REFERENCE.fullmatch(name)
+    return found is not None and found[2] is None
+
+
 def reference_count(shapes: Mapping[str, Sequence[int]]) -> int:
     """Of the rows of a bucket with these shapes."""
     return len({reference_number(name) for name, shape in shapes.items() if 0 not in shape} - {None})
@@ -224,6 +230,17 @@ class Content:
     def drawn_captions(self) -> int:
         """In all rows together."""
         return self.captions - sum(self.split_sizes().values()) if self.dropout_caption else self.captions
+
+    def picture_id(self, row_id: str) -> str:
+        """The id of a row's item: without the @512 of several sizes, and the #3 of a video's chunks."""
+        if "sizes" in self.recipe:
+            row_id = re.sub(SIZE_IN_ID, r"\1", row_id)
+        return re.sub(r"#[0-9]+\Z", "", row_id) if self.has_chunks else row_id
+
+    @property
+    def has_chunks(self) -> bool:
+        clips = self.recipe.get("clips")
+        return isinstance(clips, dict) and clips.get("take") == "chunks"
 
     def split_sizes(self) -> dict[str, int]:
         return {name: sum(part.splits[code] for part in self.parts) for code, name in enumerate(SPLITS)}

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from prebake.errors import EncoderError
 from prebake.store.format.container import entry_bytes, make_header
 from prebake.store.format.documents import damaged
-from prebake.store.format.shard import SHARD_FORMAT, FieldTable, Shard, parse_shard
+from prebake.store.format.shard import SHARD_FORMAT, Shard, parse_shard
 from prebake.store.storage.base import TEMPORARY, Storage
 from prebake.store.tensor import DTYPES, Array, RawTensor, Shape
 
@@ -198,16 +198,32 @@ def shard_entry_bytes(shard: Shard) -> Array:
     return np.asarray(sizes + row)
 
 
+class StoredTensor(NamedTuple):
+    """One field of one entry, with all that it takes to read it and nothing of the rest of its shard."""
+
+    path: str
+    offset: int
+    size: int
+    checksum: int
+    dtype: str
+    shape: Shape
+
+    @classmethod
+    def of(cls, shard: Shard, field: str, number: int) -> "StoredTensor":
+        table = shard.fields[field]
+        size = int(entry_bytes(table.shapes[number : number + 1], table.dtype)[0])
+        offset, checksum = int(table.offsets[number]), int(table.checksums[number])
+        return cls(shard.path, offset, size, checksum, table.dtype, tuple(table.shapes[number].tolist()))
+
+    def read(self, storage: Storage) -> RawTensor:
+        data = storage.read(self.path, self.offset, self.size)
+        if len(data) != self.size or xxh3_64_intdigest(data) != self.checksum:
+            raise damaged(storage, self.path, "an entry fails its checksum")
+        return RawTensor(self.dtype, self.shape, np.frombuffer(data, np.uint8))
+
+
 def read_entry(storage: Storage, shard: Shard, number: int) -> dict[str, RawTensor]:
-    return {name: _tensor(storage, shard, table, number) for name, table in shard.fields.items()}
-
-
-def _tensor(storage: Storage, shard: Shard, table: FieldTable, number: int) -> RawTensor:
-    size = int(entry_bytes(table.shapes[number : number + 1], table.dtype)[0])
-    data = storage.read(shard.path, int(table.offsets[number]), size)
-    if len(data) != size or xxh3_64_intdigest(data) != table.checksums[number]:
-        raise damaged(storage, shard.path, "an entry fails its checksum")
-    return RawTensor(table.dtype, tuple(table.shapes[number].tolist()), np.frombuffer(data, np.uint8))
+    return {field: StoredTensor.of(shard, field, number).read(storage) for field in shard.fields}
 
 
 def rewrite(storage: Storage, like: Shard, places: Iterable[Place], rejected: Mapping[bytes, str]) -> list[Shard]:

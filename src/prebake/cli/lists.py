@@ -1,4 +1,4 @@
-"""A file of validation prompts."""
+"""Files with one thing on each line: validation prompts, and patterns to exclude."""
 
 import logging
 import re
@@ -14,18 +14,22 @@ _log = logging.getLogger("prebake")
 _OPTIONS = re.compile(r"\s--[a-z]{1,4}\s.*")
 
 
-def read_prompts(name: str) -> list[str]:
-    """One a line. Empty lines and those that start with # are left out."""
-    path, scan = place_at("prompts", name), Scan()
+def read_lines(what: str, name: str) -> list[str]:
+    """Empty lines and those that start with # are left out."""
+    path, scan = place_at(what, name), Scan()
     if path.suffix.lower() in (".json", ".jsonl", ".toml", ".yaml", ".yml"):
-        raise InputError(f"{path}: prompts must be plain text, with one on each line.")
+        raise InputError(f"{path}: {what} must be plain text, with one on each line.")
     try:
         lines = [line.strip() for line in read_text(path, scan).split("\n")]
     except Unusable as error:
         raise InputError(f"{path}: {error}.") from error
     for warning in scan.warnings:
         _log.warning("warning: %s: %s.", printable(str(path)), warning.reason)
-    lines = [line for line in lines if line and not line.startswith("#")]
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def read_prompts(name: str) -> list[str]:
+    path, lines = place_at("prompts", name), read_lines("prompts", name)
     if not lines:
         raise InputError(f"{path} holds no prompt. Write one on each line.")
     if count := sum(bool(_OPTIONS.search(line)) for line in lines):

@@ -1,0 +1,189 @@
+"""What a cache remembers of its build, as flags, and as the command that would make it."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prebake.cli.declare import Option, Settings, Target
+from prebake.cli.options import BUILD_OPTIONS
+from prebake.store.format.request import DETECTED, Asked, Call, Request
+
+# The flags that decide each of the encoders that flags can make, apart from the codec.
+_PIPELINE = ("model", "family", "model_config", "revision", "variant")
+DECIDING = {
+    "latents": (*_PIPELINE, "vae", "precision", "dtype", "tiling", "slicing"),
+    "text": (
+        *(*_PIPELINE, "text", "no_text", "precision", "dtype", "max_length"),
+        *("offload", "no_offload", "quantize", "text_device", "text_precision"),
+    ),
+    "features": ("features", "features_size", "features_layers", "features_pooled", "precision", "dtype"),
+    "pixels": ("pixels",),
+    "mask": ("mask_values", "mask_background"),
+}
+# By the type of a call, the flags of the arguments that have other names.
+_RENAMED = {
+    "pipeline": {"pipeline": "model", "config": "model_config"},
+    "text": {"model": "text"},
+    "features": {"model": "features", "size": "features_size", "layer": "features_layers"},
+    "mask": {"values": "mask_values", "background": "mask_background"},
+}
+_MOST_PATTERNS = 20
+
+
+class Flags(NamedTuple):
+    settings: dict[str, Any]
+    left_out: list[str]  # what no flag can say
+
+
+def flags_of(request: Request) -> Flags:
+    flags = Flags({}, [])
+    _add_source(flags, request.source)
+    _add_encoders(flags, [own for own in request.encoders if own.became])
+    _add_options(flags, request.options)
+    return flags
+
+
+def _add_arguments(flags: Flags, target: Target, arguments: Settings) -> None:
+    """The other way round from `arguments_for`."""
+    options = [option for option in BUILD_OPTIONS if option.to is target]
+    for name, value in arguments.items():
+        switch = next((option for option in options if option.sets == (name, value)), None)
+        option = next((own for own in options if name == (own.argument or own.name) and not own.sets), None)
+        if switch:
+            flags.settings[switch.name] = True
+        elif option and (option.type is not bool or isinstance(value, bool)):
+            flags.settings[option.name] = value
+        else:
+            flags.left_out.append(f"the option {name}")
+
+
+def _add_source(flags: Flags, call: Call | None) -> None:
+    if call is None or isinstance(call.place, list):
+        flags.left_out.append("the source")
+        return
+    flags.settings["source"] = call.place
+    arguments = {name: value for name, value in call.arguments.items() if name != call.place_name}
+    _add_arguments(
+        flags, Target.SOURCE, arguments if call.type in (DETECTED, "folder") else arguments | {"layout": call.type}
+    )
+
+
+def _add_options(flags: Flags, options: Settings) -> None:
+    rest, settings = dict(options), flags.settings
+    size = rest.pop("size", "auto")
+    if isinstance(size, dict):
+        settings |= {"buckets": True} if size.get("upscale", True) else {"buckets": True, "no_upscale": True}
+        if size.get("step"):
+            flags.left_out.append(f"the buckets' step of {size['step']}")
+        size = size.get("side")
+        size = ",".join(map(str, size * 2 if len(size) == 1 else size)) if isinstance(size, list) else size
+    if size != "auto":
+        settings["size"] = _as_size(size)
+    clips = {name: value for name, value in rest.pop("clips", {}).items() if value not in (None, "head")}
+    _add_arguments(flags, Target.CLIPS, clips)
+    _add_arguments(flags, Target.CAPTIONS, rest.pop("caption_rules", {}))
+    if isinstance(colour := rest.get("background"), list):
+        rest["background"] = f"#{bytes(colour).hex()}"
+    settings |= {name: rest.pop(name) for name in ("prompts", "exclude") if name in rest}
+    _add_arguments(flags, Target.RECIPE, rest)
+
+
+def _as_size(size: Any) -> Any:
+    if not isinstance(size, list):
+        return size
+    return size[0] if size[0] == size[1] else "x".join(map(str, size))
+
+
+def _add_encoders(flags: Flags, encoders: list[Asked]) -> None:
+    """Flags such as --precision go to several encoders, so one that would need another value is left out."""
+    fixed: dict[str, Any] = {}
+    names = [own.name for own in encoders]
+    for asked in sorted(encoders, key=lambda own: own.name == "text"):
+        if asked.if_present and asked.name != "mask":  # it comes with the one that it is like
+            continue
+        own = _flags_of_encoder(asked)
+        if own and asked.name == "text" and own["precision"] != fixed.get("precision", own["precision"]):
+            own["text_precision"] = own["text_precision"] or own["precision"] or "auto"
+            del own["precision"]
+        is_stranded = asked.name == "text" and own and own.get("model") and "latents" not in names
+        if own is None or is_stranded or any(fixed.get(name, value) != value for name, value in own.items()):
+            if asked.part not in ("condition", "image_embeds"):
+                flags.left_out.append(f"the column {asked.name}")
+        else:
+            fixed |= own
+    if fixed.get("model") and "text" not in fixed:
+        fixed["no_text"] = True
+    flags.settings.update({name: value for name, value in fixed.items() if value is not None})
+
+
+def _flags_of_encoder(asked: Asked) -> dict[str, Any] | None:
+    """With None for each flag that must not be given. None in all, if flags cannot make it."""
+    if asked.call is None or asked.name not in DECIDING or asked.name != (asked.part or asked.call.type):
+        return None
+    given = {_RENAMED.get(asked.call.type, {}).get(name, name): value for name, value in asked.call.arguments.items()}
+    if asked.call.type == "pipeline":
+        others = set(DECIDING["text" if asked.name == "latents" else "latents"]) - set(DECIDING[asked.name])
+        given = {name: value for name, value in given.items() if name not in others}
+    if given.pop("tokens", True) is False:
+        given["features_pooled"] = True
+    if given.get("offload") is False:
+        given["no_offload"] = not given.pop("offload")
+    if given.get("text") and not isinstance(given["text"], list):
+        given["text"] = [given["text"]]
+    if "features_size" in given:
+        given["features_size"] = _as_size(given["features_size"])
+    if asked.name == "pixels":
+        given["pixels"] = True
+
+    deciding = DECIDING[asked.name]
+    if asked.call.type in ("text", "features"):  # a lone model goes beside any pipeline, and may have a version
+        deciding = (*(name for name in deciding if name not in _PIPELINE), *given.keys() & {"revision", "variant"})
+    if not given.keys() <= set(deciding) or (asked.name == "latents" and asked.codec != "raw"):
+        return None
+    codec = {"codec": None if asked.codec == "raw" else asked.codec} if asked.name in ("text", "features") else {}
+    return dict.fromkeys(deciding) | given | codec
+
+
+def command_of(request: Request, cache: str) -> tuple[str, list[str]]:
+    """For a POSIX shell, and what it leaves out."""
+    settings, left_out = flags_of(request)
+    settings = dict(settings)
+    if prompts := settings.pop("prompts", None):
+        left_out.append(f"{len(prompts):,} validation prompts (--prompts FILE)")
+    if len(settings.get("exclude", ())) > _MOST_PATTERNS:
+        left_out.append(f"{len(settings.pop('exclude')):,} patterns to exclude (--exclude-from FILE; see --json)")
+    if "mask" in request.inputs and not any(own.became == ["mask"] for own in request.encoders):
+        left_out.append("that masks are not stored")
+    words = [
+        "prebake",
+        "build",
+        _spelled(settings.pop("source", "SOURCE")),
+        _spelled(Path(cache) if cache[:1] == "-" else cache),
+    ]
+    for option in BUILD_OPTIONS:
+        if option.name in settings:
+            words += _words(option, settings[option.name])
+    return shlex.join(words), left_out
+
+
+def _words(option: Option, value: Any) -> Iterator[str]:
+    flag = "--" + option.name.replace("_", "-")
+    if option.type is bool:
+        yield from [flag] if value else []
+        return
+    values = value if isinstance(value, list) else [value]
+    texts = list(map(_spelled, values)) or ["none"]
+    for text in texts if option.type == list[str] else [",".join(texts)]:
+        yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
+def _spelled(value: Any) -> str:
+    if not isinstance(value, Path):
+        return "none" if value is False else str(value)
+    path = Path(os.path.abspath(value))
+    if not path.is_relative_to(Path.cwd()):
+        return str(path)
+    relative = str(path.relative_to(Path.cwd()))
+    return f".{os.sep}{relative}" if relative in ("none", "alpha") or relative.startswith("-") else relative

@@ -1,0 +1,1 @@
+"""The steps of `update`: what the last build was, where its source is, and which of its models are here."""

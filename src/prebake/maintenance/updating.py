@@ -1,0 +1,122 @@
+"""`prebake.update`: the last build again, with some changes."""
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, Literal
+
+from prebake.builder.build import Run, run_build
+from prebake.builder.recipe import Options, check_names, flat_encoders
+from prebake.builder.report import Report
+from prebake.builder.request import options_of_data
+from prebake.builder.review import Outdated, Review
+from prebake.builder.stored_rows import StoredRows
+from prebake.encoders.base import Encoder
+from prebake.encoders.kept import ModelNeeded
+from prebake.errors import InputError
+from prebake.maintenance.updates.encoders import LastEncoders
+from prebake.maintenance.updates.last_build import last_request
+from prebake.maintenance.updates.source import choose_source
+from prebake.sources.base import Source
+from prebake.sources.detect import LAYOUTS
+from prebake.sources.exclusion import parse_patterns
+from prebake.store.format.documents import understanding
+from prebake.store.format.request import PLACES
+from prebake.store.format.snapshot import Snapshot, open_snapshot, snapshot_path
+from prebake.store.storage.base import PathLike, Storage
+from prebake.store.storage.locate import storage_at
+
+_OF_THE_RECIPE = {own.name for own in fields(Options)} - {"multiple"}
+_OF_THE_RUN = {own.name for own in fields(Run)}
+_OF_SOURCES = {name for layout in LAYOUTS.values() for name in inspect.signature(layout).parameters} - set(PLACES)
+_OF_PICTURES = ("flip", "crops", "clips", "reference_size")
+
+
+def update(
+    cache: PathLike,
+    *,
+    source: Source | PathLike | Literal[False] | None = None,
+    encoders: Encoder | Sequence[Encoder | Sequence[Encoder]] = (),
+    drop: str | Sequence[str] = (),
+    **options: Any,
+) -> Report:
+    """Repeat the last build of `cache`, with these changes.
+
+    A column whose inputs have not changed needs no model. If the source is gone, the cache's own rows are used.
+
+    Args:
+        source: Where it is now, or one of `prebake.sources` in its place. False uses the cache's own rows.
+        encoders: To add. One that has the name of an earlier one takes its place.
+        drop: The names of encoders to leave out.
+        options: Any of `build`'s, or of the source's, such as `captions`. `exclude` adds to the earlier patterns, and
+            an empty one clears them. `codec` converts the text and features, or as a dict the encoders that it names.
+    """
+    storage = storage_at(cache, options.pop("storage_options", None))
+    while True:
+        try:
+            return update_from(open_for_update(storage), source, flat_encoders(encoders), drop, options)
+        except Outdated:
+            continue
+
+
+def open_for_update(storage: Storage) -> Snapshot:
+    storage.require_listing("update it")
+    return open_snapshot(storage)
+
+
+def update_from(
+    snapshot: Snapshot,
+    source: Any,
+    given: Sequence[Encoder],
+    drop: str | Sequence[str],
+    changes: Mapping[str, Any],
+    *,
+    keeps_exclusions: bool = True,
+    order: Sequence[str] = (),
+) -> Report:
+    """Raises Outdated if `snapshot` is no longer current. A new encoder that is in `order` takes its place by that."""
+    _check_options(changes)
+    check_names(encoder.name for encoder in given)
+    request = last_request(snapshot)
+    with understanding(snapshot.storage.describe(snapshot_path(snapshot.id))):
+        remembered = options_of_data(request.options)
+        last_options = Options(**remembered)
+
+    of_source = {name: value for name, value in changes.items() if name in _OF_SOURCES or name == "layout"}
+    origin = choose_source(snapshot, request, last_options, source, of_source)
+    last = LastEncoders(snapshot, request, has_source=not isinstance(origin, StoredRows))
+    encoders = last.changed(given, [drop] if isinstance(drop, str) else list(drop), changes.get("codec"))
+    if {encoder.name for encoder in given} - {own.name for own in request.encoders} and order:
+        encoders.sort(key=lambda encoder: order.index(encoder.name) if encoder.name in order else len(order))
+
+    # What only a dropped encoder had a use for goes with it.
+    if not given and not any(map(last.with_pictures, encoders)):
+        remembered = {name: value for name, value in remembered.items() if name not in _OF_PICTURES}
+    if not given and not any(map(last.with_prompts, encoders)):
+        remembered.pop("prompts", None)
+    arguments = remembered | {name: value for name, value in changes.items() if name in _OF_THE_RECIPE}
+    if keeps_exclusions and (added := parse_patterns(changes.get("exclude", ()))):
+        arguments["exclude"] = (*last_options.exclude, *added)
+
+    options, run = Options(**arguments), Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
+    review = Review(
+        snapshot=snapshot.id,
+        found_source=str(origin) if source is None and not isinstance(origin, StoredRows) else None,
+        is_guess=request.is_guess,
+        changes_captions=any("caption" in name for name in changes),
+    )
+    while True:
+        try:
+            return run_build(origin, snapshot.storage, encoders, options, run, review)
+        except ModelNeeded as error:
+            needed = {name: last.needed(name, why) for name, why in error.reasons.items()}
+        encoders = [needed.get(encoder.name, encoder) for encoder in encoders]
+
+
+def _check_options(changes: Mapping[str, Any]) -> None:
+    known = {*_OF_THE_RECIPE, *_OF_THE_RUN, *_OF_SOURCES, "layout", "codec"}
+    for name in changes.keys() - known:
+        near = difflib.get_close_matches(name, known, 1)
+        advice = f"Did you mean {near[0]}?" if near else "It takes those of build and of the sources, and codec."
+        raise InputError(f"update has no option {name!r}. {advice}")

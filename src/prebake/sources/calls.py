@@ -1,0 +1,86 @@
+"""A source as data, for a cache to remember, and that data as a source again."""
+
+import os
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+from prebake.errors import InputError, listed, one_of
+from prebake.sources.base import Source
+from prebake.sources.captions.replacing import Recaptioned
+from prebake.sources.detect import LAYOUTS, detect_source, foreign_table
+from prebake.store.format.request import DETECTED, PLACES, Call, as_data, holds_secret
+from prebake.store.storage.base import local_path
+from prebake.store.storage.objects import is_remote
+
+_PATHS = (*PLACES, "captions", "masks", "control", "references", "instances")
+_DOWNLOADING = ("download", "url", "md5")  # a cache's word is no reason to fetch an archive
+# Others of fsspec's take templates, chains or commands.
+_PLAIN_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf", "memory")
+
+
+def call_of_source(source: Source) -> Call | None:
+    """None if it holds objects or code, or one of its URLs a secret."""
+    if source._made_by is not None:
+        kind, given = source._made_by.type, source._made_by.arguments
+    elif kind := next((name for name, layout in LAYOUTS.items() if type(source) is layout), ""):
+        declared: Any = source
+        values = ((own, getattr(source, own.name)) for own in fields(declared))
+        given = {own.name: value for own, value in values if own.default is MISSING or value != own.default}
+    else:
+        return None
+    return call_with(Call(kind, {}), given)
+
+
+def call_with(call: Call, changes: dict[str, Any]) -> Call | None:
+    """An argument that is changed to None is left out."""
+    try:
+        given = {name: _place(value) if name in _PATHS else value for name, value in changes.items()}
+        arguments = as_data(call.arguments | given)
+    except TypeError:
+        return None
+    kept = {name: value for name, value in arguments.items() if value is not None and name not in _DOWNLOADING}
+    return Call(call.type, kept)
+
+
+def _place(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_place(member) for member in value]
+    if value is None or isinstance(value, bool) or value == "alpha":
+        return value
+    if not is_remote(value := os.fspath(value)):
+        return Path(os.path.abspath(local_path("A source's path", value)))
+    if holds_secret(value):
+        raise TypeError("a secret is not remembered")
+    return value
+
+
+def check_urls(call: Call) -> None:
+    """Before anything is opened on a cache's word, which may be a stranger's."""
+    for name in _PATHS:
+        value = call.arguments.get(name)
+        for url in map(str, filter(is_remote, value if isinstance(value, list) else [value])):
+            if url.partition("://")[0] not in _PLAIN_STORES or "::" in url:
+                raise InputError(f"The cache names {url}, a kind of URL that is opened only if you give it (--source).")
+
+
+def source_of_call(call: Call, layout: str | None = None) -> Source:
+    """`layout` is what a detected source must have, unless the call names one."""
+    arguments = {name: value for name, value in call.arguments.items() if name not in _DOWNLOADING}
+    source = _detected(arguments, layout) if call.type == DETECTED else _of_layout(call.type, arguments)
+    object.__setattr__(source, "_made_by", call)
+    return source
+
+
+def _detected(arguments: dict[str, Any], layout: str | None) -> Source:
+    arguments.setdefault("layout", layout)
+    return detect_source(arguments.pop("source", None), **arguments)
+
+
+def _of_layout(layout: str, arguments: dict[str, Any]) -> Source:
+    kind = LAYOUTS[one_of("The layout", layout, LAYOUTS)]
+    table, arguments = foreign_table(layout, arguments)
+    if unknown := sorted(arguments.keys() - {own.name for own in fields(kind)}):
+        raise InputError(f"The source is read as {layout}, which takes no {listed(unknown)}.")
+    source: Source = kind(**arguments)
+    return Recaptioned(source, table) if table else source
