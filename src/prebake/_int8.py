@@ -6,6 +6,9 @@ from torch.nn import functional
 from prebake.store.format.codecs import BLOCK, unpacked_width
 
 _STEPS = 127
+# Values decoded at a time: few enough to stay in a processor's cache, or to take little of a GPU's memory.
+_HOST_CHUNK = 1 << 19
+_DEVICE_CHUNK = 1 << 24
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:
@@ -26,6 +29,22 @@ def unpack(packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     width = unpacked_width(packed.shape[-1])
     if not packed.numel():
         return packed.new_zeros((*packed.shape[:-1], width), dtype=dtype)
-    scales = packed[..., width:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
-    codes = torch.unflatten(functional.pad(packed[..., :width], (0, -width % BLOCK)), -1, (-1, BLOCK))
-    return (codes.float() * scales.float()[..., None]).flatten(-2)[..., :width].to(dtype).contiguous()
+    vectors = packed.reshape(-1, packed.shape[-1])
+    codes = vectors[:, :width]
+    scales = vectors[:, width:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
+    values = packed.new_empty((*packed.shape[:-1], width), dtype=dtype)
+    targets = values.view(-1, width)
+
+    # A product is exact in float32. Arithmetic in 16 bits is slower on a CPU, and float16 cannot hold every scale.
+    step = max(1, (_HOST_CHUNK if packed.is_cpu else _DEVICE_CHUNK) // width)
+    scratch = scales.new_empty((min(step, len(vectors)), scales.shape[1], BLOCK))
+    if width % BLOCK:
+        scratch[:, -1].zero_()  # what was left in memory may be subnormal, and slow to multiply
+    for start in range(0, len(vectors), step):
+        span = slice(start, start + step)
+        blocks = scratch[: len(vectors) - start]
+        products = blocks.flatten(1)[:, :width]
+        products.copy_(codes[span])
+        blocks.mul_(scales[span, :, None])
+        targets[span] = products
+    return values

@@ -4,7 +4,7 @@ Only copying a batch's tensors lets go of the GIL for long, and each small numpy
 So all the rest is prepared for many steps at once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from prebake._int8 import unpack
 from prebake.errors import InputError
 from prebake.loading.columns import Draws, Lengths, Reading, default_names, gatherers, in_spans
 from prebake.loading.dropout import Replacer
@@ -43,6 +44,7 @@ class Steps:
     replacer: Replacer | None
     reports_dropped: bool
     transforms: Sequence[BatchFunction]
+    packed: Mapping[str, torch.dtype]  # the columns that `combiner` leaves in int8, and what they decode to
     casts: dict[str, torch.dtype]
     device: torch.device | None
     mover: Mover
@@ -60,7 +62,7 @@ class Steps:
         gather = self._prepared.pop(step)
         if self.device is None and not self.transforms and not self.casts:
             return gather(), None
-        # With preload the gather is the device's work too, so it must be on the stream that reads its result.
+        # With preload or int8 the gather is the device's work too, so it must be on the stream that reads its result.
         with self.mover.making():
             batch = gather()
             self.mover.move(batch)
@@ -96,6 +98,10 @@ class Steps:
 
         def gather(span: slice, lengths: Lengths) -> Batch:
             batch = gather_columns(span, lengths)
+            # After the copy, which is then half the size, and before dropout's values, which 8 bits would round.
+            for name, dtype in self.packed.items():
+                if name in batch:  # or else it is a reference that these rows lack
+                    batch[name] = unpack(self.mover.moved(batch[name]), dtype)
             if self.replacer and draws.dropped is not None:
                 self.replacer.apply(batch, draws.dropped[span])
             for name, values in added.items():

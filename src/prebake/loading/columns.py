@@ -1,7 +1,7 @@
 """One snapshot's columns, for drawn rows: tensors from the shards or a device, and the rest from its table."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from prebake._int8 import unpack
 from prebake.errors import InputError, listed
 from prebake.loading.dropout import is_zeroed, uses_dropout_caption
 from prebake.loading.metadata import JoinedMetadata, batch_dtype, is_sparse, list_reader, metadata_names
+from prebake.store.format.codecs import stored_dtype
 from prebake.store.format.index import Index, distinct_rows
 from prebake.store.format.schema import Column, Content, EncoderRecord, Slots
 from prebake.store.format.snapshot import Snapshot
@@ -56,6 +58,7 @@ class Reading:
     checksums: bool = True
     unconditional: str = "auto"
     copies: bool = True  # keep local copies of a remote cache's files
+    packed: Collection[str] = ()  # int8 columns to give as they are stored, for the caller to decode
 
 
 def default_names(contents: Sequence[Content]) -> list[str]:
@@ -93,6 +96,20 @@ def chosen_names(snapshots: Sequence[Snapshot], wanted: Sequence[str] | None) ->
     if unknown := [str(name) for name in others if not is_sparse(snapshots, name)]:
         raise InputError(f"The cache has no column {listed(unknown)}. It has {listed(known, 40)}.")
     return [name for name in dict.fromkeys(names) if name in known or name in others]
+
+
+def packed_dtypes(contents: Sequence[Content], names: Sequence[str]) -> dict[str, torch.dtype]:
+    """What each int8 column decodes to, if all the caches store it alike, so that their bytes can share a batch."""
+    columns = [column for content in contents for column in content.columns if column.name in names]
+    return {
+        column.name: getattr(torch, column.dtype)
+        for column in columns
+        if all((own.codec, own.dtype) == ("int8", column.dtype) for own in columns if own.name == column.name)
+    }
+
+
+def decoded(stored: torch.Tensor, column: Column) -> torch.Tensor:
+    return unpack(stored, getattr(torch, column.dtype)) if column.codec == "int8" else stored
 
 
 def in_spans(values: Values) -> SpanValues:
@@ -151,6 +168,7 @@ class Gatherer:
         self._zeroed = {
             column.name for column in self.columns if is_zeroed(snapshot.content, column, reading.unconditional)
         }
+        self._decoded = {column.name for column in self.columns if column.codec != "raw"} - set(reading.packed)
         self._readers: dict[str, StoredColumn | PreloadedColumn] = {
             column.name: StoredColumn(self._entries[column.encoder], column) for column in self.columns
         }
@@ -198,8 +216,8 @@ class Gatherer:
                 values = read(span, lengths[name] if padding else None)
                 if column.optional and not values.numel():
                     continue
-                batch[name] = values
-                if draws.dropped is not None and name in self._zeroed:
+                batch[name] = decoded(values, column) if name in self._decoded else values
+                if draws.dropped is not None and name in self._zeroed:  # packed zeros decode to zeros
                     batch[name][torch.from_numpy(draws.dropped[span])] = 0
                 if padding and padding.mask:
                     batch[padding.mask] = torch.from_numpy(np.arange(lengths[name]) < own_lengths[name][span])
@@ -341,13 +359,14 @@ def _strings(chunks: Sequence[Any]) -> Array:
 
 
 class StoredColumn:
-    """A tensor column that is read from the shards."""
+    """A tensor column that is read from the shards, still in its codec."""
 
     def __init__(self, entries: Entries, column: Column) -> None:
         self._entries = entries
         self._field = column.field
-        self._dtype = getattr(torch, column.dtype)
-        self._numpy_dtype = np.dtype("int16" if column.dtype == "bfloat16" else column.dtype)
+        dtype = stored_dtype(column)
+        self._dtype = getattr(torch, dtype)
+        self._numpy_dtype = np.dtype("int16" if dtype == "bfloat16" else dtype)
 
     def read(self, slots: Array) -> torch.Tensor:
         return self._tensor(*self._entries.read(self._field, slots))

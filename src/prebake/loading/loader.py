@@ -16,7 +16,7 @@ from prebake.loading.accelerate import AcceleratedLoop, check_accelerator
 from prebake.loading.batch_sizes import BatchSize, sizes_by_bucket
 from prebake.loading.batches import Combiner, Steps
 from prebake.loading.cache import Readable
-from prebake.loading.columns import Reading, chosen_names
+from prebake.loading.columns import Reading, chosen_names, packed_dtypes
 from prebake.loading.lightning import EpochFollower
 from prebake.loading.order import LARGEST_BLOCK, Blocks, Epoch, step_counts
 from prebake.loading.position import Cursor, Loop, position_in, state_of
@@ -106,8 +106,10 @@ class Loader:
         self._given_ranks = (rank, world_size)
         _ranks(*self._given_ranks)
         self._prefetch = whole_number("prefetch", prefetch, 0)
-        reading = Reading(one_of("read", read, ("auto", "mmap", "pread")), checksums, unconditional)
+        method = one_of("read", read, ("auto", "mmap", "pread"))
         names = chosen_names(cache._snapshots, columns)
+        self._packed = packed_dtypes(cache._contents, names)
+        reading = Reading(method, checksums, unconditional, packed=list(self._packed))
         self._combiner = Combiner(cache._snapshots, names, reading, cache._mixed)
         read_columns = self._combiner.columns
         flagged = "dropped" in (columns or ())
@@ -191,6 +193,7 @@ class Loader:
                 replacer=self._replacer,
                 reports_dropped=self._reports_dropped,
                 transforms=self._transforms,
+                packed=self._packed,
                 casts=self._casts,
                 device=self._device,
                 mover=mover,

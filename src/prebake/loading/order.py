@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prebake.store.format.codecs import packed_share
 from prebake.store.format.schema import Content
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import DTYPES, Array
@@ -118,7 +119,9 @@ def row_bytes(content: Content) -> float:
         free = column.padding.length if column.padding else 1
         shapes = [(bucket.rows, bucket.shapes.get(column.name, column.shape)) for bucket in content.buckets]
         values = sum(count * math.prod(free if side is None else side for side in shape) for count, shape in shapes)
-        total += values * DTYPES[column.dtype].size * slots[column.encoder] / max(rows, 1) ** 2
+        size = DTYPES[column.dtype].size
+        share = packed_share(size) if column.codec == "int8" else 1
+        total += values * size * share * slots[column.encoder] / max(rows, 1) ** 2
     return total
 
 

@@ -164,9 +164,14 @@ class Mover:
     def move(self, batch: Batch) -> None:
         if self._device is not None:
             for name, value in batch.items():
-                if isinstance(value, torch.Tensor) and value.is_cpu:
-                    staged = value.pin_memory() if self._cuda else value
-                    batch[name] = staged.to(self._device, non_blocking=self._cuda)
+                if isinstance(value, torch.Tensor):
+                    batch[name] = self.moved(value)
+
+    def moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device is None or not tensor.is_cpu:
+            return tensor
+        staged = tensor.pin_memory() if self._cuda else tensor
+        return staged.to(self._device, non_blocking=self._cuda)
 
     def mark(self) -> Any:
         return None if self._stream is None else self._stream.record_event()

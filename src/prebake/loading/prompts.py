@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from prebake.errors import InputError
-from prebake.loading.columns import StoredColumn
+from prebake.loading.columns import StoredColumn, decoded
 from prebake.store.format.schema import Column, EncoderRecord
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.read.entries import Entries, choose_methods
@@ -41,11 +41,11 @@ def _slots(record: EncoderRecord, unconditional: bool) -> Array:
 def _read(entries: Entries, column: Column, slots: Array) -> Batch:
     read, padding = StoredColumn(entries, column).prepare(slots), column.padding
     if padding is None:
-        return {column.name: read(slice(None), None)}
+        return {column.name: decoded(read(slice(None), None), column)}
     field = entries.field(column.field)
     lengths = field.shapes[field.shape_ids[slots], 0]
     length = padding.length if padding.exact else int(lengths.max())
-    batch = {column.name: read(slice(None), length)}
+    batch = {column.name: decoded(read(slice(None), length), column)}
     if padding.mask:
         batch[padding.mask] = torch.from_numpy(np.arange(length) < lengths[:, None])
     return batch
