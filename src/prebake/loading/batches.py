@@ -17,6 +17,7 @@ from prebake._int8 import unpack
 from prebake.errors import InputError
 from prebake.loading.columns import Draws, Lengths, Reading, default_names, gatherers, in_spans
 from prebake.loading.dropout import Replacer
+from prebake.loading.labels import LabelDropout
 from prebake.loading.metadata import JoinedMetadata, is_sparse, metadata_names
 from prebake.loading.order import Epoch, row_offsets
 from prebake.loading.prefetch import Mover, ReadAhead
@@ -43,6 +44,7 @@ class Steps:
     dropout: float
     replacer: Replacer | None
     reports_dropped: bool
+    label_dropout: LabelDropout | None
     transforms: Sequence[BatchFunction]
     packed: Mapping[str, torch.dtype]  # the columns that `combiner` leaves in int8, and what they decode to
     casts: dict[str, torch.dtype]
@@ -78,6 +80,7 @@ class Steps:
         lengths = self.combiner.lengths(draws, starts)
         if self.replacer:
             lengths = [self.replacer.lengths(of_step) for of_step in lengths]
+        label_draws = self._draw_labels(steps, sizes)
 
         if self.world_size == 1:
             # With nobody to keep in step with, a short batch stays short.
@@ -88,7 +91,9 @@ class Steps:
             own_sizes = np.array([self._own_size(step) for step in steps])
             places = np.concatenate([np.arange(self.rank * size, (self.rank + 1) * size) for size in own_sizes])
             global_sizes = np.repeat(sizes, own_sizes)
-            draws = draws.part(np.repeat(starts, own_sizes) + places % global_sizes)
+            own = np.repeat(starts, own_sizes) + places % global_sizes
+            draws = draws.part(own)
+            label_draws = None if label_draws is None else label_draws[own]
             valid = places < global_sizes
         weight = valid * np.repeat((self.world_size / sizes).astype(np.float32), own_sizes)
         added = {"valid": in_spans(valid), "weight": in_spans(weight)}
@@ -102,6 +107,8 @@ class Steps:
             for name, dtype in self.packed.items():
                 if name in batch:  # or else it is a reference that these rows lack
                     batch[name] = unpack(self.mover.moved(batch[name]), dtype)
+            if self.label_dropout and label_draws is not None:
+                self.label_dropout.apply(batch, label_draws[span])
             if self.replacer and draws.dropped is not None:
                 self.replacer.apply(batch, draws.dropped[span])
             for name, values in added.items():
@@ -118,16 +125,24 @@ class Steps:
         """Three numbers for each row choose its caption, its picture variant, and whether its text is dropped."""
         if not self.dropout and not self.combiner.has_variants:
             return Draws(rows)
-        bits = [
-            words((self.seed, self.epoch.number, step, "draws"), 0, 3 * size)
-            for step, size in zip(steps, sizes.tolist(), strict=True)
-        ]
-        uniform = (np.concatenate(bits).reshape(-1, 3) >> np.uint64(11)) * 2.0**-53
+        uniform = self._uniform("draws", steps, 3 * sizes).reshape(-1, 3)
         dropped = uniform[:, 2] < self.dropout if self.dropout else None
         if not self.combiner.has_variants:
             return Draws(rows, dropped=dropped)
         captions, variants = self.combiner.choose(rows, uniform[:, :2])
         return Draws(rows, captions, variants, dropped)
+
+    def _draw_labels(self, steps: range, sizes: Array) -> Array | None:
+        """From a stream of their own, so that label dropout changes no other draw."""
+        return self._uniform("labels", steps, sizes) if self.label_dropout else None
+
+    def _uniform(self, stream: str, steps: range, counts: Array) -> Array:
+        bits = [
+            words((self.seed, self.epoch.number, step, stream), 0, count)
+            for step, count in zip(steps, counts.tolist(), strict=True)
+        ]
+        uniform: Array = (np.concatenate(bits) >> np.uint64(11)) * 2.0**-53
+        return uniform
 
     def _transform(self, batch: Batch, step: int) -> Batch:
         random = Random(

@@ -17,6 +17,7 @@ from prebake.loading.batch_sizes import BatchSize, sizes_by_bucket
 from prebake.loading.batches import Combiner, Steps
 from prebake.loading.cache import Readable
 from prebake.loading.columns import Reading, chosen_names, packed_dtypes
+from prebake.loading.labels import label_dropout_of
 from prebake.loading.lightning import EpochFollower
 from prebake.loading.order import LARGEST_BLOCK, Blocks, Epoch, step_counts
 from prebake.loading.position import Cursor, Loop, position_in, state_of
@@ -60,6 +61,8 @@ class Loader:
             For text that a source supplied as tensors.
         accelerator: accelerate's `Accelerator`, which is then told where each epoch ends, so that gradient
             accumulation steps there. Its device is the default `device`.
+        label_dropout: The chance that a row's `label` is replaced by the null class, `len(cache.classes)`. Rows with
+            no label then always get that.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class Loader:
         block_bytes: int | None = None,
         dropout_values: Mapping[str, torch.Tensor | float | None] | None = None,
         accelerator: Any = None,
+        label_dropout: float = 0.0,
     ) -> None:
         if not isinstance(cache, Readable):
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
@@ -118,6 +122,7 @@ class Loader:
         if self._dropout:
             dropout.check_replaceable(cache._contents, names, unconditional, values)
             dropout.warn_if_idle(cache._contents, names, unconditional, values, flagged)
+        self._label_dropout = label_dropout_of(label_dropout, cache._content, names)
         captioned = "caption" in names and any(snapshot.content.captioned for snapshot in cache._snapshots)
         texts = any(column.textual for column in read_columns)
         self._reports_dropped = bool(self._dropout or captioned or texts or flagged)
@@ -192,6 +197,7 @@ class Loader:
                 dropout=self._dropout,
                 replacer=self._replacer,
                 reports_dropped=self._reports_dropped,
+                label_dropout=self._label_dropout,
                 transforms=self._transforms,
                 packed=self._packed,
                 casts=self._casts,
@@ -302,6 +308,7 @@ class Loader:
             "drop_last": self._drop_last,
             "caption_dropout": self._dropout,
             "unconditional": self._unconditional,
+            "label_dropout": self._label_dropout.chance if self._label_dropout else 0.0,
         }
 
     def _global_size(self) -> int | list[int]:

@@ -7,6 +7,8 @@ from typing import Any
 from prebake.errors import InputError, whole_number
 
 Length = Callable[[int], int]  # an epoch's batches
+# Settings that older states lack, with the values at which a state leaves them out.
+_LATER_SETTINGS = {"label_dropout": 0.0}
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def state_of(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
         state["ended"] = True
     if position.next_epoch is not None:
         state["next_epoch"] = position.next_epoch
-    return state | dict(settings)
+    return state | {name: value for name, value in settings.items() if (name, value) not in _LATER_SETTINGS.items()}
 
 
 def position_in(state: Any, settings: Mapping[str, Any], length: Length) -> Position:
@@ -179,6 +181,7 @@ def position_in(state: Any, settings: Mapping[str, Any], length: Length) -> Posi
 def _check_settings(state: Any, settings: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "global_batch_size" not in state:
         raise InputError("This is not a loader's state. Pass what Loader.state_dict returned.")
+    state = {**_LATER_SETTINGS, **state}
     differing = [name for name, value in settings.items() if state.get(name) != value]
     if not differing:
         return
