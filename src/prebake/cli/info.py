@@ -1,22 +1,33 @@
 """`prebake info`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from rich.filesize import decimal
+from typer import Option
 
 from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json, say_table
 from prebake.errors import counted, listed
 from prebake.maintenance.names import bucket_name
 
 _MOST_ROWS = 20
+_MOST_CHANNELS = 4
 
 
-def info(cache: CacheArgument, json: JsonFlag = False) -> None:
+def info(
+    cache: CacheArgument,
+    snapshot: Annotated[str | None, Option(metavar="ID", help="Default: the current one.")] = None,
+    stats: Annotated[bool, Option("--stats", help="Also read the tensors, for each channel's mean and std.")] = False,
+    json: JsonFlag = False,
+) -> None:
     """Show a cache's rows, columns, buckets and snapshots."""
     from prebake.maintenance.info import describe
 
     with reporting():
-        described = describe(cache)
+        described = describe(cache, snapshot)
+        if stats:
+            from prebake.maintenance.stats import describe_stats
+
+            described |= describe_stats(cache, described["snapshot"])
     if json:
         say_json(described)
     else:
@@ -27,6 +38,8 @@ def _show(cache: str, described: dict[str, Any]) -> None:
     splits = ", ".join(f"{count:,} {name}" for name, count in described["splits"].items() if count)
     disk = f"{decimal(described['bytes'])} in {counted(described['shards'], 'shard')}"
     say(f"{cache}: {counted(described['rows'], 'row')} ({splits}), {disk}")
+    if described["snapshot"] != described["current"]:
+        say(f"as of snapshot {described['snapshot'][:12]}, which is not the current one")
     say(", ".join(_facts(described)))
     for name in ("classes", "metadata"):
         if described[name]:
@@ -36,8 +49,11 @@ def _show(cache: str, described: dict[str, Any]) -> None:
     buckets = [bucket for bucket in described["buckets"] if bucket["size"]]
     buckets.sort(key=lambda bucket: -bucket["rows"])
     _table(("bucket (WxH)", "rows"), [(bucket_name(bucket), f"{bucket['rows']:,}") for bucket in buckets])
-    snapshots = [_snapshot(snapshot, described["snapshot"]) for snapshot in described["snapshots"]]
+    snapshots = [_snapshot(snapshot, described["current"]) for snapshot in described["snapshots"]]
     _table(("snapshot", "committed (UTC)", "rows", ""), snapshots)
+    if "stats" in described:
+        header = f"column ({described['stats_split'] or 'all'} rows)", "channels", "mean", "std"
+        say_table([header, *(_stats(name, stats) for name, stats in described["stats"].items())])
 
 
 def _facts(described: dict[str, Any]) -> list[str]:
@@ -70,6 +86,8 @@ def _table(header: tuple[str, ...], rows: list[Any]) -> None:
 
 def _column(column: dict[str, Any]) -> tuple[str, ...]:
     remarks = []
+    if column["codec"] != "raw":
+        remarks.append(f"stored as {column['codec']}")
     if normalisation := column["normalisation"]:
         shift, scale = (_numbers(normalisation[key]) for key in ("shift", "scale"))
         folded = f"z folded {normalisation['fold']}x{normalisation['fold']}" if normalisation["fold"] > 1 else "z"
@@ -92,6 +110,20 @@ def _column(column: dict[str, Any]) -> tuple[str, ...]:
 
 def _numbers(values: list[float]) -> str:
     return f"{values[0]:.6g}" if len(values) == 1 else f"[{values[0]:.4g}, ... {len(values)} channels]"
+
+
+def _stats(name: str, stats: dict[str, list[float | None]]) -> tuple[str, ...]:
+    return name, f"{len(stats['mean']):,}", _channels(stats["mean"]), _channels(stats["std"])
+
+
+def _channels(values: list[float | None]) -> str:
+    """Each value or, of many, their range. --json has them all."""
+    finite = [value for value in values if value is not None]
+    if len(finite) < len(values):
+        return "not finite"
+    if len(finite) > _MOST_CHANNELS:
+        return f"{min(finite):.4g} to {max(finite):.4g}"
+    return ", ".join(f"{value:.4g}" for value in finite)
 
 
 def _snapshot(snapshot: dict[str, Any], current: str) -> tuple[str, ...]:

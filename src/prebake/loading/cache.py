@@ -19,6 +19,7 @@ from prebake.loading.batches import Combiner
 from prebake.loading.columns import Reading, default_names, mask_names
 from prebake.loading.metadata import for_table
 from prebake.loading.prompts import read_prompts
+from prebake.loading.stats import Stats, channel_stats
 from prebake.store.format.parts import group
 from prebake.store.format.schema import SPLITS, Bucket, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
@@ -141,6 +142,18 @@ class Readable(Dataset[Batch]):
             if snapshot.content.prompts:
                 return read_prompts(snapshot, unconditional)
         raise InputError("This cache has no validation prompts. Build it with prompts= (--prompts FILE).")
+
+    def stats(self, column: str, *, axis: int | None = None) -> Stats:
+        """A tensor column's exact `.mean` and `.std` over these rows: float64, with a value for each channel.
+
+        Channels are the first axis of latents and pixels, and the last of tokens. `axis` names another axis of a row.
+        A row counts as often as an epoch draws it, and its variants share that equally. Padding does not count.
+        """
+        self._require_split()
+        stats = channel_stats(self._snapshots, self._draws(0, 0), column, axis)
+        if stats is None:
+            raise InputError(f"No row that is drawn here has any values of {column}. Select other rows.")
+        return stats
 
     def denormalize(self, latents: torch.Tensor, column: str | None = None) -> torch.Tensor:
         """Undo a latent column's normalisation, for the VAE's decoder. Takes one row or a batch."""

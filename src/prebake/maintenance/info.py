@@ -6,19 +6,28 @@ from typing import Any
 
 from prebake.errors import CorruptCacheError
 from prebake.store.format.shard import shard_paths
-from prebake.store.format.snapshot import open_snapshot, read_manifest, read_snapshot, snapshot_ids, snapshot_path
+from prebake.store.format.snapshot import (
+    current_id,
+    open_snapshot,
+    read_manifest,
+    read_snapshot,
+    snapshot_ids,
+    snapshot_path,
+)
 from prebake.store.storage.base import PathLike, Storage
 from prebake.store.storage.locate import storage_at
 from prebake.store.storage.locks import despite_writers
 
 
-def describe(cache: PathLike) -> dict[str, Any]:
+def describe(cache: PathLike, snapshot: str | None = None) -> dict[str, Any]:
+    """Of the current snapshot, or of the one whose id starts with `snapshot`."""
     storage = storage_at(cache)
-    return despite_writers(lambda: _describe(storage))
+    return despite_writers(lambda: _describe(storage, snapshot))
 
 
-def _describe(storage: Storage) -> dict[str, Any]:
-    snapshot = open_snapshot(storage)
+def _describe(storage: Storage, prefix: str | None) -> dict[str, Any]:
+    snapshot = open_snapshot(storage, prefix)
+    current = snapshot.id if prefix is None else current_id(storage)
     content, notes = snapshot.content, snapshot.notes
     sizes, encoders = dict[str, int](), []
     for record in content.encoders:
@@ -32,6 +41,7 @@ def _describe(storage: Storage) -> dict[str, Any]:
     return {
         "format": read_manifest(storage).format,
         "snapshot": snapshot.id,
+        "current": current,
         "rows": len(snapshot.rows),
         "splits": content.split_sizes(),
         "captions": content.drawn_captions if content.captioned else 0,
@@ -46,7 +56,7 @@ def _describe(storage: Storage) -> dict[str, Any]:
         "warnings": notes.warnings,
         "shards": len(sizes),
         "bytes": sum(sizes.values()),
-        "snapshots": _history(storage, snapshot.id),
+        "snapshots": _history(storage, {snapshot.id, current}),
     }
 
 
@@ -58,10 +68,10 @@ def _shard_sizes(storage: Storage, known: dict[str, int]) -> dict[str, int]:
     return sizes
 
 
-def _history(storage: Storage, current: str) -> list[dict[str, Any]]:
-    """Newest first. A damaged one has no date."""
+def _history(storage: Storage, known: set[str]) -> list[dict[str, Any]]:
+    """Newest first. A damaged one has no date. A web server lists none, so there it has only those that are `known`."""
     found: list[dict[str, Any]] = []
-    for id in snapshot_ids(storage) or [current]:
+    for id in snapshot_ids(storage) or known:
         try:
             snapshot = read_snapshot(storage, id)
             found.append({"id": id, "committed": snapshot.committed, "rows": len(snapshot.rows)})
