@@ -7,7 +7,7 @@ from prebake.store.format.codecs import BLOCK, unpacked_width
 
 _STEPS = 127
 # Values decoded at a time: few enough to stay in a processor's cache, or to take little of a GPU's memory.
-_HOST_CHUNK = 1 << 19
+_HOST_CHUNK = 1 << 20
 _DEVICE_CHUNK = 1 << 24
 
 
