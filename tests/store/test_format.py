@@ -1,13 +1,13 @@
 """docs/format.md is enough to write a reader, and stock libraries open every file."""
 
 import json
-import re
 
 import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from support.files import ROOT, assert_same, put, shards
+from support.files import assert_same, put, shards
+from support.fixture import documented_reader
 from support.functions import letters
 
 import prebake
@@ -21,13 +21,25 @@ def test_the_reader_on_the_format_page_reads_a_cache(src, cache):
         put(src / f"{number}.png", number, [(128, 64), (64, 64)][number % 2], "a\nbc" * number)
     wanted = [encoders.Pixels(), letters()]
     prebake.build(src, cache, encoders=wanted, size=prebake.Buckets(32), flip=True, shard_bytes=10_000)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "format.md").read_text(), re.DOTALL)[1], names)
-    theirs = list(names["read_rows"](cache))
+    theirs = list(documented_reader()(cache))
     assert len(theirs) == 5
     for row, ours in zip(theirs, prebake.open(cache), strict=True):
         assert row["id"] == ours["id"]
         assert_same(row["pixels"], ours["pixels"])
+        assert_same(row["text"], ours["text"][ours["text_mask"]])
+
+
+def test_the_reader_on_the_format_page_reads_int8(src, cache, tmp_path, saved):
+    for number in range(2):
+        put(src / f"{number}.png", number, (32, 32), "a cat " * number)
+    source = sources.Folder(src, references=put(tmp_path / "inputs" / "1.png", 9, (32, 32)).parent)
+    wanted = [encoders.Latents(saved / "vae", codec="int8"), encoders.Text(saved / "t5", codec="int8")]
+    prebake.build(source, cache, encoders=wanted)
+    theirs = list(documented_reader()(cache))
+    assert [row["reference_0_latents"].numel() for row in theirs] == [0, 64]
+    assert_same(theirs[1]["reference_0_latents"], prebake.open(cache)[1]["reference_0_latents"])
+    for row, ours in zip(theirs, prebake.open(cache), strict=True):
+        assert_same(row["latents"], ours["latents"])
         assert_same(row["text"], ours["text"][ours["text_mask"]])
 
 

@@ -1,4 +1,6 @@
-"""The recipe of the committed format 1 cache."""
+"""The recipe of the committed format 1 cache, and the reader of docs/format.md."""
+
+import re
 
 import numpy as np
 import torch
@@ -23,6 +25,12 @@ def build(source, cache):
     text = encoders.Function("text", letters().fn, "caption", dtype=torch.bfloat16)
     options = {"size": prebake.Buckets(16, 4, upscale=False), "clips": prebake.Clips(1), "flip": True, "val": 1}
     return prebake.build(source, cache, encoders=[encoders.Pixels(), text], shard_bytes=600, **options)
+
+
+def documented_reader():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "format.md").read_text(), re.DOTALL)[1], names)
+    return names["read_rows"]
 
 
 def describe(cache):
