@@ -19,11 +19,13 @@ def info(
     stats: Annotated[bool, Option("--stats", help="Also read the tensors, for each channel's mean and std.")] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Show a cache's rows, columns, buckets and snapshots."""
+    """Show a cache's rows, columns, buckets and snapshots, and the command that would make it."""
+    from prebake.cli.remembered import describe_command
     from prebake.maintenance.info import describe
 
     with reporting():
         described = describe(cache, snapshot)
+        described |= describe_command(cache, described["snapshot"])
         if stats:
             from prebake.maintenance.stats import describe_stats
 
@@ -51,6 +53,10 @@ def _show(cache: str, described: dict[str, Any]) -> None:
     _table(("bucket (WxH)", "rows"), [(bucket_name(bucket), f"{bucket['rows']:,}") for bucket in buckets])
     snapshots = [_snapshot(snapshot, described["current"]) for snapshot in described["snapshots"]]
     _table(("snapshot", "committed (UTC)", "rows", ""), snapshots)
+    say("")
+    say(described["command"])
+    if left_out := described["not_in_command"]:
+        say(f"That command leaves out {listed(left_out, 12)}.")
     if "stats" in described:
         header = f"column ({described['stats_split'] or 'all'} rows)", "channels", "mean", "std"
         say_table([header, *(_stats(name, stats) for name, stats in described["stats"].items())])

@@ -3,12 +3,18 @@
 import os
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from prebake.cli.declare import Option, Settings, Target
 from prebake.cli.options import BUILD_OPTIONS
+from prebake.errors import counted
+from prebake.maintenance.updates.last_build import last_request
 from prebake.store.format.request import DETECTED, Asked, Call, Request
+from prebake.store.format.snapshot import open_snapshot
+from prebake.store.storage.locate import storage_at
+from prebake.store.storage.objects import without_secrets
 
 # The flags that decide each of the encoders that flags can make, apart from the codec.
 _PIPELINE = ("model", "family", "model_config", "revision", "variant")
@@ -146,12 +152,23 @@ def _flags_of_encoder(asked: Asked) -> dict[str, Any] | None:
     return dict.fromkeys(deciding) | given | codec
 
 
-def command_of(request: Request, cache: str) -> tuple[str, list[str]]:
+def describe_command(cache: str, snapshot_id: str) -> dict[str, Any]:
+    """For `info`."""
+    snapshot = open_snapshot(storage_at(cache), snapshot_id)
+    request = last_request(snapshot)
+    supplied = {record.name for record in snapshot.content.encoders if record.kind == "supplied"}
+    asked = [own for own in request.encoders if own.name not in supplied]
+    command, left_out = _command(replace(request, encoders=asked), without_secrets(cache))
+    return {"command": command, "not_in_command": left_out, "exclude": request.options.get("exclude", [])}
+
+
+def _command(request: Request, cache: str) -> tuple[str, list[str]]:
     """For a POSIX shell, and what it leaves out."""
     settings, left_out = flags_of(request)
-    settings = dict(settings)
+    if request.is_guess and request.source:
+        left_out.append("the source's options, which release 1 did not record")
     if prompts := settings.pop("prompts", None):
-        left_out.append(f"{len(prompts):,} validation prompts (--prompts FILE)")
+        left_out.append(f"{counted(len(prompts), 'validation prompt')} (--prompts FILE)")
     if len(settings.get("exclude", ())) > _MOST_PATTERNS:
         left_out.append(f"{len(settings.pop('exclude')):,} patterns to exclude (--exclude-from FILE; see --json)")
     if "mask" in request.inputs and not any(own.became == ["mask"] for own in request.encoders):
