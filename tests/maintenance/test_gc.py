@@ -42,7 +42,7 @@ def test_small_shards_are_joined_and_nothing_else_changes(cache):
     expected, before = [content(cache, snapshot=each.snapshot) for each in (old, new)], tree(cache)
     assert "would compact" in cli("gc", cache, "--dry-run").stdout
     assert tree(cache) == before
-    assert "--keep 1 would drop 1 older snapshot" in cli("gc", cache).stdout
+    assert "--keep 1 would drop 1 other snapshot" in cli("gc", cache).stdout
     assert len(shards(cache)) == 2
     assert_same([content(cache, snapshot=each.snapshot) for each in (old, new)], expected)
     assert verify(cache).ok

@@ -104,7 +104,7 @@ def _show_verdict(cache: str, verdict: "Verdict", repair: bool, results: "list[R
 
 def gc(
     cache: CacheArgument,
-    keep: Annotated[int | None, Option(min=1, metavar="N", help="Drop all but the newest N snapshots.")] = None,
+    keep: Annotated[int | None, Option(min=1, metavar="N", help="Keep only the last N snapshots in use.")] = None,
     unfinished: Annotated[bool, Option("--unfinished", help="Drop the work of builds that did not finish.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would be done.")] = False,
     json: JsonFlag = False,
@@ -132,8 +132,13 @@ def _show_collection(cache: str, done: "Collection") -> None:
         say(f"{'Would lose' if done.dry_run else 'Lost'} these columns for good: {names}")
     if done.shards_left:
         say(f"The disk had no room to compact {counted(done.shards_left, 'shard')}. Free some space and run gc again.")
-    if older := len(done.snapshots_kept[1:]):
-        say(f"--keep 1 would drop {counted(older, 'older snapshot')} and free {decimal(done.old_snapshot_bytes)} more.")
+    if others := len(done.snapshots_kept[1:]):
+        say(
+            f"--keep 1 would drop {counted(others, 'other snapshot')} and free {decimal(done.old_snapshot_bytes)} more."
+        )
+    if done.rolled_back:
+        ids = listed([id[:12] for id in done.rolled_back])
+        say(f"{'Would lose' if done.dry_run else 'Lost'} the way forward to these newer snapshots: {ids}")
     if done.unfinished_bytes:
         say(f"--unfinished would free {decimal(done.unfinished_bytes)} more, of work that no snapshot uses.")
 

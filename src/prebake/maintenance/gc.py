@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -43,6 +43,7 @@ class Collection:
     unfinished_bytes: int  # that --unfinished would
     columns_lost: list[str]  # that only the dropped snapshots have
     shards_left: int = 0  # that the disk had no room to compact
+    rolled_back: list[str] = field(default_factory=list)  # those of the dropped that are newer than the current one
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def _foresee(storage: Storage, keep: int | None, unfinished: bool, dry_run: bool
         old_snapshot_bytes=max(plan_for(1, unfinished).freed - plan.freed, 0),
         unfinished_bytes=max(plan_for(keep, True).freed - plan.freed, 0),
         columns_lost=sorted(_columns(plan.going) - _columns(plan.kept)),
+        rolled_back=[snapshot.id for snapshot in plan.going if snapshot.committed > plan.kept[0].committed],
     )
 
 

@@ -20,7 +20,7 @@ _Out = TypeVar("_Out")
 @dataclass
 class Inventory:
     current: str | None = None
-    history: list[Snapshot] = field(default_factory=list)  # the current one, and then newest first
+    history: list[Snapshot] = field(default_factory=list)  # the current one, and then those that were so most lately
     incomplete: dict[str, CorruptCacheError] = field(default_factory=dict)  # why a snapshot's rows cannot be read
     shards: list[Shard] = field(default_factory=list)  # whose tables are whole
     faults: dict[str, CorruptCacheError] = field(default_factory=dict)  # by file
@@ -56,7 +56,7 @@ def take_inventory(storage: Storage) -> Inventory:
         if snapshot := found.attempt(partial(read_snapshot, storage, id)):
             found.history.append(snapshot)
             _read_rows(snapshot, found)
-    found.history.sort(key=lambda snapshot: (snapshot.id == found.current, snapshot.committed), reverse=True)
+    found.history.sort(key=lambda snapshot: (snapshot.id == found.current, snapshot.made_current), reverse=True)
 
     def read(path: str) -> Shard | None:
         return found.attempt(partial(read_shard, storage, path, None, whole=False))

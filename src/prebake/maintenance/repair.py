@@ -16,7 +16,7 @@ from prebake.store.format.parts import part_path, write_problems
 from prebake.store.format.recognition import require_cache
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.shard import SHARD_PATH, FieldTable, Shard
-from prebake.store.format.snapshot import Snapshot, cache_format, write_snapshot
+from prebake.store.format.snapshot import Snapshot, cache_format, save_snapshot
 from prebake.store.format.writer import good_entries, rewrite
 from prebake.store.storage.base import BUILD_RECORD, MANIFEST, PathLike, Storage
 from prebake.store.storage.locate import storage_at
@@ -59,7 +59,7 @@ def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
     for snapshot in inventory.snapshots:
         if (path := part_path(snapshot.notes.problems)) in proven:
             notes = replace(snapshot.notes, problems=write_problems(storage, []))
-            write_snapshot(storage, snapshot.content, notes, snapshot.committed, snapshot.build)
+            save_snapshot(replace(snapshot, notes=notes))
             rewritten.add(part_path(notes.problems))
             done[path] = "the list of problems is lost until the next build"
     if BUILD_RECORD in proven:
@@ -91,8 +91,10 @@ def _repair_manifest(storage: Storage, inventory: Inventory) -> str:
     if not inventory.history or any(path.endswith(".json") and "/" in path for path in inventory.faults):
         write_document(storage, MANIFEST, {"snapshot": "0" * 32}, format)
         return "it is not known which snapshot was current"
-    write_document(storage, MANIFEST, {"snapshot": inventory.history[0].id}, format)
-    return f"now names the newest snapshot, {inventory.history[0].id[:12]}"
+    last = inventory.history[0]
+    write_document(storage, MANIFEST, {"snapshot": last.id}, format)
+    which = "the snapshot of the last rollback" if last.restored else "the newest snapshot"
+    return f"now names {which}, {last.id[:12]}"
 
 
 def _salvage(storage: Storage, shard: Shard) -> list[Shard]:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
@@ -50,6 +51,8 @@ class Description:
     notes: Notes
     content: Content
     build: dict[str, Any] | None = None
+    earlier: list[str] | None = None
+    restored: str | None = None
 
 
 def snapshot_path(id: str) -> str:
@@ -83,7 +86,8 @@ def read_description(storage: Storage, id: str, path: str | None = None) -> Desc
             raise damaged(storage, path, "the file is damaged (its content does not match its name)")
         description = parse_as(Description, body)
         check_content(description.content)
-        checked_digest(description.notes.problems)
+        for digest in (description.notes.problems, *(description.earlier or ())):
+            checked_digest(digest)
     return description
 
 
@@ -136,6 +140,12 @@ class Snapshot:
     committed: str  # UTC, ISO 8601
     notes: Notes
     build: dict[str, Any] | None = None  # how it was asked for. Release 1 did not record that
+    earlier: list[str] | None = None  # see `earlier_ids`
+    restored: str | None = None  # when a rollback last made it current, if no build has done so since
+
+    @property
+    def made_current(self) -> str:
+        return self.restored or self.committed
 
     @cached_property
     def rows(self) -> Rows:
@@ -242,7 +252,7 @@ def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
         return _read_current(storage)
     if re.fullmatch(DIGEST, str(prefix)) and storage.exists(snapshot_path(prefix)):
         return read_snapshot(storage, prefix)
-    known = snapshot_ids(storage) or [current_id(storage)]
+    known = snapshot_ids(storage) or _ids_without_listing(storage)
     matches = [id for id in known if id.startswith(str(prefix))]
     if len(matches) != 1:
         raise NotFoundError(
@@ -250,6 +260,40 @@ def open_snapshot(storage: Storage, prefix: str | None = None) -> Snapshot:
             f"Choose one of {listed([id[:12] for id in known])}."
         )
     return read_snapshot(storage, matches[0])
+
+
+def _ids_without_listing(storage: Storage) -> list[str]:
+    ids = [current_id(storage)]
+    with suppress(CorruptCacheError):
+        ids += earlier_ids(read_snapshot(storage, ids[0]))
+    return list(dict.fromkeys(ids))
+
+
+def earlier_ids(snapshot: Snapshot) -> list[str]:
+    """The way back from a snapshot, nearest first, without those that gc has dropped.
+
+    It passes over what was rolled back, and names a snapshot again if a build returned to it.
+    """
+    storage, recorded = snapshot.storage, snapshot.earlier
+    if recorded is None:
+        return _older_ids(snapshot)
+    if storage.lists:
+        present = set(snapshot_ids(storage))
+    else:
+        present = {id for id in set(recorded) if storage.exists(snapshot_path(id))}
+    # Where a snapshot has gone from between two visits to another, those become one.
+    steps = groupby([snapshot.id, *(id for id in recorded if id in present)])
+    return [id for id, _ in steps][1:]
+
+
+def _older_ids(snapshot: Snapshot) -> list[str]:
+    """Release 1 recorded no way back, and had no rollback, so its dates tell."""
+    dates = {}
+    for id in snapshot_ids(snapshot.storage):
+        with suppress(CorruptCacheError):
+            dates[id] = read_description(snapshot.storage, id).committed
+    older = [id for id, date in dates.items() if date < snapshot.committed]
+    return sorted(older, key=dates.__getitem__, reverse=True)
 
 
 def _read_current(storage: Storage) -> Snapshot:
@@ -266,17 +310,59 @@ def _read_current(storage: Storage) -> Snapshot:
 
 def read_snapshot(storage: Storage, id: str) -> Snapshot:
     description = read_description(storage, id)
-    return Snapshot(storage, id, description.content, description.committed, description.notes, description.build)
+    return Snapshot(
+        storage=storage,
+        id=id,
+        content=description.content,
+        committed=description.committed,
+        notes=description.notes,
+        build=description.build,
+        earlier=description.earlier,
+        restored=description.restored,
+    )
 
 
-def write_snapshot(storage: Storage, content: Content, notes: Notes, when: str, build: dict[str, Any] | None) -> None:
-    body = {"committed": when, "notes": asdict(notes), "content": as_json(content)}
-    if build is not None:
-        body["build"] = build
+def write_snapshot(
+    storage: Storage,
+    content: Content,
+    notes: Notes,
+    when: str,
+    build: dict[str, Any] | None,
+    *,
+    earlier: list[str] | None = None,
+    restored: str | None = None,
+) -> None:
+    body: dict[str, Any] = {"committed": when, "notes": asdict(notes), "content": as_json(content)}
+    optional = {"build": build, "earlier": earlier, "restored": restored}
+    body |= {name: value for name, value in optional.items() if value is not None}
     id = digest_of(body["content"])
     with suppress(CorruptCacheError):
         read_description(storage, id)  # raises if a newer prebake has said more about the same rows
     write_document(storage, snapshot_path(id), body, needed_format(content))
+
+
+def save_snapshot(snapshot: Snapshot) -> None:
+    """Write its description, with all that stands beside the content."""
+    write_snapshot(
+        snapshot.storage,
+        snapshot.content,
+        snapshot.notes,
+        snapshot.committed,
+        snapshot.build,
+        earlier=snapshot.earlier,
+        restored=snapshot.restored,
+    )
+
+
+def make_current(snapshot: Snapshot) -> None:
+    """Its parts, indexes and shards must be on disk already."""
+    format = raise_format(snapshot.storage, needed_format(snapshot.content))
+    save_snapshot(snapshot)
+    write_document(snapshot.storage, MANIFEST, {"snapshot": snapshot.id}, format)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat()
 
 
 def commit(
@@ -284,8 +370,10 @@ def commit(
 ) -> str:
     """Make `content` current. Its parts, indexes and shards must be on disk already."""
     id = digest_of(as_json(content))
-    when = previous.committed if previous and previous.id == id else datetime.now(UTC).isoformat()
-    format = raise_format(storage, needed_format(content))
-    write_snapshot(storage, content, notes, when, build)
-    write_document(storage, MANIFEST, {"snapshot": id}, format)
+    if previous and previous.id == id:
+        snapshot = replace(previous, storage=storage, content=content, notes=notes, build=build)
+    else:
+        earlier = [previous.id, *earlier_ids(previous)] if previous else None
+        snapshot = Snapshot(storage, id, content, now(), notes, build, earlier)
+    make_current(snapshot)
     return id
