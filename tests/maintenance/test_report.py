@@ -3,7 +3,9 @@ import io
 import json
 import os
 import re
+import shlex
 import shutil
+from fnmatch import fnmatchcase
 from html import unescape
 
 import numpy as np
@@ -13,11 +15,14 @@ from PIL import Image
 from support import models, pipelines
 from support.damage import flip, sign
 from support.files import cli, fill, put, shards
+from support.functions import letters
+from support.items import Given
 from support.videos import film
 
 import prebake
 from prebake import encoders, sources
 from prebake.maintenance.report.panels import disk_usage
+from prebake.sources.base import Item
 
 HOSTILE = "</p><script>window.broken=1</script><img src=x onerror='window.broken=1'>\"&amp;\x1b[2J"
 
@@ -135,12 +140,7 @@ def test_the_page_in_a_browser(browser, src, cache, tmp_path):
         put(src / name, number, [(128, 64), (64, 64)][number % 2], ["A Cat\nsecond view", "a dog", HOSTILE][number % 3])
     put(tmp_path / "masks" / "1.png", (255, 255, 255))
     cli("build", src, cache, "--pixels", "--masks", tmp_path / "masks", "--size", 64, "--buckets", "--val", 2)
-    report(cache)
-    page, trouble = browser.new_page(), []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", trouble.append)
-    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
-    page.goto((tmp_path / "page.html").as_uri())
+    page, trouble = opened(browser, cache)
 
     def shown():
         ids = page.locator(".card:visible .id").all_text_contents()
@@ -165,6 +165,80 @@ def test_the_page_in_a_browser(browser, src, cache, tmp_path):
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert trouble == [], json.dumps(trouble, default=str)
+
+
+def opened(browser, cache):
+    """The report in a browser, and a list that collects its errors and whatever it tries to load."""
+    report(cache)
+    page, trouble = browser.new_page(), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
+    page.goto((cache.parent / "page.html").as_uri())
+    return page, trouble
+
+
+def saved_patterns(page):
+    with page.expect_download() as download:
+        page.click("#save")
+    assert download.value.suggested_filename == "exclude.txt"
+    lines = [line.strip() for line in download.value.path().read_text("utf-8").splitlines()]
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def test_marks_are_made_by_mouse_and_keyboard_and_survive_filtering(browser, src, tmp_path):
+    fill(src, 4)
+    cache = tmp_path / "my cache"
+    prebake.build(src, cache, encoders=encoders.Pixels(), size=prebake.Buckets([16, 32]))
+    page, trouble = opened(browser, cache)
+    assert page.is_disabled("#save")
+    page.locator(".stage").nth(3).click()
+    page.locator(".mark input").first.focus()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Space")
+    page.fill("#text", "002")
+    page.click(".card:visible .mark")
+    assert (page.text_content("#marked"), saved_patterns(page)) == ("3 marked", ["001.png", "002.png", "003.png"])
+    page.click(".card:visible .stage")
+    page.fill("#text", "")
+    page.check("#only-marked")
+    assert page.locator(".card:visible .id").all_text_contents() == ["001.png", "003.png"]
+    assert shlex.split(page.text_content("#command")) == [
+        "prebake",
+        "update",
+        str(cache),
+        "--exclude-from",
+        "exclude.txt",
+    ]
+    page.click("#clear")
+    assert (page.locator(".card:visible").count(), page.locator(".mark :checked").count()) == (4, 0)
+    assert trouble == []
+
+
+def test_each_saved_pattern_matches_its_own_id_alone(browser, cache):
+    awkward = ["a[1].jpg", "*", "a?c", "#1", " a", "a ", "  ", "\u3000a\xa0", "\ufeffa", "[!a]", "a@512", "a#3", "猫\\"]
+    awkward += ["one\ntwo\r", "\ttab\x00", "x\u2028y\x85", HOSTILE]
+    bystanders = ["a", "a1.jpg", "abc", "1", "b", "one", "two"]
+    prebake.build(Given(Item(id, {}, ("a cat",)) for id in awkward + bystanders), cache, encoders=letters())
+    ids = prebake.open(cache).table["id"].to_pylist()
+    assert ids == awkward + bystanders
+    page, trouble = opened(browser, cache)
+    for box in page.locator(".mark input").all()[: len(awkward)]:
+        box.press("Space")
+    matched = [[id for id in ids if fnmatchcase(id, pattern)] for pattern in saved_patterns(page)]
+    assert matched == [[id] for id in awkward]
+    assert (page.evaluate("window.broken"), trouble) == (None, [])
+
+
+def test_marking_a_clip_marks_its_whole_video(browser, src, cache):
+    film(src / "a.mp4", 10)
+    film(src / "b.mp4", 12)
+    options = {"size": prebake.Buckets([16, 32]), "clips": prebake.Clips(5, take="chunks")}
+    prebake.build(src, cache, encoders=encoders.Pixels(), **options)
+    page, _ = opened(browser, cache)
+    page.get_by_label("Leave out the whole video: b.mp4#1").check()
+    assert page.locator(".marked .id").all_text_contents() == ["b.mp4#0", "b.mp4#1"]
+    assert (page.text_content("#marked"), saved_patterns(page)) == ("1 marked (1 video, with all its clips)", ["b.mp4"])
 
 
 def cards(page):

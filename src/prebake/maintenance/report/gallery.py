@@ -14,8 +14,10 @@ import torch
 from prebake.errors import CorruptCacheError
 from prebake.loading.cache import Cache
 from prebake.loading.columns import Draws, Gatherer, Reading
+from prebake.maintenance.ids import picture_id
 from prebake.maintenance.names import bucket_name
 from prebake.maintenance.report.captions import CaptionReader, Captions
+from prebake.maintenance.report.marks import exact_pattern
 from prebake.maintenance.report.originals import Decoder, Originals
 from prebake.maintenance.report.pictures import SIDE, Palette, mask_overlay, some_of, spaced, to_image, token_grid
 from prebake.maintenance.report.problems import Problems
@@ -52,6 +54,8 @@ class Card:
     facts: list[str]
     flags: list[str]  # its problems
     captions: Captions
+    pattern: str  # that excludes its picture, or the whole video
+    is_chunk: bool
 
     @property
     def is_flagged(self) -> bool:
@@ -146,6 +150,7 @@ class Gallery:
             stage, sizes = None, []
             reasons.append(error.cause)
             self.damage.append((row["id"], str(error)))
+        picture = picture_id(row["id"], self._snapshot.content)
         return Card(
             id=id,
             split=SPLITS[row["split"]],
@@ -155,6 +160,8 @@ class Gallery:
             facts=self._facts(row),
             flags=reasons,
             captions=captions,
+            pattern=exact_pattern(picture),
+            is_chunk=picture != id,
         )
 
     def _size(self, number: int, row: Mapping[str, Any], largest: Mapping[str, Any]) -> SizeTile:

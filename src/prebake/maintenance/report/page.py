@@ -9,6 +9,7 @@ from prebake.errors import InputError, StorageError
 from prebake.maintenance.names import bucket_name
 from prebake.maintenance.report import panels
 from prebake.maintenance.report.gallery import Gallery, choose_rows
+from prebake.maintenance.report.marks import LIST_NAME, update_command
 from prebake.maintenance.report.originals import Decoder, Originals
 from prebake.maintenance.report.problems import find_problems
 from prebake.maintenance.report.render import render_page
@@ -68,6 +69,8 @@ def _page(snapshot: Snapshot, count: int, source: str | None, vae: str | None) -
         shown=sum(map(len, pictures)),
         cards=cards,
         prompts=content.prompts,
+        list_name=LIST_NAME,
+        update_command=update_command(snapshot.storage),
     )
 
 
