@@ -5,7 +5,7 @@ So all the rest is prepared for many steps at once.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -20,6 +20,7 @@ from prebake.loading.dropout import Replacer
 from prebake.loading.labels import LabelDropout
 from prebake.loading.metadata import JoinedMetadata, is_sparse, metadata_names
 from prebake.loading.order import Epoch, row_offsets
+from prebake.loading.precisions import common_dtypes, widened
 from prebake.loading.prefetch import Mover, ReadAhead
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.read.entries import Fetch
@@ -175,6 +176,8 @@ class Combiner:
         self._gatherers = gatherers(snapshots, [name for name in names if name not in self._metadata], reading)
         # The caches of a mix may differ in how many references they have.
         self.columns = list({column.name: column for own in self._gatherers for column in own.columns}.values())
+        self._dtypes = common_dtypes([snapshot.content for snapshot in snapshots])
+        self.columns = [replace(column, dtype=self._dtypes.get(column.name, column.dtype)) for column in self.columns]
         self._longest: dict[str, int] = {}
         for gatherer in self._gatherers:
             for column in gatherer.columns:
@@ -241,7 +244,7 @@ class Combiner:
             for places, gather_part in parts:
                 start, stop = places.searchsorted([span.start, span.stop]).tolist()
                 if start < stop:
-                    pieces.append(gather_part(slice(start, stop), lengths))
+                    pieces.append(widened(gather_part(slice(start, stop), lengths), self._dtypes))
                     places_in_batch.append(places[start:stop] - span.start)
             batch = pieces[0] if len(pieces) == 1 else _merge(pieces, places_in_batch)
             for name, values in added.items():
