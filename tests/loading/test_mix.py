@@ -164,6 +164,14 @@ def test_caches_whose_columns_or_encoders_differ_are_refused(src, tmp_path):
         mix([caches[0], caches[0], caches[2]])
 
 
+def test_ragged_columns_must_agree_in_width_though_there_are_buckets(tmp_path):
+    for width in (2, 3):
+        columns = {"grid": [torch.zeros(1, 1), torch.zeros(2, 2)], "x": [torch.zeros(1, width), torch.zeros(2, width)]}
+        prebake.build(sources.Tensors(columns), tmp_path / str(width))
+    with pytest.raises(InputError, match="differ in x's shape"):
+        mix([prebake.open(tmp_path / width) for width in "23"])
+
+
 def test_caches_whose_tensors_would_not_stack_are_refused(tmp_path):
     for width in (2, 3):
         prebake.build(sources.Tensors({"x": torch.zeros(1, width)}), tmp_path / str(width))

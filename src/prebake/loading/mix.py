@@ -14,24 +14,31 @@ from prebake.errors import InputError, counted, listed, whole_number
 from prebake.loading.cache import Cache, Readable, selection
 from prebake.loading.metadata import JoinedMetadata, metadata_names
 from prebake.loading.order import permutation, row_offsets
+from prebake.loading.precisions import PRECISION_SETTINGS, common_dtypes, is_float, widened
 from prebake.store.format.schema import Bucket, Content, reference_number
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.tensor import Array
+from prebake.transforms.base import Batch
 
 _log = logging.getLogger("prebake")
 
 
-def mix(caches: Sequence[Cache], weights: Sequence[float] | None = None, length: int | None = None) -> "Mix":
+def mix(
+    caches: Sequence[Cache],
+    weights: Sequence[float] | None = None,
+    length: int | None = None,
+    *,
+    any_precision: bool = False,
+) -> "Mix":
     """Several caches as one. Batches carry `source`, the index of each row's cache.
 
     `weights` are shares of the draws, by default the caches' sizes, and `length` is the draws in an epoch,
     by default their total size. Each cache goes through all its rows before it repeats any, across epochs.
+    `any_precision` accepts one model at several precisions. A column whose dtypes differ then comes as float32.
     """
     if not isinstance(caches, list | tuple) or not caches or not all(isinstance(cache, Cache) for cache in caches):
         raise InputError("mix takes a list of caches from prebake.open. List a mix's caches, not the mix.")
-    for number, cache in enumerate(caches[1:], 1):
-        _check_alike(caches[0]._content, cache._content, number)
-    _warn_of_behaviours(caches)
+    require_alike(caches, any_precision)
     sizes = [len(cache._draws(0, 0)) for cache in caches]
     shares = list(sizes if weights is None else weights)
     if len(shares) != len(caches) or not all(_is_share(share) for share in shares) or not sum(shares):
@@ -46,42 +53,62 @@ def _is_share(value: Any) -> bool:
     return hasattr(value, "__float__") and math.isfinite(value) and value >= 0
 
 
-def _check_alike(first: Content, other: Content, number: int) -> None:
-    # One may have more references than the other, since a batch has only those of its bucket.
-    unshared = {record.name for record in first.encoders} ^ {record.name for record in other.encoders}
-    spared = {name for name in unshared if reference_number(name) is not None}
+def require_alike(caches: Sequence[Cache], any_precision: bool, verb: str = "mixed") -> None:
+    """Raise unless their rows can share batches."""
+    contents = [cache._content for cache in caches]
+    widest = 0  # the first may lack references that later ones have
+    for number, content in enumerate(contents[1:], 1):
+        for earlier in sorted({0, widest}):
+            if difference := _difference(contents[earlier], content, any_precision):
+                raise InputError(f"Caches {earlier} and {number} cannot be {verb}: they differ in {difference}")
+        if len(content.encoders) > len(contents[widest].encoders):
+            widest = number
+    _warn_of_behaviours(caches)
 
-    def traits(content: Content) -> dict[str, Any]:
-        fixed = content.buckets[0].size is None and len(content.buckets) == 1
-        columns = {
-            column.name: replace(
-                column,
-                shape=column.shape if fixed else [None] * len(column.shape),
-                padding=column.padding
-                and (column.padding if column.padding.exact else replace(column.padding, length=0)),
-                optional=False,
-            )
-            for column in content.columns
-            if column.encoder not in spared
-        }
-        records = [record for record in content.encoders if record.name not in spared]
-        return {
-            "columns": sorted(columns),
-            **{f"{record.name}'s {key}": value for record in records for key, value in record.identity.items()},
-            **{f"{name}'s {key}": value for name, column in columns.items() for key, value in vars(column).items()},
-            "classes": content.classes,
-        }
 
-    ours, theirs = traits(first), traits(other)
-    for name in ours | theirs:
-        if theirs.get(name) != (value := ours.get(name)):
+def _difference(first: Content, other: Content, any_precision: bool) -> str | None:
+    """The first that matters, with its remedy."""
+    # Precision comes last, so that its option is named only where that would help.
+    for exactly in (False,) if any_precision else (False, True):
+        ours, theirs = _traits(first, other, exactly), _traits(other, first, exactly)
+        for name in ours | theirs:
+            if ours.get(name) == theirs.get(name):
+                continue
             advice = "Build both with the same encoders and options."
-            if name.endswith("'s behaviour"):
+            if exactly:
+                advice = "Only their precision differs. To accept that, pass any_precision=True (--any-precision)."
+            elif name.endswith("'s behaviour"):
                 advice = "One's model changed outside its weights. If both have the same model now, build new caches."
-            raise InputError(
-                f"Caches 0 and {number} cannot be mixed: they differ in {name} ({value!r:.200} and "
-                f"{theirs.get(name)!r:.200}). {advice}"
-            )
+            return f"{name} ({ours.get(name)!r:.200} and {theirs.get(name)!r:.200}). {advice}"
+    return None
+
+
+def _traits(content: Content, other: Content, with_precision: bool) -> dict[str, Any]:
+    """What `content` must have in common with `other`, by the name that an error gives it."""
+    # One may have more references than the other, since a batch has only those of its bucket.
+    unshared = {record.name for record in content.encoders} - {record.name for record in other.encoders}
+    spared = {name for name in unshared if reference_number(name) is not None}
+    # Where either has buckets, those keep shapes apart. A copy may have kept just one of its original's.
+    fixed = all(own.buckets[0].size is None and len(own.buckets) == 1 for own in (content, other))
+    columns = [column for column in content.columns if column.encoder not in spared]
+    traits: dict[str, Any] = {"columns": sorted(column.name for column in columns)}
+    for record in content.encoders:
+        for key, value in record.identity.items():
+            if record.name not in spared and (with_precision or key not in PRECISION_SETTINGS):
+                traits[f"{record.name}'s {key}"] = value
+    for column in columns:
+        padding = column.padding
+        general = replace(
+            column,
+            dtype=column.dtype if with_precision or not is_float(column.dtype) else "floating point",
+            shape=column.shape if fixed or padding else [None] * len(column.shape),
+            padding=replace(padding, length=0) if padding and not padding.exact else padding,
+            optional=False,
+        )
+        for key, value in vars(general).items():
+            # An encoder's dtype is a setting, which need not be that of its column.
+            traits[f"{column.name}'s {'stored dtype' if key == 'dtype' else key}"] = value
+    return traits | {"classes": content.classes}
 
 
 def _warn_of_behaviours(caches: Sequence[Cache]) -> None:
@@ -138,7 +165,11 @@ class Mix(Readable):
         total = sum(map(len, views))
         if not total:
             raise InputError(f"The selection leaves none of the mix's {counted(len(self), 'row')}.")
-        return mix(views)
+        return mix(views, any_precision=True)  # they have been accepted once
+
+    def prompts(self, unconditional: bool = False) -> Batch:
+        """Those of the first cache that has any."""
+        return widened(super().prompts(unconditional), common_dtypes(self._contents))
 
     def _views(self, rows: Array) -> list[Cache]:
         offsets, views = row_offsets(self._snapshots), []
