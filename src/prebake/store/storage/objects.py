@@ -12,10 +12,11 @@ from functools import cache
 from typing import IO, Any, NamedTuple, TypeVar
 
 from prebake.errors import InputError, MissingExtraError, gist, printable
+from prebake.store.storage.hub import Hub
 
 REQUESTS = 16  # at once
 PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds between attempts
-_VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_VERSIONS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "LastModified", "last_modified", "created")
 _Out = TypeVar("_Out")
 _log = logging.getLogger("prebake")
 _systems: dict[object, Any] = {}
@@ -44,6 +45,7 @@ def _stat(info: Mapping[str, Any]) -> Stat:
 def _is_final(error: BaseException) -> bool:
     # Over HTTP, fsspec calls a file missing whatever went wrong in asking for it.
     status = getattr(error, "status", None) or getattr(error.__cause__, "status", None)
+    status = status or getattr(getattr(error, "response", None), "status_code", None)  # the hub's
     if status is not None:
         return 400 <= status < 500 and status not in (408, 429)
     if isinstance(error, FileNotFoundError):
@@ -109,13 +111,14 @@ class Objects:
         if key not in _systems:
             fresh = {"use_listings_cache": False, "skip_instance_cache": True}
             try:
-                _systems[key] = fsspec.core.url_to_fs(self.url, **fresh | self._options)[0]
+                system = fsspec.core.url_to_fs(self.url, **fresh | self._options)[0]
             except ImportError as error:
                 extra = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}.get(self.protocol)
                 remedy = f'Run: pip install "prebake[{extra}]"' if extra else f"{gist(error)}."
                 raise MissingExtraError(f"{self.protocol}:// needs another package. {remedy}") from error
             except (ValueError, TypeError) as error:
                 raise InputError(f"{without_secrets(self.url)} cannot be opened ({gist(error)}).") from error
+            _systems[key] = Hub(system) if self.protocol == "hf" else system
         return _systems[key]
 
     def _call(self, method: str, name: str, *arguments: Any, **options: Any) -> Any:
