@@ -24,7 +24,8 @@ class LocalStorage(Storage):
         self.root = Path(self.label).absolute()
 
     def path(self, name: str) -> str:
-        return os.path.join(self.root, name)
+        # With a slash after it, a root that is a file would seem not to exist.
+        return os.path.join(self.root, name) if name else str(self.root)
 
     def exists(self, name: str) -> bool:
         return self._mode(name) is not None
