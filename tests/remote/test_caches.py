@@ -197,3 +197,20 @@ def test_urls_as_paths(tmp_path):
     assert len(prebake.open(tmp_path / "my cache")) == 2
     with pytest.raises(InputError, match="lost a slash"):
         bake(Path("memory://bucket/cache"), range(2))
+
+
+def test_a_copy_to_a_bucket_and_back(bucket, proxy, cache, tmp_path):
+    bake(cache, range(9))
+    view = prebake.open(cache).select([7, 1, 2])
+    prebake.copy(view, bucket, storage_options={"endpoint_url": proxy.url})
+    spoilt = []
+
+    def spoil_once(method, path, headers):
+        if method == "GET" and "/shards/x/" in path and not headers.get("Range", "").startswith("bytes=0-"):
+            spoilt.append(path)
+            return "flip" if len(spoilt) == 1 else None
+        return None
+
+    proxy.fault = spoil_once
+    assert_same(prebake.copy(bucket, tmp_path / "back").to_dict(), view.to_dict())
+    assert len(spoilt) == 2

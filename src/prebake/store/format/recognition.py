@@ -9,6 +9,10 @@ from prebake.store.format.shard import NAME, SHARD_PATH, shard_paths
 from prebake.store.storage.base import BUILD_RECORD, LOCK, MANIFEST, TEMPORARY, Storage
 from prebake.store.storage.locks import NOTE
 
+CARD = "README.md"
+CARD_OPENING = "---\nviewer: false\ntags:\n- prebake\n"
+CARD_MARK = "<!-- Written by prebake copy"
+_LONGEST_CARD = 1 << 20
 _FOLDER = re.compile(rf"{TEMPORARY}|memo|index|snapshots|snapshots/parts|shards|shards/{NAME}")
 _FILES = (
     re.escape(BUILD_RECORD),
@@ -24,8 +28,8 @@ _FILE = re.compile("|".join(_FILES))
 _IN_TRANSIT = (r"\.(.+)\.[A-Za-z0-9]{6}", r"(.+)\.[a-z0-9]{8}\.partial", r"(.+)\.[A-Fa-f0-9]{8}")
 # Python's scratch files have a name for a moment, where the system has no nameless ones.
 _SCRATCH = re.compile(rf"{TEMPORARY}/(tmp[a-z0-9_]{{8}}|\.nfs[0-9a-f]+)")
-# What systems leave in a folder that its owner would call empty.
-_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".gitignore"}
+# What systems, git and the hub leave in a folder that its owner would call empty.
+_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitkeep", ".gitignore", ".gitattributes"}
 _OPENING = b'{\n "format"'
 
 
@@ -61,10 +65,19 @@ def _files(storage: Storage, folder: str = "") -> Iterator[tuple[str, bool]]:
             yield from _files(storage, path)
         elif path == MANIFEST:
             yield path, storage.is_file(path) and _OPENING.startswith(storage.read(path, 0, len(_OPENING)))
+        elif path == CARD:
+            yield path, storage.is_file(path) and _is_card(storage.read(path, 0, _LONGEST_CARD))
+        elif path == ".cache" and storage.names(path) == ["huggingface"]:  # `hf download` keeps its notes there
+            continue
         elif name not in _HARMLESS:
             yield path, bool(_FILE.fullmatch(path) or _SCRATCH.fullmatch(path)) or _in_transit(prefix, name)
 
 
+def _is_card(content: bytes) -> bool:
+    """Whether a copy wrote it, though it may be cut short or edited."""
+    return content.startswith(CARD_OPENING.encode()) or CARD_MARK.encode() in content
+
+
 def _in_transit(prefix: str, name: str) -> bool:
     paths = [prefix + found[1] for pattern in _IN_TRANSIT if (found := re.fullmatch(pattern, name))]
-    return any(path == MANIFEST or _FILE.fullmatch(path) for path in paths)
+    return any(path in (MANIFEST, CARD) or _FILE.fullmatch(path) for path in paths)

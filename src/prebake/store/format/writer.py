@@ -43,10 +43,18 @@ class ShardWriter:
     """Data is spooled to disk as it comes, so memory holds only the table. For one thread at a time."""
 
     def __init__(
-        self, storage: Storage, name: str, fingerprint: str, about: Mapping[str, Any], limit: int, timed: bool = True
+        self,
+        storage: Storage,
+        name: str,
+        fingerprint: str,
+        about: Mapping[str, Any],
+        limit: int,
+        timed: bool = True,
+        capped: bool = False,
     ) -> None:
+        """A `timed` shard is sealed after some seconds. It, or one that is `capped`, also is at so many entries."""
         self._seconds = SHARD_SECONDS if timed else math.inf
-        self._most_entries = _MOST_ENTRIES if timed else math.inf
+        self._most_entries = _MOST_ENTRIES if timed or capped else math.inf
         self.sealed: list[Shard] = []
         self._storage, self._name, self._limit = storage, name, limit
         self._metadata = {"format": str(SHARD_FORMAT), "fingerprint": fingerprint, "about": json.dumps(about)}

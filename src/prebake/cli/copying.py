@@ -1,0 +1,63 @@
+"""`prebake copy`."""
+
+import logging
+from typing import Annotated
+
+from rich.filesize import decimal
+from typer import Argument, Option
+
+import prebake
+from prebake.cli.output import JsonFlag, reporting, say, say_json, wrong_call
+from prebake.errors import InputError, counted, one_of, printable
+
+_log = logging.getLogger("prebake")
+
+
+def copy(
+    caches: Annotated[list[str], Argument(metavar="CACHE", help="Folders or URLs.", show_default=False)],
+    destination: Annotated[str, Argument(metavar="DEST", help="A new or empty folder or URL.", show_default=False)],
+    split: Annotated[str | None, Option(metavar="S", help="Take only train, val or test.")] = None,
+    ids: Annotated[str | None, Option(metavar="FILE", help="Take only these rows: one id on each line.")] = None,
+    any_precision: Annotated[
+        bool, Option("--any-precision", help="Merge caches of one model at several precisions.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Write some of a cache's rows, or several caches merged, as a compact cache. Nothing is encoded."""
+    from prebake.store.format.schema import SPLITS
+
+    with wrong_call():
+        if split is not None:
+            one_of("--split", split, SPLITS)
+    with reporting():
+        wanted = None if ids is None else _read_ids(ids)
+        snapshot = prebake.copy(caches, destination, split=split, ids=wanted, any_precision=any_precision)._snapshot
+        shards = dict(shard for record in snapshot.content.encoders for shard in snapshot.index(record).shards)
+    splits, size = snapshot.content.split_sizes(), sum(shards.values())
+    rows = sum(splits.values())
+    if json:
+        say_json({"snapshot": snapshot.id, "rows": rows, "splits": splits, "shards": len(shards), "bytes": size})
+    else:
+        of_splits = ", ".join(f"{count:,} {name}" for name, count in splits.items() if count)
+        where = snapshot.storage.label
+        say(f"{where}: {counted(rows, 'row')} ({of_splits}), {decimal(size)}, snapshot {snapshot.id[:12]}")
+
+
+def _read_ids(name: str) -> list[str]:
+    """One a line. An id may start with #, so a comment starts with that and a space."""
+    from prebake.media.limits import Unusable
+    from prebake.sources.base import Scan
+    from prebake.sources.captions.files import read_text
+    from prebake.sources.paths import place_at
+
+    path, scan = place_at("--ids", name), Scan()
+    try:
+        lines = [line.strip() for line in read_text(path, scan).split("\n")]
+    except Unusable as error:
+        raise InputError(f"{path}: {error}.") from error
+    for warning in scan.warnings:
+        _log.warning("warning: %s: %s.", printable(str(path)), warning.reason)
+    ids = [line for line in lines if line and not line.startswith("# ")]
+    if not ids:
+        raise InputError(f"{path} holds no id. Write one on each line.")
+    return ids

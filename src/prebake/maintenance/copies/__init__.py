@@ -1,0 +1,1 @@
+"""The steps of `prebake.copy`, which `maintenance/copying.py` calls in turn."""
