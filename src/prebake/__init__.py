@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from prebake.loading.cache import Cache, open
     from prebake.loading.loader import Loader
     from prebake.loading.mix import mix
+    from prebake.maintenance.copying import copy
     from prebake.maintenance.updating import update
     from prebake.media.caption_rules import CaptionRules
     from prebake.media.clips import Clips
@@ -31,6 +32,7 @@ __all__ = [
     "PrebakeError",
     "Report",
     "build",
+    "copy",
     "encoders",
     "geometry",
     "mix",
@@ -50,6 +52,7 @@ _HOMES = {
     "Loader": "loading.loader",
     "Report": "builder.report",
     "build": "builder.build",
+    "copy": "maintenance.copying",
     "mix": "loading.mix",
     "open": "loading.cache",
     "update": "maintenance.updating",

@@ -9,8 +9,8 @@ import uuid
 from itertools import count
 
 import pytest
-from store.test_faults import failing
 from support.damage import bake, content, current, files, flip, sign
+from support.faults import failing
 from support.files import assert_same, cli, shards
 from support.serving import served
 

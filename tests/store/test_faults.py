@@ -1,4 +1,4 @@
-"""A build, a repair and a gc, stopped at every write, sync, rename and deletion in turn."""
+"""A build, an update, a repair and a gc, stopped at every write, sync, rename and deletion in turn."""
 
 import errno
 import os
@@ -10,8 +10,10 @@ import pytest
 from support.damage import bake, content, flip
 from support.faults import failing
 from support.files import assert_same, shards
+from torch import nn
 
 import prebake
+from prebake.encoders import Module
 from prebake.errors import StorageError
 from prebake.maintenance.gc import collect
 from prebake.maintenance.repair import verify
@@ -21,6 +23,13 @@ from prebake.store.storage.local import LocalStorage
 def prepare_build(cache):
     bake(cache, range(3))
     return lambda: bake(cache, range(2, 7), shard_bytes=300)
+
+
+def prepare_update(cache):
+    """With no source and no model: a row less, another codec, and a column that is made from a stored one."""
+    bake(cache, range(3))
+    prebake.update(cache, encoders=Module("y", nn.Tanh(), "text"), drop="x")
+    return lambda: prebake.update(cache, encoders=Module("z", nn.ReLU(), "y"), exclude="1", codec={"y": "int8"})
 
 
 def prepare_gc(cache):
@@ -45,7 +54,7 @@ def readable(cache):
 
 
 @pytest.mark.parametrize("mode", ["crash", "torn write", "full disk"])
-@pytest.mark.parametrize("prepare", [prepare_build, prepare_gc, prepare_repair])
+@pytest.mark.parametrize("prepare", [prepare_build, prepare_update, prepare_gc, prepare_repair])
 def test_stopped_at_every_step(cache, tmp_path, prepare, mode, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     act = prepare(cache)

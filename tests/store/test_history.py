@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from hypothesis import settings
@@ -13,11 +14,13 @@ from support import fixture, models
 from support.changes import hooked, patched_forward
 from support.files import assert_same, cli, fill, put
 from support.functions import letters
+from torch import nn
 
 import prebake
 from prebake import Buckets, CaptionRules, encoders, sources
 from prebake.maintenance.gc import collect
 from prebake.maintenance.repair import verify
+from prebake.maintenance.rollback import rollback
 
 names = st.sampled_from(["a", "b", "c", "sub/a", "sub/d"])
 RULES = [
@@ -31,11 +34,33 @@ def seeing(captions, pictures):
     return torch.stack([torch.tensor([len(text) for text in captions]), pictures[..., 0].sum((1, 2))], 1)
 
 
+def made(columns):
+    """The encoders of these names, with these codecs. The last three are made from stored columns."""
+    makers = {
+        "pixels": lambda codec: encoders.Pixels(),
+        "text": lambda codec: letters(),
+        "seen": lambda codec: encoders.Function("seen", seeing, ("caption", "reference_0")),
+        "edges": lambda codec: encoders.Module("edges", nn.MaxPool2d(2), "pixels", pixel_range=(0, 1), codec=codec),
+        "echo": lambda codec: encoders.Module("echo", nn.ReLU(), "text"),
+        "both": lambda codec: encoders.Function(
+            "both", lambda edges, text: edges[:, 0, 0, :2] + text[:, -1], ("edges", "text")
+        ),
+    }
+    return [makers[name](codec) for name, codec in columns.items()]
+
+
+class Asked(NamedTuple):
+    has_references: bool
+    columns: dict
+    options: dict
+
+
 class Edits(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
         self.source, self.cache, self.built = self.root / "src", self.root / "out", None
+        self.made_from, self.read_from = {}, {}
         put(self.source / "sub" / "always.bmp", 99, (8, 8))
         put(self.root / "inputs" / "sub" / "always.bmp", 0, (8, 8))
 
@@ -69,19 +94,108 @@ class Edits(RuleBasedStateMachine):
         prompts=st.sampled_from([(), ("x", "new")]),
     )
     def build(self, flip, shard_bytes, size, references, rules, prompts):
-        source = sources.Folder(self.source, references=self.root / "inputs" if references else None)
-        options = {"encoders": [encoders.Pixels(), letters()], "flip": flip, "size": size, "max_rejected": 1}
-        options |= {"caption_rules": rules, "prompts": prompts}
+        options = {"flip": flip, "size": size, "max_rejected": 1, "caption_rules": rules, "prompts": prompts}
+        columns = {"pixels": "raw", "text": "raw"}
         if references == "seen":
-            options["encoders"].append(encoders.Function("seen", seeing, ("caption", "reference_0")))
+            columns["seen"] = "raw"
         elif references:
             options["reference_size"] = references
-        report = prebake.build(source, self.cache, shard_bytes=shard_bytes, **options)
-        assert report.snapshot == prebake.build(source, self.root / "fresh", **options).snapshot
-        self.has_prompts = bool(prompts)
-        self.built = self.read(self.root / "fresh")
-        shutil.rmtree(self.root / "fresh")
+        asked = Asked(bool(references), columns, options)
+        report = prebake.build(
+            self.source_of(asked), self.cache, encoders=made(columns), shard_bytes=shard_bytes, **options
+        )
+        self.expect(report, asked, self.copy_of_the_files())
+
+    @precondition(lambda self: self.built)
+    @rule(
+        has_source=st.booleans(),
+        add=st.sampled_from([None, "edges", "echo", "both"]),
+        drop=st.sampled_from([None, "both", "echo"]),
+        codec=st.sampled_from([None, "int8", "raw"]),
+        exclude=st.sampled_from([None, "a.bmp", "sub/d*"]),
+        prompts=st.sampled_from([None, ("x",)]),
+        flip=st.sampled_from([None, True, False]),
+    )
+    def update(self, has_source, add, drop, codec, exclude, prompts, flip):
+        """Without the source, it must equal a build of the files as they were."""
+        last, files = self.made_from[prebake.open(self.cache).snapshot]
+        columns = dict(last.columns)
+        for name in ("edges", "both") if add == "both" else filter(None, [add]):
+            columns.setdefault(name, "raw")
+        dropped = [drop] if drop and columns.pop(drop, None) and drop in last.columns else []
+        if codec and "edges" in columns:
+            columns["edges"] = codec
+
+        changes = {"prompts": prompts, "flip": flip if has_source else None, "exclude": exclude}
+        changes = {name: value for name, value in changes.items() if value is not None}
+        options = last.options | changes
+        if exclude:
+            options["exclude"] = [*last.options.get("exclude", ()), exclude]
+        asked = last._replace(columns=columns, options=options)
+        # With no source, what is made from the pictures is not even given.
+        given = made({name: own for name, own in columns.items() if has_source or name not in ("pixels", "seen")})
+        source = None if has_source else False
+        report = prebake.update(self.cache, source=source, encoders=given, drop=dropped, **changes)
+        self.expect(report, asked, self.copy_of_the_files() if has_source else files)
+
+    @precondition(lambda self: self.built)
+    @rule(data=st.data())
+    def roll_back(self, data):
+        kept = [id for id in self.made_from if (self.cache / f"snapshots/{id}.json").exists()]
+        rollback(self.cache, id := data.draw(st.sampled_from(kept)))
+        self.built = self.read_from[id]
         self.check()
+
+    @precondition(lambda self: self.built)
+    @rule(without=st.sampled_from([None, "a.bmp", "b.bmp"]))
+    def copy(self, without):
+        whole = prebake.open(self.cache)
+        asked, files = self.made_from[whole.snapshot]
+        view = whole.select([id.partition("@")[0] != without for id in whole.table["id"].to_pylist()])
+        copied = prebake.copy(view, self.root / "copy")
+        exclude = [*asked.options.get("exclude", ()), *filter(None, [without])]
+        self.fresh(asked._replace(options=asked.options | {"exclude": exclude}), files)
+        assert_same(*(self.stored(self.root / name) for name in ("copy", "fresh")))
+        assert len(view) < len(whole) or copied.snapshot == whole.snapshot
+        assert len(prebake.mix([whole, copied])) == len(whole) + len(view)
+        assert (verify(self.root / "copy").ok, prebake.update(self.root / "copy").rows) == (True, len(view))
+        for name in ("copy", "fresh"):
+            shutil.rmtree(self.root / name)
+
+    def source_of(self, asked, root=None):
+        root = root or self.root
+        return sources.Folder(root / "src", references=root / "inputs" if asked.has_references else None)
+
+    def copy_of_the_files(self):
+        folder = Path(tempfile.mkdtemp(dir=self.root))
+        for name in ("src", "inputs"):
+            shutil.copytree(self.root / name, folder / name)
+        return folder
+
+    def fresh(self, asked, files):
+        source = self.source_of(asked, files)
+        return prebake.build(source, self.root / "fresh", encoders=made(asked.columns), **asked.options)
+
+    def expect(self, report, asked, files):
+        """A snapshot's own rows keep the columns of references that only excluded rows had, and so another id."""
+        fresh = self.fresh(asked, files)
+        self.built = self.read(self.root / "fresh")
+        if report.snapshot != fresh.snapshot:
+            assert asked.has_references
+            assert "exclude" in asked.options
+            assert_same(self.stored(self.cache), self.stored(self.root / "fresh"))
+            self.built = self.read(self.cache)
+        shutil.rmtree(self.root / "fresh")
+        self.made_from[report.snapshot], self.read_from[report.snapshot] = (asked, files), self.built
+        self.check()
+
+    def stored(self, path):
+        """Each row, without padding, which a subset may have where a build of it has none."""
+        found = []
+        for row in prebake.open(path):
+            masks = {name.removesuffix("_mask"): row.pop(name) for name in list(row) if name.endswith("_mask")}
+            found.append({name: value[masks[name]] if name in masks else value for name, value in row.items()})
+        return found
 
     @precondition(lambda self: self.built)
     @rule(keep=st.sampled_from([None, 1, 2]), unfinished=st.booleans())
@@ -94,7 +208,7 @@ class Edits(RuleBasedStateMachine):
         return [
             list(cache),
             list(prebake.Loader(cache, 2, caption_dropout=0.5)),
-            self.has_prompts and cache.prompts(),
+            cache._content.prompts and cache.prompts(),
         ]
 
     def check(self):

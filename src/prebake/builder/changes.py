@@ -17,6 +17,7 @@ from prebake.builder.rows import RowPart, id_hashes
 from prebake.encoders.base import InputSpec
 from prebake.errors import CorruptCacheError, IncompleteCacheError, NotFoundError, counted, listed, printable
 from prebake.media.traits import CORRECTIONS, KEYED, Trait
+from prebake.store.format.differences import changed_settings, input_word
 from prebake.store.format.index import key_values
 from prebake.store.format.schema import SPLITS, Column, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
@@ -26,7 +27,6 @@ from prebake.store.storage.locks import despite_writers
 from prebake.store.tensor import Array
 
 _SAMPLED_ROWS = 256
-_SETTING_WORDS = {"quantize": "quantisation"}
 _log = logging.getLogger("prebake")
 
 
@@ -199,16 +199,7 @@ class Changes:
         if before is None:
             return {"new encoder": len(slots)}
         if before.fingerprint != encoder.fingerprint:
-            identity = encoder.behaving(0).identity
-            # An option that is back at its default is in the earlier identity alone.
-            names = [name for name in identity | before.identity if name != "behaviour"]
-            changed = [
-                _SETTING_WORDS.get(name, name)
-                for name in names
-                if _differ(identity.get(name), before.identity.get(name))
-            ]
-            if not changed and encoder.behaviour != before.identity.get("behaviour", 0):
-                changed = ["behaviour"]
+            changed = changed_settings(before.identity, encoder.identity)
             return {f"{' and '.join(changed) or 'settings'} changed": len(slots)}
         with suppress(CorruptCacheError, NotFoundError):
             return dict(Counter(self._reasons(own, slots, self._last)).most_common())
@@ -229,7 +220,7 @@ class Changes:
                     before[places] = _caption_digests(table["captions"])
                 elif f"digest:{spec.input}" in table.schema.names:
                     before[places] = key_values(table[f"digest:{spec.input}"])
-            reasons[now != before] = f"{'picture' if spec.input == 'image' else spec.input} changed"
+            reasons[now != before] = f"{input_word(spec.input)} changed"
         reasons[olds < 0] = "new"
         reasons[slots >= own.starts[-1]] = "lost or damaged"
         new_prompts = [number for number, text in enumerate(self._plan.prompts) if text not in last.content.prompts]
@@ -317,10 +308,6 @@ def _correction_words(traits: int) -> str:
 
 def _caption_digests(captions: Any) -> Array:
     return digests_of(repr(texts).encode() for texts in captions.to_pylist())
-
-
-def _differ(now: object, before: object) -> bool:
-    return (list(now) if isinstance(now, tuple) else now) != before
 
 
 def _survives(column: Column, own: EncoderPlan | None) -> bool:

@@ -21,7 +21,7 @@ from prebake.store.format.index import KeyIndex, key_values, read_key_indexes
 from prebake.store.format.schema import prompt_id
 from prebake.store.format.shard import Shard
 from prebake.store.format.writer import StoredTensor
-from prebake.store.keys import KEY, digests_of, first_places, is_set
+from prebake.store.keys import KEY, digests_of, first_places, is_set, keys_of
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
@@ -198,8 +198,9 @@ class Plan:
         starts = self.rows.slots.starts(encoder.varies)
         parents = {spec.input: self._planned[spec.parent.encoder] for spec in encoder.reads if spec.parent}
         plain = None
-        if self.is_sourceless(encoder) and self._holds(encoder, parents.values()):
-            keys = self.rows.column(lambda part: key_values(part.stored[f"keys:{encoder.name}"].flatten()))
+        # Those of a merge of several precisions follow from no input either.
+        if (self.is_sourceless(encoder) or "merged" in encoder.settings) and self._holds(encoder, parents.values()):
+            keys = self._stored_keys(encoder)
         elif self.is_sourceless(encoder) and encoder.codec == "raw":
             inputs = listed([spec.input for spec in encoder.reads if spec.from_source])
             raise InputError(f"{encoder.name} would have to be encoded from each row's {inputs}. {SOURCE_NEEDED}")
@@ -216,8 +217,14 @@ class Plan:
 
     def _holds(self, encoder: PreparedEncoder, parents: Iterable[EncoderPlan]) -> bool:
         """Whether the keys that a snapshot's own rows have for it are still right."""
-        is_same = (self.rows.stored or {}).get(encoder.name) == encoder.fingerprint
+        record = (self.rows.stored or {}).get(encoder.name)
+        is_same = record is not None and record.fingerprint == encoder.fingerprint
         return is_same and all(self._holds(parent.encoder, parent.parents.values()) for parent in parents)
+
+    def _stored_keys(self, encoder: PreparedEncoder) -> Array:
+        assert self.rows.stored is not None
+        of_rows = self.rows.column(lambda part: key_values(part.stored[f"keys:{encoder.name}"].flatten()))
+        return np.append(of_rows, keys_of(map(bytes.fromhex, self.rows.stored[encoder.name].rowless_keys)))
 
     def _keys(self, encoder: PreparedEncoder, starts: Array, parents: Sequence[EncoderPlan]) -> Array:
         rowless = self._rowless_texts if encoder.encodes_empty else []

@@ -16,7 +16,7 @@ from prebake.builder.placing import Placements, RowInput
 from prebake.sources.base import NO_LABEL, ItemBatch, is_resident
 from prebake.sources.inputs import InputColumn
 from prebake.store.format.index import positions
-from prebake.store.format.schema import SIZE_IN_ID, Slots
+from prebake.store.format.schema import SIZE_IN_ID, EncoderRecord, Slots
 from prebake.store.tensor import Array
 
 SOURCE_NEEDED = "Say where the source is now (--source)."
@@ -87,7 +87,7 @@ class Rows:
         self.most_pixels = self.most_frames = 1  # of one variant
         self.metadata_names: dict[str, None] = {}
         # For a snapshot's own rows, whose inputs cannot be loaded:
-        self.stored: dict[str, str] | None = None  # by encoder, the fingerprint under which its keys still hold
+        self.stored: dict[str, EncoderRecord] | None = None  # the encoders whose keys still hold, by name
         self.is_split = False  # whether `val` has been applied already
         for part, sources in parts:
             self._parts.append(part)

@@ -1,6 +1,7 @@
 """Rows made from a snapshot's own, for an update whose source is elsewhere."""
 
 import logging
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +34,7 @@ from prebake.store.memo import Hints
 from prebake.store.tensor import Array
 
 _log = logging.getLogger("prebake")
+_BY_CAPTION = ("caption", "both")
 _DECIDE_THE_ROWS = ("size", "clips", "flip", "crops", "seed", "background", "reference_size")
 # Only reading the source finds these, so they are carried over. The others are found again.
 _OF_THE_SOURCE = (*REJECTIONS, Kind.UPSCALED, Kind.REPEATED_FRAMES, Kind.MISSING_MASK, Kind.SECOND_FILE)
@@ -47,6 +49,7 @@ class StoredRows:
     options: Options  # as the snapshot was built
     root: Place | None  # where the pictures were
     captions: CaptionTable | None
+    earlier_captions: str  # the name of another table, that the last build had
     absence: str  # why the source is not read, for a warning. Empty if the user asked for that
 
     def items(self, scan: Scan) -> Items:
@@ -90,6 +93,16 @@ class _RowMaker:
         self._exclusion = Exclusion(options.exclude, stored.root, self._picture_ids)
         self._excluded: set[str] = set()
         self._replaced = stored.captions.by_id(self._picture_ids(), stored.root, scan) if stored.captions else {}
+        if (
+            stored.captions
+            and stored.earlier_captions
+            and not all(map(self._replaced.__contains__, self._picture_ids()))
+        ):
+            scan.warn(
+                os.path.basename(stored.captions.path),
+                f"it takes the place of {stored.earlier_captions}, so once the source is back, the pictures that it "
+                "lacks get the source's own captions. Keep all corrections in one table",
+            )
         for note in scan.notes:
             _log.info("%s", printable(note))
         self._has_new_rules = options.stated_rules != stored.options.stated_rules
@@ -143,10 +156,11 @@ class _RowMaker:
         warn_of_bare_rows(rows, self._encoders, scan)
         rows.metadata_names = dict.fromkeys(self._content.metadata)
         rows.is_split = bool(self._stored.options.val) and not self._frees_validation
+        has_new_texts = self._captions_changed or list(self._options.prompts) != self._content.prompts
         rows.stored = {
-            record.name: record.fingerprint
+            record.name: record
             for record in self._content.encoders
-            if not (self._captions_changed and record.varies in ("caption", "both"))
+            if not (has_new_texts if record.rowless_keys else self._captions_changed and record.varies in _BY_CAPTION)
         }
 
     def _is_validation_drawn(self) -> bool:
@@ -160,7 +174,7 @@ class _RowMaker:
         splits, hashes, firsts = map(np.concatenate, zip(*pieces, strict=True))
         drawn = np.isin(splits, (TRAIN, VAL))
         chosen = choose_validation(hashes[drawn], self._stored.options.val, hashes[drawn & firsts])
-        return np.array_equal(chosen, splits[drawn] == VAL)
+        return not chosen.all() and np.array_equal(chosen, splits[drawn] == VAL)
 
     def _part(self, table: Any) -> RowPart | None:
         part = self._as_stored(table)

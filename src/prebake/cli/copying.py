@@ -1,6 +1,5 @@
 """`prebake copy`."""
 
-import logging
 from typing import Annotated
 
 from rich.filesize import decimal
@@ -8,9 +7,7 @@ from typer import Argument, Option
 
 import prebake
 from prebake.cli.output import JsonFlag, reporting, say, say_json, wrong_call
-from prebake.errors import InputError, counted, one_of, printable
-
-_log = logging.getLogger("prebake")
+from prebake.errors import InputError, counted, one_of
 
 
 def copy(
@@ -45,19 +42,9 @@ def copy(
 
 def _read_ids(name: str) -> list[str]:
     """One a line. An id may start with #, so a comment starts with that and a space."""
-    from prebake.media.limits import Unusable
-    from prebake.sources.base import Scan
-    from prebake.sources.captions.files import read_text
-    from prebake.sources.paths import place_at
+    from prebake.cli.lists import read_lines
 
-    path, scan = place_at("--ids", name), Scan()
-    try:
-        lines = [line.strip() for line in read_text(path, scan).split("\n")]
-    except Unusable as error:
-        raise InputError(f"{path}: {error}.") from error
-    for warning in scan.warnings:
-        _log.warning("warning: %s: %s.", printable(str(path)), warning.reason)
-    ids = [line for line in lines if line and not line.startswith("# ")]
+    ids = read_lines("ids", name, comment="# ")
     if not ids:
-        raise InputError(f"{path} holds no id. Write one on each line.")
+        raise InputError(f"{name} holds no id. Write one on each line.")
     return ids

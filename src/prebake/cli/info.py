@@ -53,8 +53,9 @@ def _show(cache: str, described: dict[str, Any]) -> None:
     _table(("bucket (WxH)", "rows"), [(bucket_name(bucket), f"{bucket['rows']:,}") for bucket in buckets])
     snapshots = [_snapshot(snapshot, described["current"]) for snapshot in described["snapshots"]]
     _table(("snapshot", "committed (UTC)", "rows", ""), snapshots)
-    say("")
-    say(described["command"])
+    if described["command"]:
+        say("")
+        say(described["command"])
     if left_out := described["not_in_command"]:
         say(f"That command leaves out {listed(left_out, 12)}.")
     if "stats" in described:

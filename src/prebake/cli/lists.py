@@ -1,4 +1,4 @@
-"""Files with one thing on each line: validation prompts, and patterns to exclude."""
+"""Files with one thing on each line: validation prompts, ids, and patterns to exclude."""
 
 import logging
 import re
@@ -14,8 +14,8 @@ _log = logging.getLogger("prebake")
 _OPTIONS = re.compile(r"\s--[a-z]{1,4}\s.*")
 
 
-def read_lines(what: str, name: str) -> list[str]:
-    """Empty lines and those that start with # are left out."""
+def read_lines(what: str, name: str, comment: str = "#") -> list[str]:
+    """Empty lines and those that start with `comment` are left out."""
     path, scan = place_at(what, name), Scan()
     if path.suffix.lower() in (".json", ".jsonl", ".toml", ".yaml", ".yml"):
         raise InputError(f"{path}: {what} must be plain text, with one on each line.")
@@ -25,7 +25,7 @@ def read_lines(what: str, name: str) -> list[str]:
         raise InputError(f"{path}: {error}.") from error
     for warning in scan.warnings:
         _log.warning("warning: %s: %s.", printable(str(path)), warning.reason)
-    return [line for line in lines if line and not line.startswith("#")]
+    return [line for line in lines if line and not line.startswith(comment)]
 
 
 def read_prompts(name: str) -> list[str]:

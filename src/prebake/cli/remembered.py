@@ -1,5 +1,6 @@
 """What a cache remembers of its build, as flags, and as the command that would make it."""
 
+import logging
 import os
 import shlex
 from collections.abc import Iterator
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 
 from prebake.cli.declare import Option, Settings, Target
 from prebake.cli.options import BUILD_OPTIONS
-from prebake.errors import counted
+from prebake.errors import PrebakeError, counted
 from prebake.maintenance.updates.last_build import last_request
+from prebake.store.format.documents import understanding
 from prebake.store.format.request import DETECTED, Asked, Call, Request
 from prebake.store.format.snapshot import open_snapshot
 from prebake.store.storage.locate import storage_at
 from prebake.store.storage.objects import without_secrets
 
+_log = logging.getLogger("prebake")
 # The flags that decide each of the encoders that flags can make, apart from the codec.
 _PIPELINE = ("model", "family", "model_config", "revision", "variant")
 DECIDING = {
@@ -155,10 +158,15 @@ def _flags_of_encoder(asked: Asked) -> dict[str, Any] | None:
 def describe_command(cache: str, snapshot_id: str) -> dict[str, Any]:
     """For `info`."""
     snapshot = open_snapshot(storage_at(cache), snapshot_id)
-    request = last_request(snapshot)
     supplied = {record.name for record in snapshot.content.encoders if record.kind == "supplied"}
-    asked = [own for own in request.encoders if own.name not in supplied]
-    command, left_out = _command(replace(request, encoders=asked), without_secrets(cache))
+    try:
+        with understanding(snapshot.storage.label):
+            request = last_request(snapshot)
+            asked = [own for own in request.encoders if own.name not in supplied]
+            command, left_out = _command(replace(request, encoders=asked), without_secrets(cache))
+    except PrebakeError as error:  # the rest of the description still holds
+        _log.warning("warning: %s", error)
+        return {"command": None, "not_in_command": [], "exclude": []}
     return {"command": command, "not_in_command": left_out, "exclude": request.options.get("exclude", [])}
 
 

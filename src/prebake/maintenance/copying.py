@@ -11,11 +11,13 @@ from prebake.maintenance.copies.content import describe, require_mergeable
 from prebake.maintenance.copies.destination import claimed
 from prebake.maintenance.copies.entries import copy_entries
 from prebake.maintenance.copies.notes import write_notes
+from prebake.maintenance.copies.request import request_of_copy
 from prebake.maintenance.copies.rows import RowTable
 from prebake.maintenance.copies.slots import plan_encoders
 from prebake.maintenance.copies.views import choose_views, open_caches
 from prebake.store.format import snapshot
 from prebake.store.format.parts import write_rows
+from prebake.store.format.request import request_json
 from prebake.store.storage.base import PathLike
 from prebake.store.storage.locate import storage_at
 from prebake.store.storage.locks import despite_writers
@@ -57,5 +59,5 @@ def copy(
         write_rows(storage, table.batches())
         notes = last.notes if last else write_notes(storage, views, content)
         write_card(storage, content, notes)
-        id = snapshot.commit(storage, content, notes, last, build=None)
+        id = snapshot.commit(storage, content, notes, last, request_json(request_of_copy(views, content), storage))
     return Cache(snapshot.read_snapshot(storage, id), None)

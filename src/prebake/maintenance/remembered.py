@@ -69,6 +69,8 @@ class Remembered:
             home = None  # it is their configs', and any weights there are beside the point
         # Likewise a repository that the user names, whose weights would be a long download.
         places = [place for place, name in self._names.items() if not in_files or Location(name).folder]
+        if home is None and not in_files:  # release 1 noted only where the VAE was
+            places += [folder for folder in self._pipelines if folder not in places]
         for place, makers in self._searches(record, [home, *places] if home else places):
             for encoder, prepared in self._candidates(record, makers):
                 if prepared.fingerprint == record.fingerprint:

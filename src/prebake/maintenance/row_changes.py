@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from prebake._problems import REJECTIONS
 from prebake.errors import CorruptCacheError
 from prebake.maintenance.comparing import pair_equals, unequal, unequal_metadata
-from prebake.maintenance.ids import picture_id
 from prebake.store.format.differences import input_word
 from prebake.store.format.documents import understanding
 from prebake.store.format.index import distinct_rows, positions
@@ -169,8 +168,8 @@ def _rejections(ids: Any, old: Snapshot, new: Snapshot) -> Any:
                 reasons.update(zip(table["id"].to_pylist(), table["reason"].to_pylist(), strict=True))
     if not reasons:
         return pa.nulls(len(ids), pa.large_string())
-    by_picture = {picture_id(id, new.content): reason for id, reason in reasons.items()}
-    found = [reasons.get(id) or by_picture.get(picture_id(id, old.content)) for id in ids.to_pylist()]
+    by_picture = {new.content.picture_id(id): reason for id, reason in reasons.items()}
+    found = [reasons.get(id) or by_picture.get(old.content.picture_id(id)) for id in ids.to_pylist()]
     return pa.array(found, pa.large_string())
 
 

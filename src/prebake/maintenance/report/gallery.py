@@ -14,7 +14,6 @@ import torch
 from prebake.errors import CorruptCacheError
 from prebake.loading.cache import Cache
 from prebake.loading.columns import Draws, Gatherer, Reading
-from prebake.maintenance.ids import picture_id
 from prebake.maintenance.names import bucket_name
 from prebake.maintenance.report.captions import CaptionReader, Captions
 from prebake.maintenance.report.marks import exact_pattern
@@ -25,7 +24,7 @@ from prebake.maintenance.report.scenes import scene_stage
 from prebake.maintenance.report.sizes import without_size
 from prebake.maintenance.report.stage import Figure, Stage, Tile, own_figure, picture_stage
 from prebake.store.format.index import positions
-from prebake.store.format.schema import SPLITS, Column, reference_number
+from prebake.store.format.schema import SPLITS, Column, is_reference
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.format.values import python_records
 
@@ -103,7 +102,7 @@ class Gallery:
         self._columns = [column for column in snapshot.content.columns if _can_be_drawn(column)]
         inputs = {record.name: record.inputs[0] for record in snapshot.content.encoders if record.inputs}
         read = {column.name: inputs.get(column.encoder, "") for column in self._columns}
-        self._references = {name: input for name, input in read.items() if reference_number(input) is not None}
+        self._references = {name: input for name, input in read.items() if is_reference(input)}
         self.damage: list[tuple[str, str]] = []
         self._gatherer = Gatherer(snapshot, [column.name for column in self._columns], Reading("pread", copies=False))
         self.samples: dict[str, list[torch.Tensor]] = defaultdict(list)  # vectors, by column of latents
@@ -150,7 +149,7 @@ class Gallery:
             stage, sizes = None, []
             reasons.append(error.cause)
             self.damage.append((row["id"], str(error)))
-        picture = picture_id(row["id"], self._snapshot.content)
+        picture = self._snapshot.content.picture_id(row["id"])
         return Card(
             id=id,
             split=SPLITS[row["split"]],

@@ -128,7 +128,7 @@ class LastEncoders:
             return _if_present(encoder_for(asked), asked)
         stored, live = self._stored_of(asked), None
         can_run = self._has_source or all(own.record.inputs == ["caption"] for own in stored)
-        if stored and can_run and asked.call:
+        if stored and can_run and asked.call and "merged" not in stored[0].record.identity:
             with suppress(PrebakeError):  # if it turns out to be needed, the error comes then
                 live = encoder_for(asked) if _is_here(asked, stored[0]) else None
             if live is None:
@@ -154,10 +154,11 @@ class LastEncoders:
             return _if_present(encoder_for(asked), asked)
         except PrebakeError as error:
             flags = _FLAGS.get(name.removeprefix("control_"), "encoders= in Python")
-            origin = f", {stored[0].origin}" if stored and stored[0].origin else ""
+            origin = stored[0].origin if stored and stored[0].origin else "its model"
+            cause = gist(error).partition(". ")[0]  # without the other command's advice
             raise InputError(
-                f"{name}: {why}, which needs its model{origin} ({gist(error)}). "
-                f"Give it ({flags}), or leave it out (--drop {name})."
+                f"{name}: {why}, and cannot load {origin}: {cause}. "
+                f"Give the model ({flags}), or leave the column out (--drop {name})."
             ) from error
 
     def _search(self, stored: Sequence[Stored]) -> Encoder:

@@ -43,11 +43,15 @@ def choose_source(
         cause = f", and {absence}" if absence else ""
         raise InputError(f"A change of {listed(others)} needs the source{cause}. {SOURCE_NEEDED}")
     table = CaptionTable(changes["captions"], changes.get("caption_column")) if is_table else None
+    earlier = call.arguments.get("captions") if call else None
     if call and table:
         changed = _with_layout({"captions": table.path, "caption_column": table.column}, request)
         request = replace(request, source=call_with(call, changed) or call)
     root = Hints(snapshot.storage).place("") if snapshot.storage.root else None
-    return StoredRows(snapshot, request, last_options, root, table, absence)
+    is_replaced = isinstance(earlier, Path) and request.source and request.source.arguments["captions"] != earlier
+    return StoredRows(
+        snapshot, request, last_options, root, table, Path(str(earlier)).name if is_replaced else "", absence
+    )
 
 
 def _absence(call: Call | None) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -133,10 +133,3 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 def paths_in(call: Call) -> list[Path]:
     values = [member for value in call.arguments.values() for member in (value if isinstance(value, list) else [value])]
     return [value for value in values if isinstance(value, Path)]
-
-
-def without_source(request: Request) -> Request:
-    """For a copy, which has only some of the source's rows and may be published: no path, and nothing excluded."""
-    encoders = [replace(own, call=None) if own.call and paths_in(own.call) else own for own in request.encoders]
-    options = {name: value for name, value in request.options.items() if name != "exclude"}
-    return replace(request, source=None, layout=None, options=options, encoders=encoders)

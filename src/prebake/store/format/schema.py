@@ -235,12 +235,9 @@ class Content:
         """The id of a row's item: without the @512 of several sizes, and the #3 of a video's chunks."""
         if "sizes" in self.recipe:
             row_id = re.sub(SIZE_IN_ID, r"\1", row_id)
-        return re.sub(r"#[0-9]+\Z", "", row_id) if self.has_chunks else row_id
-
-    @property
-    def has_chunks(self) -> bool:
         clips = self.recipe.get("clips")
-        return isinstance(clips, dict) and clips.get("take") == "chunks"
+        has_chunks = isinstance(clips, dict) and clips.get("take") == "chunks"
+        return re.sub(r"#[0-9]+\Z", "", row_id) if has_chunks else row_id
 
     def split_sizes(self) -> dict[str, int]:
         return {name: sum(part.splits[code] for part in self.parts) for code, name in enumerate(SPLITS)}

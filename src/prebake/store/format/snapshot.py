@@ -241,7 +241,7 @@ def current_id(storage: Storage) -> str:
             lost = f", or its {MANIFEST} is lost (`prebake verify --repair` restores that)"
         raise IncompleteCacheError(
             f"{storage.label}: its first build has not finished{lost}. "
-            "Run the same build again, which goes on from where it stopped."
+            "Run the same build or copy again, which goes on from where it stopped."
         )
     return read_manifest(storage).snapshot
 
@@ -322,36 +322,18 @@ def read_snapshot(storage: Storage, id: str) -> Snapshot:
     )
 
 
-def write_snapshot(
-    storage: Storage,
-    content: Content,
-    notes: Notes,
-    when: str,
-    build: dict[str, Any] | None,
-    *,
-    earlier: list[str] | None = None,
-    restored: str | None = None,
-) -> None:
-    body: dict[str, Any] = {"committed": when, "notes": asdict(notes), "content": as_json(content)}
-    optional = {"build": build, "earlier": earlier, "restored": restored}
-    body |= {name: value for name, value in optional.items() if value is not None}
-    id = digest_of(body["content"])
-    with suppress(CorruptCacheError):
-        read_description(storage, id)  # raises if a newer prebake has said more about the same rows
-    write_document(storage, snapshot_path(id), body, needed_format(content))
-
-
 def save_snapshot(snapshot: Snapshot) -> None:
     """Write its description, with all that stands beside the content."""
-    write_snapshot(
-        snapshot.storage,
-        snapshot.content,
-        snapshot.notes,
-        snapshot.committed,
-        snapshot.build,
-        earlier=snapshot.earlier,
-        restored=snapshot.restored,
-    )
+    body: dict[str, Any] = {
+        "committed": snapshot.committed,
+        "notes": asdict(snapshot.notes),
+        "content": as_json(snapshot.content),
+    }
+    optional = {"build": snapshot.build, "earlier": snapshot.earlier, "restored": snapshot.restored}
+    body |= {name: value for name, value in optional.items() if value is not None}
+    with suppress(CorruptCacheError):
+        read_description(snapshot.storage, snapshot.id)  # raises if a newer prebake has said more about the same rows
+    write_document(snapshot.storage, snapshot_path(snapshot.id), body, needed_format(snapshot.content))
 
 
 def make_current(snapshot: Snapshot) -> None:
