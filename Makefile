@@ -28,6 +28,7 @@ bench: .venv/ready
 	$(BIN)/python benchmarks/feed.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/int8.py
 	$(BIN)/python benchmarks/cifar.py
 	$(BIN)/python benchmarks/scenes.py
 	$(BIN)/python benchmarks/geometry.py

@@ -1,10 +1,12 @@
 """The manual's examples run, page by page, and its links lead somewhere.
 
-A block marked `py` is a fragment. Of a shell block, the `prebake` commands run.
+A block marked `py` is a fragment. Of a shell block, the `prebake` commands run, and those that lay out files for them.
+A command whose comment says `# 5 encoded` must encode that many entries.
 """
 
 import re
 import shlex
+import subprocess
 
 import pytest
 import torch
@@ -44,6 +46,16 @@ def lay_out(folder, text, saved):
         prebake.build("photos", "cache", encoders=[prebake.encoders.Latents(saved / "vae"), letters()], size=32)
 
 
+def run_line(line):
+    if line.startswith(("echo ", "mv ")):
+        subprocess.run(line, shell=True, check=True)
+    elif line.startswith("prebake "):
+        result = cli(*shlex.split(line, comments=True)[1:])
+        assert result.exit_code == 0, (line, result.stderr)
+        if promised := re.search(r"# (\d+) encoded", line):
+            assert re.search(rf"\b{promised[1]} entr(y|ies) encoded", result.stdout), (line, result.stdout)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.stem
 )
@@ -65,9 +77,9 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, saved, request):
         elif kind == "toml":
             (tmp_path / "prebake.toml").write_text(code)
             code = "prebake build --config prebake.toml"
-        for line in re.findall(r"^prebake (.*)", code.replace("\\\n", ""), re.MULTILINE) if kind != "python" else ():
-            result = cli(*shlex.split(line, comments=True))
-            assert result.exit_code == 0, (line, result.stderr)
+        if kind != "python":
+            for line in code.replace("\\\n", "").splitlines():
+                run_line(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

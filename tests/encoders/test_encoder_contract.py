@@ -1,12 +1,19 @@
 """What holds for every encoder."""
 
 import pytest
+import torch
 from support.files import assert_same, put, rows
 from support.functions import colour, letters
 from torch.utils.data import default_collate
 
 import prebake
 from prebake import encoders, sources
+
+
+def convolution(name):
+    torch.manual_seed(0)
+    return encoders.Module(name, torch.nn.Conv2d(3, 4, 8, 8), role="latents", pixel_range=(-1, 1))
+
 
 ENCODERS = {
     "latents": lambda saved, name: encoders.Latents(saved / "vae", name=name, precision="fp32"),
@@ -16,6 +23,7 @@ ENCODERS = {
     "pixels": lambda saved, name: encoders.Pixels(name=name),
     "pyramid": lambda saved, name: encoders.Pyramid(2, name=name),
     "mask": lambda saved, name: encoders.Mask(name=name),
+    "module": lambda saved, name: convolution(name),
     "picture function": lambda saved, name: colour(name),
     "text function": lambda saved, name: letters(name),
 }
