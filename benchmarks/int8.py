@@ -21,7 +21,6 @@ from prebake.encoders.base import Encoder
 from prebake.maintenance.info import describe
 
 T5, DINO, SMOL = "google-t5/t5-small", "facebook/dinov2-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
-COCO = Path(__file__).resolve().parents[2] / "shared" / "data" / "coco"
 CODECS = ("raw", "int8")
 MOST_DISK, MOST_ERROR = 0.55, 0.012
 
@@ -118,17 +117,15 @@ def loading(work: Path, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", default=COCO, help="captioned pictures")
-    parser.add_argument("--only", choices=["error", "loading"])
+    parser.add_argument("folder", type=Path, nargs="?", help="captioned pictures, without which only loading is timed")
     parser.add_argument("--rows", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device")
     options = parser.parse_args()
     with scratch() as work:
-        if options.only != "loading":
+        if options.folder:
             errors(work / "error", options.folder)
-        if options.only != "error":
-            loading(work / "loading", options)
+        loading(work / "loading", options)
 
 
 if __name__ == "__main__":

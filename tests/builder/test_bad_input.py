@@ -148,7 +148,7 @@ def test_a_destination_with_other_files_is_refused_untouched(src, cache, name):
         (lambda saved: encoders.Text(saved / "clip", max_length=500), "takes 24 tokens"),
         (lambda saved: encoders.Text(saved / "sd" / "text_encoder"), "no tokenizer"),
         (lambda saved: encoders.Latents(saved / "vae" / "config.json"), "single file"),
-        (lambda saved: encoders.Latents(torch.nn.Linear(1, 1)), "use encoders.Function"),
+        (lambda saved: encoders.Latents(torch.nn.Linear(1, 1)), "use encoders.Module"),
         (lambda saved: encoders.from_pipeline(saved / "vae"), "model_index.json"),
     ],
 )

@@ -159,7 +159,7 @@ def test_a_pipeline_is_fetched_without_its_denoiser_and_then_costs_one_request(
 
 def test_a_build_and_its_workers_keep_to_one_commit_and_the_next_build_moves_on(hub, sd3, tmp_path, monkeypatch):
     def recipe(encoders):
-        return Recipe(Options(), encoders, [], None, {}, Memo())
+        return Recipe(Options(), encoders, [], None, {}, Memo(), item_inputs=["image"], asked=[])
 
     def fingerprints(recipe):
         return [encoder.fingerprint for encoder in recipe.prepare(CPU)]

@@ -363,7 +363,7 @@ class TestOutOfMemory:
             prebake.build(src, cache, encoders=text(model, offload=False))
 
     def test_loading_falls_back_on_offloading_unless_that_is_forbidden(self, src, cache, monkeypatch):
-        def cast(tensor, device, dtype):
+        def cast(tensor, device, dtype, channels_last):
             if tensor.ndim > 1:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return tensor.to(device, dtype)
