@@ -1,6 +1,7 @@
 """`encoders.Module`, and columns that are made from stored ones."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -118,7 +119,7 @@ class TestPictures:
             (lambda: Module("x", nn.Flatten(), role="latents"), EncoderError, r"a row is \(channels"),
             (lambda: Module("x", conv(), "latents"), InputError, "reads 'latents'"),
             (lambda: [Module("a", conv(), "b"), Module("b", conv(), "a")], InputError, "a reads b reads a"),
-            (lambda: [colour(), Module("x", conv(), "colour_mean")], InputError, "but colour has colour"),
+            (lambda: [colour(), Module("x", conv(), "colour_mean")], InputError, "of colour hold only colour"),
             (lambda: encoders.Features(conv()), InputError, "use encoders.Module"),
         ],
     )
@@ -152,6 +153,25 @@ class TestDerived:
         assert report.encoded == {"latents": 1, "small": 1, "norm": 1, "text": 0}
         assert report.reasons["small"] == {"latents changed": 1}
         assert bake(src, cache, self.chain(1)).encoded == {"latents": 4, "small": 4, "norm": 4, "text": 0}
+
+    def test_diff_names_the_changed_picture_and_the_changed_module(self, src, cache):
+        fill(src, 2, (16, 16))
+        bake(src, cache, self.chain())
+        put(src / "001.png", 9, (16, 16))
+        prebake.update(cache, encoders=[*self.chain()[::2], Module("small", conv(3, 4), "latents")])
+        found = json.loads(cli("diff", cache, "--json").stdout)
+        assert found["rows"]["changed"] == {"picture": [{"id": "001.png"}]}
+        assert list(found["columns"]["changed"]["small"]) == ["weights"]
+
+    def test_the_first_release_reads_and_collects_them(self, src, cache, release_1):
+        fill(src, 2, (16, 16))
+        bake(src, cache, self.chain())
+        code = (
+            "import sys; from prebake.cli import app\n"
+            "app(['gc', sys.argv[1], '--keep', '1'], standalone_mode=False)\n"
+            "print(prebake.open(sys.argv[1]).to_dict()['norm'].tolist())"
+        )
+        assert json.loads(release_1(code, cache).splitlines()[-1]) == prebake.open(cache).to_dict()["norm"].tolist()
 
     def test_a_parent_that_behaves_otherwise_takes_its_chain_along(self, src, cache, tmp_path):
         fill(src, 2, (16, 16))

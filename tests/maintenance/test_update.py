@@ -68,6 +68,12 @@ class TestFlags:
             ("--model sd --size 32", "--text t5", "{first} {change}"),
             ("--model sd --size 32 --no-text", "--reset no-text", "--model sd --size 32"),
             ("--text t5 --caption-prefix 'x y'", "--caption-variants 2 --shuffle-tags", "{first} {change}"),
+            (
+                "--vae vae --text t5 --size 32 --flip",
+                "--drop latents --text t5 --max-length 4",
+                "--text t5 --max-length 4",
+            ),
+            ("--text t5 --exclude 0.png", "--reset exclude-from", "--text t5"),
             ("--text t5 --exclude 0.png", "--exclude 1.png", "{first} {change}"),
             ("--text t5 --exclude 0.png", "--reset exclude --exclude 1.png", "--text t5 --exclude 1.png"),
             ("--pixels --size 32,48 --buckets --no-upscale --background black", "--crops 2", "{first} {change}"),
@@ -127,6 +133,20 @@ class TestFlags:
         said = refusal(f"update cache {change}")
         assert any(part in said for part in words.split("|"))
 
+    def test_a_new_size_keeps_the_buckets_step(self, here):
+        prebake.build("photos", "cache", encoders=encoders.Pixels(), size=Buckets(32, step=4))
+        fresh = prebake.build("photos", "fresh", encoders=encoders.Pixels(), size=Buckets(48, step=4))
+        assert run("update cache --size 48")["snapshot"] == fresh.snapshot
+
+    def test_prompts_go_with_the_last_text_encoder(self, here):
+        prebake.build("photos", "cache", encoders=letters(), prompts=["a"])
+        assert list(run("update cache --drop text --features dinov2 --size 32")["encoded"]) == ["features"]
+
+    def test_info_names_a_control_that_has_lost_its_like(self, here):
+        run("build photos cache --vae vae --size 32 --control masks")
+        run("update cache --drop latents")
+        assert run("info cache")["not_in_command"] == ["the column control_latents"]
+
     def test_info_names_what_flags_cannot_say(self, here):
         wanted = [encoders.Text("t5", name="t5"), encoders.Pixels(), colour()]
         prebake.build("photos", "cache", encoders=wanted, size=32, prompts=["a"])
@@ -139,6 +159,70 @@ class TestFlags:
         ]
         put(here / "photos/0.png", 0, caption="a dog")
         assert run("update cache")["encoded"] == {"t5": 1, "pixels": 0, "colour": 0}
+
+
+class TestCaptions:
+    @pytest.fixture
+    def described(self, here):
+        """With a table of its own, as the only captions."""
+        for path in here.glob("photos/*.txt"):
+            path.unlink()
+        lines = "".join(f"{number}.png,old {number},{'xy'[number % 2]},{number}\n" for number in range(4))
+        (here / "photos/metadata.csv").write_text("file_name,caption,label,score\n" + lines)
+        run("build photos cache --pixels --size 32")
+        return here
+
+    def captions(self, cache="cache"):
+        return prebake.open(cache).table["caption"].to_pylist()
+
+    @pytest.mark.parametrize("source", ["", "--source none"])
+    @pytest.mark.parametrize("names", [["1.png"], ["0.png", "1.png", "2.png", "3.png"]])
+    @pytest.mark.parametrize("place", ["fixes.csv", "photos/fixes.csv"])
+    def test_a_table_changes_nothing_but_the_captions_that_it_has(self, described, source, names, place):
+        before = rows("cache")
+        table(described / place, dict.fromkeys(names, "new"))
+        fixed = run(f"update cache --captions {place} {source}")["snapshot"]
+        assert_same(rows("cache"), {id: row | {"caption": "new"} if id in names else row for id, row in before.items()})
+        assert run("update cache")["snapshot"] == fixed
+        assert run(run("info cache")["command"].removeprefix("prebake "))["snapshot"] == fixed
+
+    def test_one_that_describes_every_picture_becomes_the_sources_own(self, described):
+        lines = "".join(f"{number}.png,new,{number}\n" for number in range(4))
+        (described / "all.csv").write_text("file_name,caption,stars\n" + lines)
+        fresh = run("build photos fresh --pixels --size 32 --captions all.csv")
+        assert run("update cache --captions all.csv")["snapshot"] == fresh["snapshot"]
+
+    def test_tables_add_up_and_are_read_again_until_they_are_taken_back(self, described):
+        first, second = table(described / "a.csv", {"0.png": "a", "1.png": "a"}), described / "b.csv"
+        table(second, {"1.png": "b"})
+        run("update cache --captions a.csv")
+        run("update cache --captions b.csv --source none")
+        assert self.captions() == ["a", "b", "old 2", "old 3"]
+        table(first, {"0.png": "edited", "1.png": "a"})
+        run("update cache --source none")
+        assert self.captions() == ["edited", "b", "old 2", "old 3"]
+        second.unlink()
+        run("update cache --source none")
+        assert self.captions() == ["edited", "b", "old 2", "old 3"]
+        assert "b.csv, does not exist. Put it back, or give --reset" in refusal("update cache")
+        assert "Taking back a fix needs the source" in refusal("update cache --reset caption-fixes --source none")
+        run("update cache --reset captions")
+        assert self.captions() == ["old 0", "old 1", "old 2", "old 3"]
+
+    def test_a_table_may_outlive_its_pictures(self, described):
+        table(described / "a.csv", {"0.png": "a"})
+        run("update cache --captions a.csv")
+        run("update cache --exclude 0.png --source none")
+        assert run("update cache --source none")["warnings"] == []
+        (described / "photos/0.png").unlink()
+        assert run("update cache")["rows"] == 3
+
+    def test_a_copys_fix_outlasts_the_return_of_its_source(self, described):
+        table(described / "a.csv", {"0.png": "a"})
+        run("copy cache part")
+        run("update part --captions a.csv")
+        run("update part --source photos")
+        assert self.captions("part") == ["a", "old 1", "old 2", "old 3"]
 
 
 class TestWithoutModels:
@@ -232,8 +316,6 @@ class TestWithoutTheSource:
         assert [captions[id] for id in ("2.png@8", "2.png@16", "3.png@8")] == ["ohwx new", "ohwx new", "ohwx a, b 3"]
         with pytest.raises(InputError, match="only as the last build's rules made them"):
             prebake.update(cache, encoders=letters(), caption_rules=CaptionRules("other"))
-        later = prebake.update(cache, encoders=letters(), captions=table(tmp_path / "more.csv", {"3.png": "z"}))
-        assert "takes the place of fixes.csv" in reasons(later.warnings, "more.csv")
 
     @pytest.mark.parametrize(
         ("changes", "words"),
@@ -242,6 +324,7 @@ class TestWithoutTheSource:
             ({"encoders": encoders.Pyramid(2)}, "pyramid would have to be encoded from each row's image"),
             ({"masks": "alpha"}, "masks needs the source, and .* is not there"),
             ({"exclude": "*"}, "No row would be left"),
+            ({"drop": None}, "drop must be a name"),
             ({"flipp": True}, "Did you mean flip"),
         ],
     )
@@ -250,6 +333,19 @@ class TestWithoutTheSource:
         with pytest.raises(InputError, match=words):
             prebake.update(cache, **changes)
         assert prebake.open(cache).snapshot == before
+
+    def test_an_exclusion_is_not_forgotten_while_its_rows_cannot_come_back(self, away, cache):
+        prebake.update(cache, exclude="1.png")
+        with pytest.raises(InputError, match="Taking back an exclusion needs the pictures"):
+            prebake.update(cache, exclude=[])
+        assert prebake.update(cache, source=away).excluded == 1
+
+    def test_a_model_that_cannot_be_checked_says_so(self, src, cache, caplog):
+        fill(src, 2, (8, 8))
+        module = encoders.Module("x", torch.nn.MaxPool2d(2), pixel_range=(0, 1))
+        prebake.build(src, cache, encoders=module)
+        assert prebake.update(cache, source=False, encoders=module).encoded == {"x": 0}
+        assert "x: it is not spot-checked" in caplog.text
 
     def test_lost_entries_are_not_passed_over(self, away, cache):
         shards(cache, "pixels")[0].unlink()
@@ -288,6 +384,13 @@ class TestCopies:
         assert not any(word in content for content, _ in tree("part").values() for word in (b"3.png", b"$path"))
         assert run("update part")["snapshot"] == first
         assert run("update part --text t5 --codec int8")["splits"] == {"train": 0, "val": 1, "test": 0}
+
+    def test_naming_its_model_again_keeps_that_models_options(self, here):
+        run("build photos cache --text t5 --max-length 4 --codec int8")
+        run("copy cache part")
+        table(here / "fixes.csv", {"0.png": "a dog"})
+        assert run("update part --captions fixes.csv --text t5")["encoded"] == {"text": 1}
+        assert run("update part --max-length 6")["reasons"] == {"text": {"max_length changed": 5}}
 
     def test_a_merge_of_precisions_keeps_its_entries(self, here):
         run("build photos fast --text t5 --features dinov2 --precision bf16 --codec int8 --exclude '[01].png'")
@@ -355,6 +458,7 @@ class TestWhatIsRemembered:
             (lambda build: build["source"]["arguments"].update(masks="reference://a"), "only if you give it"),
             (lambda build: build["source"]["arguments"].update(source=[[3]]), "must be a path"),
             (lambda build: build["options"].update(size={"run": 1}), "does not understand"),
+            (lambda build: build["options"].update(caption_fixes=[{"path": "reference://a"}]), "only if you give it"),
             (lambda build: build.update(hook="x"), "unknown field: hook"),
         ],
     )

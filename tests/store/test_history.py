@@ -28,6 +28,13 @@ RULES = [
     CaptionRules("t", keep_trigger=True),
     *(CaptionRules(variants=count, shuffle=True, tag_dropout=0.3, wildcards=True) for count in (2, 4)),
 ]
+UPDATES = {
+    "add": st.sampled_from([None, "edges", "echo", "both"]),
+    "drop": st.sampled_from([None, "both", "echo"]),
+    "codec": st.sampled_from([None, "int8", "raw"]),
+    "exclude": st.sampled_from([None, "a.bmp", "sub/d*"]),
+    "prompts": st.sampled_from([None, ("x",)]),
+}
 
 
 def seeing(captions, pictures):
@@ -63,6 +70,7 @@ class Edits(RuleBasedStateMachine):
         self.made_from, self.read_from = {}, {}
         put(self.source / "sub" / "always.bmp", 99, (8, 8))
         put(self.root / "inputs" / "sub" / "always.bmp", 0, (8, 8))
+        put(self.source / "a.bmp", 0, (8, 8))
 
     def teardown(self):
         shutil.rmtree(self.root)
@@ -107,15 +115,15 @@ class Edits(RuleBasedStateMachine):
         self.expect(report, asked, self.copy_of_the_files())
 
     @precondition(lambda self: self.built)
-    @rule(
-        has_source=st.booleans(),
-        add=st.sampled_from([None, "edges", "echo", "both"]),
-        drop=st.sampled_from([None, "both", "echo"]),
-        codec=st.sampled_from([None, "int8", "raw"]),
-        exclude=st.sampled_from([None, "a.bmp", "sub/d*"]),
-        prompts=st.sampled_from([None, ("x",)]),
-        flip=st.sampled_from([None, True, False]),
-    )
+    @rule(flip=st.sampled_from([None, True, False]), **UPDATES)
+    def update_with_the_source(self, **changes):
+        self.update(has_source=True, **changes)
+
+    @precondition(lambda self: self.built)
+    @rule(**UPDATES)
+    def update_without_the_source(self, **changes):
+        self.update(has_source=False, flip=None, **changes)
+
     def update(self, has_source, add, drop, codec, exclude, prompts, flip):
         """Without the source, it must equal a build of the files as they were."""
         last, files = self.made_from[prebake.open(self.cache).snapshot]
@@ -126,7 +134,7 @@ class Edits(RuleBasedStateMachine):
         if codec and "edges" in columns:
             columns["edges"] = codec
 
-        changes = {"prompts": prompts, "flip": flip if has_source else None, "exclude": exclude}
+        changes = {"prompts": prompts, "flip": flip, "exclude": exclude}
         changes = {name: value for name, value in changes.items() if value is not None}
         options = last.options | changes
         if exclude:
@@ -205,9 +213,10 @@ class Edits(RuleBasedStateMachine):
 
     def read(self, path):
         cache = prebake.open(path)
+        dropped = {"both": 0} if "both" in cache.columns else None  # it has no entry for the empty caption
         return [
             list(cache),
-            list(prebake.Loader(cache, 2, caption_dropout=0.5)),
+            list(prebake.Loader(cache, 2, caption_dropout=0.5, dropout_values=dropped)),
             cache._content.prompts and cache.prompts(),
         ]
 

@@ -70,6 +70,7 @@ def build(
     caption_rules: CaptionRules | None = None,
     prompts: Sequence[str] = (),
     exclude: str | Sequence[str] = (),
+    caption_fixes: PathLike | Sequence[PathLike] = (),
 ) -> Report:
     """Bring `cache` up to date with `source`, encoding only what it lacks.
 
@@ -102,6 +103,7 @@ def build(
         caption_rules: A prefix and a suffix, and seeded variants of each caption.
         prompts: Texts to encode for validation, which `Cache.prompts` gives.
         exclude: Items to leave out: ids, folders, or patterns such as "drafts/*".
+        caption_fixes: Tables of names and captions, which replace the captions of the items that they name.
     """
     options = Options(
         size=size,
@@ -119,6 +121,7 @@ def build(
         caption_rules=caption_rules,
         prompts=prompts,
         exclude=exclude,
+        caption_fixes=caption_fixes,
     )
     origin, storage = as_source(source), storage_at(cache, storage_options)
     run = Run(device, executor, workers, rank, world_size, wait, dry_run)
@@ -197,7 +200,7 @@ def _find_rows(
 ) -> tuple[Rows, Recipe, list[PreparedEncoder]]:
     """List the items, settle the encoders, hash the inputs and place the crops."""
     options, scan, executor, seat = context.options, context.scan, context.executor, context.seat
-    items = list_items(source, scan, options.max_rejected, options.exclude)
+    items = list_items(source, scan, options)
     precisions = context.destination.precisions()
     recipe, encoders = settle_encoders(options, wanted, items, scan, precisions, executor.device, executor.native_bf16)
     recipe = settle_sizes(recipe, encoders, items, scan)

@@ -385,7 +385,10 @@ class Plan:
                 places = parent.stored.places(parent.entries[self._slots_in(parent, own.encoder, slots)])
                 if spec.parent.field not in (fields := places[0][0].fields):
                     names = listed([parent.encoder.column(field) for field in fields])
-                    raise InputError(f"{own.encoder.name} reads {spec.input}, but {parent.encoder.name} has {names}.")
+                    raise InputError(
+                        f"{own.encoder.name} reads {spec.input}, which is not stored. "
+                        f"The entries of {parent.encoder.name} hold only {names}."
+                    )
                 columns[spec.input] = [StoredTensor.of(shard, spec.parent.field, number) for shard, number in places]
         return columns
 

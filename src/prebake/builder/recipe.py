@@ -27,6 +27,7 @@ from prebake.media.references import ReferenceSize, parse_reference_size
 from prebake.media.sizing import Buckets, Framing, Size, default_step, nominal_area, parse_size, side_of
 from prebake.media.text import clean_caption
 from prebake.sources.base import Items, Scan, Treatment
+from prebake.sources.captions.fixes import parse_fixes
 from prebake.sources.exclusion import parse_patterns
 from prebake.sources.inputs import loaded_bytes
 from prebake.store.format.writer import SHARD_BYTES
@@ -54,6 +55,7 @@ class Options:
     caption_rules: CaptionRules | None = None
     prompts: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    caption_fixes: Any = ()  # each becomes a CaptionFix
     multiple: int = 1  # that sides must have for the sake of encoders which are not here
 
     def __post_init__(self) -> None:
@@ -70,6 +72,7 @@ class Options:
             "reference_size": parse_reference_size(self.reference_size),
             "prompts": _prompts(self.prompts),
             "exclude": parse_patterns(self.exclude),
+            "caption_fixes": parse_fixes(self.caption_fixes),
         }
         if not isinstance(self.caption_rules, CaptionRules | None):
             raise InputError(f"caption_rules must be a prebake.CaptionRules, not {self.caption_rules!r}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from prebake.builder.recipe import Options, Recipe
@@ -13,14 +14,15 @@ from prebake.media.caption_rules import CaptionRules, StatedRules
 from prebake.media.clips import Clips
 from prebake.media.sizing import Buckets
 from prebake.sources.base import Source
-from prebake.sources.calls import call_of_source
+from prebake.sources.calls import call_of_source, check_url
+from prebake.sources.captions.fixes import CaptionFix
 from prebake.sources.detect import layout_of
-from prebake.store.format.request import Request, as_data
+from prebake.store.format.request import Request, as_data, holds_secret
 
 # The others are about one run, and not about the cache.
 REMEMBERED = (
     *("size", "clips", "flip", "crops", "val", "seed", "background", "max_rejected"),
-    *("reference_size", "caption_rules", "prompts", "exclude"),
+    *("reference_size", "caption_rules", "prompts", "exclude", "caption_fixes"),
 )
 
 
@@ -41,6 +43,9 @@ def options_as_data(options: Options) -> dict[str, Any]:
     for name in REMEMBERED:
         if (value := getattr(options, name)) == getattr(defaults, name):
             continue
+        if name == "caption_fixes":
+            kept = [fix for fix in value if isinstance(fix.path, Path) or not holds_secret(fix.path)]
+            value = [{"path": fix.path, "column": fix.column} for fix in kept]
         if isinstance(value, CaptionRules):
             stated = value.stated if isinstance(value, StatedRules) else ()
             usual = asdict(CaptionRules())
@@ -53,4 +58,8 @@ def options_of_data(described: Mapping[str, Any]) -> dict[str, Any]:
     """As the arguments of `prebake.build`."""
     kinds: dict[str, Any] = {"size": Buckets, "clips": Clips, "caption_rules": StatedRules}
     known = {name: value for name, value in described.items() if name in REMEMBERED}
-    return {name: kinds[name](**value) if isinstance(value, dict) else value for name, value in known.items()}
+    options = {name: kinds[name](**value) if isinstance(value, dict) else value for name, value in known.items()}
+    options["caption_fixes"] = [CaptionFix(**fix, is_remembered=True) for fix in known.get("caption_fixes", ())]
+    for fix in options["caption_fixes"]:
+        check_url(fix.path, "--caption-fixes")
+    return options

@@ -1,5 +1,6 @@
 """What an update makes sure of before it encodes or commits anything."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from prebake.builder.plan import Plan
 from prebake.builder.rows import SOURCE_NEEDED
 from prebake.encoders.kept import ModelNeeded
 from prebake.errors import InputError, counted, listed
+
+_log = logging.getLogger("prebake")
 
 
 class Outdated(InputError):
@@ -31,6 +34,8 @@ class Review:
         wanting = {}
         for own in plan.encoders:
             is_sourceless = plan.is_sourceless(own.encoder)
+            if is_sourceless and own.encoder.models:
+                _log.warning("warning: %s: it is not spot-checked, since that needs the pictures.", own.encoder.name)
             if not (own.encoder.kept_for or is_sourceless) or not len(slots := plan.needs_model(own)):
                 continue
             why = f"{counted(len(slots), 'entry', 'entries')} to encode"

@@ -28,6 +28,7 @@ from prebake.media.records import Records
 from prebake.media.sizing import Size
 from prebake.media.traits import Trait
 from prebake.sources.base import ItemBatch, Items, Scan, Source, derived_stamp
+from prebake.sources.captions.fixes import with_fixes
 from prebake.sources.exclusion import excluding
 from prebake.sources.inputs import Input, InputColumn, Inputs, VideoFile, input_label
 from prebake.store.keys import digests_of, is_set, keys_of
@@ -42,13 +43,15 @@ _WARNINGS = {
 }
 
 
-def list_items(source: Source, scan: Scan, max_rejected: float, exclude: Sequence[str] = ()) -> Items:
+def list_items(source: Source, scan: Scan, options: Options) -> Items:
     items = Items(source._scan(scan), scan.cache)
+    if options.caption_fixes and items.count:
+        items = with_fixes(items, options.caption_fixes, scan)
     _log.info("%s: %s", printable(str(source)), counted(items.count + len(scan.rejected), "item"))
     for note in scan.notes:
         _log.info("  %s", printable(note))
-    if exclude:
-        items = excluding(items, exclude, scan)
+    if options.exclude:
+        items = excluding(items, options.exclude, scan)
         _log.info("  %s excluded", f"{scan.excluded:,}")
     if scan.excluded and not items.count:
         raise InputError(f"Every item of {source} is excluded. Nothing was committed.")
@@ -56,7 +59,7 @@ def list_items(source: Source, scan: Scan, max_rejected: float, exclude: Sequenc
         log_problems("warning:", sorted(scan.warnings))
         raise InputError(f"{source} holds nothing to cache. Check the path, and the kinds of file in it.")
     if not items.count:
-        check_rejections(scan.rejected, max_rejected, 0)
+        check_rejections(scan.rejected, options.max_rejected, 0)
     return items
 
 

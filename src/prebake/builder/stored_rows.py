@@ -1,7 +1,6 @@
 """Rows made from a snapshot's own, for an update whose source is elsewhere."""
 
 import logging
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +21,7 @@ from prebake.errors import InputError, listed, printable
 from prebake.media.colour import WHITE
 from prebake.media.references import Sizing
 from prebake.sources.base import BATCH_ITEMS, NO_LABEL, ItemBatch, Items, Scan
-from prebake.sources.captions.replacing import CaptionTable
+from prebake.sources.captions.fixes import CaptionFix, fixed_captions
 from prebake.sources.exclusion import Exclusion
 from prebake.sources.inputs import InputColumn, InputSpec
 from prebake.sources.paths import Place
@@ -48,12 +47,10 @@ class StoredRows:
     request: Request  # whose source the next snapshot remembers
     options: Options  # as the snapshot was built
     root: Place | None  # where the pictures were
-    captions: CaptionTable | None
-    earlier_captions: str  # the name of another table, that the last build had
     absence: str  # why the source is not read, for a warning. Empty if the user asked for that
 
     def items(self, scan: Scan) -> Items:
-        """None, but with the names of the inputs that they had."""
+        """An empty list, which has the names of the inputs that the items had."""
         scan.root, scan.classes = self.root, list(self.snapshot.content.classes)
         scan.reference_places = list(Hints(self.snapshot.storage).reference_places())
         items = Items((), None)
@@ -62,6 +59,10 @@ class StoredRows:
 
     def description(self, options: Options, encoders: Sequence[PreparedEncoder], scan: Scan) -> dict[str, Any]:
         """The snapshot's recipe, with what can change without the pictures."""
+        if not set(self.options.exclude) <= set(options.exclude):
+            raise InputError(f"Taking back an exclusion needs the pictures. {SOURCE_NEEDED}")
+        if not {fix.path for fix in self.options.caption_fixes} <= {fix.path for fix in options.caption_fixes}:
+            raise InputError(f"Taking back a fix needs the source's own captions. {SOURCE_NEEDED}")
         plain = options.describe(None, False, scan)
         if not _has_pictures(encoders) and self.snapshot.content.buckets[0].size:
             return plain
@@ -72,10 +73,7 @@ class StoredRows:
         return described | {name: plain[name] for name in ("val", "caption_rules") if name in plain}
 
     def rows(self, encoders: Sequence[PreparedEncoder], options: Options, scan: Scan) -> Rows:
-        maker = _RowMaker(self, encoders, options, scan)
-        rows = Rows(maker.parts(), scan.cache, maker.captioner.dropout_caption)
-        maker.finish(rows)
-        return rows
+        return _RowMaker(self, encoders, options, scan).rows()
 
 
 def _has_pictures(encoders: Sequence[PreparedEncoder]) -> bool:
@@ -89,31 +87,28 @@ class _RowMaker:
         self._is_placed = _has_pictures(encoders) and bool(self._content.buckets[0].size)
         if not self._is_placed and ("sizes" in self._content.recipe or self._content.recipe.get("clips")):
             raise InputError(f"These rows are sizes or clips of pictures, and none would be stored. {SOURCE_NEEDED}")
-        self.captioner = Captioner(options.caption_rules, options.seed, encoders, scan)
-        self._exclusion = Exclusion(options.exclude, stored.root, self._picture_ids)
+        self._captioner = Captioner(options.caption_rules, options.seed, encoders, scan)
+        self._exclusion = Exclusion(options.exclude, stored.root, self._snapshot.picture_ids)
         self._excluded: set[str] = set()
-        self._replaced = stored.captions.by_id(self._picture_ids(), stored.root, scan) if stored.captions else {}
-        if (
-            stored.captions
-            and stored.earlier_captions
-            and not all(map(self._replaced.__contains__, self._picture_ids()))
-        ):
-            scan.warn(
-                os.path.basename(stored.captions.path),
-                f"it takes the place of {stored.earlier_captions}, so once the source is back, the pictures that it "
-                "lacks get the source's own captions. Keep all corrections in one table",
-            )
+        fixes = self._fixes_to_apply()
+        self._replaced = fixed_captions(fixes, self._snapshot.picture_ids(), stored.root, scan) if fixes else {}
         for note in scan.notes:
             _log.info("%s", printable(note))
         self._has_new_rules = options.stated_rules != stored.options.stated_rules
-        self._captions_changed = self.captioner.dropout_caption != self._content.dropout_caption
+        self._captions_changed = self._captioner.dropout_caption != self._content.dropout_caption
         self._frees_validation = bool(stored.options.val) and self._is_validation_drawn()
         if stored.options.val not in (0, options.val) and not self._frees_validation:
             raise InputError(f"The cache does not tell which held-out rows val chose, so it stays. {SOURCE_NEEDED}")
 
-    def _picture_ids(self) -> Iterator[str]:
-        for _, part in self._snapshot.rows.in_parts():
-            yield from map(self._content.picture_id, part["id"].to_pylist())
+    def _fixes_to_apply(self) -> list[CaptionFix]:
+        """The rows have the remembered ones already, so those are read again only for their edits."""
+        fixes: list[CaptionFix] = []
+        for fix in self._options.caption_fixes:
+            if not fix.is_remembered or (fix.place.exists() and not self._content.recipe.get("as_trainer")):
+                fixes.append(fix)
+            else:  # the tables before it must not undo what it did
+                fixes = [earlier for earlier in fixes if not earlier.is_remembered]
+        return fixes
 
     def _tables(self) -> Iterator[Any]:
         """A batch's worth of rows at a time, with a picture's sizes together."""
@@ -129,7 +124,7 @@ class _RowMaker:
     def _are_of_one_picture(self, id: str, other: str) -> bool:
         return self._content.picture_id(id) == self._content.picture_id(other)
 
-    def parts(self) -> Iterator[tuple[RowPart, Mapping[str, InputColumn]]]:
+    def _parts(self) -> Iterator[tuple[RowPart, Mapping[str, InputColumn]]]:
         for table in self._tables():
             if self._options.exclude:
                 ids = list(map(self._content.picture_id, table["id"].to_pylist()))
@@ -139,8 +134,9 @@ class _RowMaker:
             if len(table) and (part := self._part(table)):
                 yield part, {}
 
-    def finish(self, rows: Rows) -> None:
+    def rows(self) -> Rows:
         scan = self._scan
+        rows = Rows(self._parts(), scan.cache, self._captioner.dropout_caption)
         for kind, table in read_problems(self._snapshot.storage, self._snapshot.notes.problems).items():
             if kind in _OF_THE_SOURCE:
                 found = [Problem(row["id"], row["reason"], Kind(kind)) for row in table.to_pylist()]
@@ -152,16 +148,17 @@ class _RowMaker:
             raise InputError("No row would be left. Nothing was committed.")
         if self._stored.absence:
             scan.warn("source", f"{self._stored.absence}, so the cache's own rows are used (see --source)")
-        self.captioner.finish()
+        self._captioner.finish()
         warn_of_bare_rows(rows, self._encoders, scan)
         rows.metadata_names = dict.fromkeys(self._content.metadata)
         rows.is_split = bool(self._stored.options.val) and not self._frees_validation
         has_new_texts = self._captions_changed or list(self._options.prompts) != self._content.prompts
-        rows.stored = {
-            record.name: record
-            for record in self._content.encoders
-            if not (has_new_texts if record.rowless_keys else self._captions_changed and record.varies in _BY_CAPTION)
-        }
+        rows.stored = {}
+        for record in self._content.encoders:
+            has_new_captions = self._captions_changed and record.varies in _BY_CAPTION
+            if not has_new_captions and not (has_new_texts and record.rowless_keys):
+                rows.stored[record.name] = record
+        return rows
 
     def _is_validation_drawn(self) -> bool:
         """Whether `val` chose every held-out row, which can then be chosen afresh. Such a row has lost its repeats."""
@@ -206,7 +203,7 @@ class _RowMaker:
             )
         written = [self._replaced.get(ids[row], captions[row]) for row in rows]
         given = part.items.take(np.array(rows, np.int64)).with_captions(written)
-        ruled, new_dropouts, faults = self.captioner.apply(given)
+        ruled, new_dropouts, faults = self._captioner.apply(given)
         for row, texts in zip(rows, ruled.caption_lists(), strict=True):
             captions[row] = texts
         dropouts = part.dropout_captions
@@ -226,7 +223,7 @@ class _RowMaker:
     def _as_stored(self, table: Any) -> RowPart:
         content, lists = self._content, table["captions"].to_pylist()
         dropouts = [texts.pop() if content.dropout_caption else "" for texts in lists]
-        if content.dropout_caption != self.captioner.dropout_caption:
+        if content.dropout_caption != self._captioner.dropout_caption:
             dropouts = [""] * len(table)
         items = replace(
             ItemBatch.plain(table["id"], {}),
@@ -242,7 +239,7 @@ class _RowMaker:
             inputs=inputs,
             identities=input_identities(inputs, pictures) if inputs else caption_identities(items),
             has_sizes="sizes" in content.recipe,
-            dropout_captions=pa.array(dropouts, pa.large_string()) if self.captioner.dropout_caption else None,
+            dropout_captions=pa.array(dropouts, pa.large_string()) if self._captioner.dropout_caption else None,
             stored=table.select([name for name in table.schema.names if name.startswith(("keys:", "meta:"))]),
         )
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from prebake import encoders
@@ -17,8 +18,10 @@ from prebake.cli.remembered import DECIDING, flags_of
 from prebake.encoders.base import Encoder
 from prebake.encoders.simple import IfPresent
 from prebake.errors import InputError, listed
+from prebake.maintenance.updates.encoders import with_stored_options
 from prebake.maintenance.updates.last_build import last_request
 from prebake.maintenance.updating import open_for_update, update_from
+from prebake.media.sizing import Buckets
 from prebake.store.format.request import Request
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.storage.locate import storage_at
@@ -46,6 +49,9 @@ _SUPERSEDES = {
     "max_rejected": ("strict",),
 }
 _ARGUMENTS = {"buckets": "size", "no_upscale": "size", "exclude_from": "exclude"}
+_MODEL_OPTIONS = {flag for flags in DECIDING.values() for flag in flags} - {"model", "vae", "text", "features"} | {
+    "encoders"
+}
 _GROUPS = {Target.CLIPS: "clips", Target.CAPTIONS: "caption_rules"}
 
 
@@ -65,19 +71,24 @@ def _update(snapshot: Snapshot, given: Settings, drop: Sequence[str], reset: Col
     merged = {name: value for name, value in before.items() if name not in forgotten} | dict(given)
     with wrong_call():
         changes = _changes(merged, given, reset)
+    if isinstance(size := changes.get("size"), Buckets) and isinstance(earlier := request.options.get("size"), dict):
+        changes["size"] = replace(size, step=earlier.get("step"))  # which no flag says
     new = _new_encoders(before, merged, given, request)
+    if _MODEL_OPTIONS.isdisjoint([*given, *reset]):
+        unrecorded = {asked.name for asked in request.encoders if asked.call is None}
+        new = [with_stored_options(snapshot, own) if own.name in unrecorded else own for own in new]
 
     if given.get("no_text") and "text" not in merged and any(own.name == "text" for own in request.encoders):
         drop = [*drop, "text"]
     source = False if given.get("source") == "none" else given.get("source")
     new = [encoder for encoder in new if encoder.name not in drop]
-    return update_from(snapshot, source, new, drop, changes, keeps_exclusions="exclude" not in reset, order=_ORDER)
+    return update_from(snapshot, source, new, drop, changes, replacing=reset, order=_ORDER)
 
 
 def _remembered_flags(request: Request) -> dict[str, Any]:
     """Those that other flags combine with. The library remembers the rest by itself."""
     of_source = {option.name for option in BUILD_OPTIONS if option.to is Target.SOURCE}
-    apart = {*of_source, "source", "prompts", "exclude"}
+    apart = {*of_source, "source", "prompts", "exclude", "caption_fixes"}
     settings = {name: value for name, value in flags_of(request).settings.items() if name not in apart}
     return dict(parse_settings(BUILD_OPTIONS, settings))
 

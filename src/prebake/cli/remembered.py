@@ -96,6 +96,9 @@ def _add_options(flags: Flags, options: Settings) -> None:
     if isinstance(colour := rest.get("background"), list):
         rest["background"] = f"#{bytes(colour).hex()}"
     settings |= {name: rest.pop(name) for name in ("prompts", "exclude") if name in rest}
+    if fixes := rest.pop("caption_fixes", None):
+        settings["caption_fixes"] = [fix["path"] for fix in fixes]
+        flags.left_out.extend(f"that the fixes are in the column {fix['column']}" for fix in fixes if fix["column"])
     _add_arguments(flags, Target.RECIPE, rest)
 
 
@@ -110,7 +113,7 @@ def _add_encoders(flags: Flags, encoders: list[Asked]) -> None:
     fixed: dict[str, Any] = {}
     names = [own.name for own in encoders]
     for asked in sorted(encoders, key=lambda own: own.name == "text"):
-        if asked.if_present and asked.name != "mask":  # it comes with the one that it is like
+        if asked.if_present == "control" and asked.name.removeprefix("control_") in names:  # it comes with that
             continue
         own = _flags_of_encoder(asked)
         if own and asked.name == "text" and own["precision"] != fixed.get("precision", own["precision"]):
@@ -138,7 +141,8 @@ def _flags_of_encoder(asked: Asked) -> dict[str, Any] | None:
     if given.pop("tokens", True) is False:
         given["features_pooled"] = True
     if given.get("offload") is False:
-        given["no_offload"] = not given.pop("offload")
+        del given["offload"]
+        given["no_offload"] = True
     if given.get("text") and not isinstance(given["text"], list):
         given["text"] = [given["text"]]
     if "features_size" in given:

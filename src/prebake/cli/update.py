@@ -16,6 +16,7 @@ _OPTIONS = (
     Option("reset", list[str], "Forget this flag of the last build, such as flip. It may be repeated.", "FLAG"),
     *(option for option in BUILD_OPTIONS if not option.positional),
 )
+_REMEMBERED_AS = {"exclude_from": "exclude", "captions": "caption_fixes"}
 
 
 @takes(*_OPTIONS)
@@ -29,8 +30,9 @@ def update(flags: Settings) -> None:
             [name for own in settings.get(key, ()) for name in parse_names(own)] for key in ("drop", "reset")
         )
         reset = [name.lstrip("-").replace("-", "_") for name in reset]
-        for name in set(reset) - {option.name for option in CONFIG_KEYS if not option.positional}:
-            raise InputError(f"--reset takes the name of a flag, such as flip or exclude, not {name!r}.")
+        if unknown := sorted(set(reset) - {option.name for option in CONFIG_KEYS if not option.positional}):
+            raise InputError(f"--reset takes the name of a flag, such as flip or exclude, not {unknown[0]!r}.")
+        reset += [_REMEMBERED_AS[name] for name in reset if name in _REMEMBERED_AS]
     with reporting():
         from prebake.cli.changes import update_by_flags
 

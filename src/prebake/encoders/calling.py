@@ -84,6 +84,6 @@ def _as_batch(encoder: str, value: Any, rows: int) -> torch.Tensor | list[torch.
         return value
     found = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
     raise EncoderError(
-        f"{encoder}: for a batch of {rows} the function returned {found}. "
-        "It must return a tensor with the batch axis first, or a dict of them."
+        f"{encoder}: for a batch of {rows} it returned {found}. "
+        "It must return a tensor with the batch axis first, or a dict of them. A Module's fn= can pick one out."
     )

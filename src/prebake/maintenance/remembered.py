@@ -31,7 +31,7 @@ class ModelChanged(InputError):
 
 
 class Remembered:
-    def __init__(self, snapshot: Snapshot, setup: Environment, given: Sequence[str]) -> None:
+    def __init__(self, snapshot: Snapshot, setup: Environment, given: Sequence[str], only_given: bool = False) -> None:
         """`given` are models that the user named, which are tried for every encoder."""
         # A name from the hub is kept, since only what has been asked for is in its folder.
         self._setup = setup
@@ -39,9 +39,8 @@ class Remembered:
         self._names = {Location(name).settings(): name for name in given if not as_file(name)}
         self._origins = snapshot.notes.origins
         hints = Hints(snapshot.storage)
-        self._homes = {
-            name: home for name, origin in snapshot.notes.origins.items() if (home := _home(name, origin, hints))
-        }
+        origins = {} if only_given else snapshot.notes.origins
+        self._homes = {name: home for name, origin in origins.items() if (home := _home(name, origin, hints))}
         around = [folder for place in (*self._homes.values(), *self._names) for folder in (place, place.parent)]
         self._pipelines = [folder for folder in dict.fromkeys(around) if any(folder.glob("*model_index.json"))]
 

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Literal
 
@@ -15,10 +15,12 @@ from prebake.builder.stored_rows import StoredRows
 from prebake.encoders.base import Encoder
 from prebake.encoders.kept import ModelNeeded
 from prebake.errors import InputError
+from prebake.maintenance.updates.captions import caption_fix
 from prebake.maintenance.updates.encoders import LastEncoders
 from prebake.maintenance.updates.last_build import last_request
-from prebake.maintenance.updates.source import choose_source
+from prebake.maintenance.updates.source import absence_of, own_rows, read_source
 from prebake.sources.base import Source
+from prebake.sources.captions.fixes import parse_fixes
 from prebake.sources.detect import LAYOUTS
 from prebake.sources.exclusion import parse_patterns
 from prebake.store.format.documents import understanding
@@ -31,6 +33,7 @@ _OF_THE_RECIPE = {own.name for own in fields(Options)} - {"multiple"}
 _OF_THE_RUN = {own.name for own in fields(Run)}
 _OF_SOURCES = {name for layout in LAYOUTS.values() for name in inspect.signature(layout).parameters} - set(PLACES)
 _OF_PICTURES = ("flip", "crops", "clips", "reference_size")
+_OF_CAPTIONS = ("captions", "caption_column", "caption_extension", "caption_fixes", "caption_rules", "default_caption")
 
 
 def update(
@@ -49,8 +52,9 @@ def update(
         source: Where it is now, or one of `prebake.sources` in its place. False uses the cache's own rows.
         encoders: To add. One that has the name of an earlier one takes its place.
         drop: The names of encoders to leave out.
-        options: Any of `build`'s, or of the source's, such as `captions`. `exclude` adds to the earlier patterns, and
-            an empty one clears them. `codec` converts the text and features, or as a dict the encoders that it names.
+        options: Any of `build`'s, or of the source's. `exclude` and `caption_fixes` add to the earlier ones, and an
+            empty one clears them. A table as `captions` changes only the pictures that it names.
+            `codec` converts the text and features, or as a dict the encoders that it names.
     """
     storage = storage_at(cache, options.pop("storage_options", None))
     while True:
@@ -72,10 +76,15 @@ def update_from(
     drop: str | Sequence[str],
     changes: Mapping[str, Any],
     *,
-    keeps_exclusions: bool = True,
+    replacing: Collection[str] = (),
     order: Sequence[str] = (),
 ) -> Report:
-    """Raises Outdated if `snapshot` is no longer current. A new encoder that is in `order` takes its place by that."""
+    """Raises Outdated if `snapshot` is no longer current.
+
+    Args:
+        replacing: Those of `changes` that take the place of what is remembered, and do not go over it.
+        order: Where a new encoder goes. By default it comes last.
+    """
     _check_options(changes)
     check_names(encoder.name for encoder in given)
     request = last_request(snapshot)
@@ -84,27 +93,38 @@ def update_from(
         last_options = Options(**remembered)
 
     of_source = {name: value for name, value in changes.items() if name in _OF_SOURCES or name == "layout"}
-    origin = choose_source(snapshot, request, last_options, source, of_source)
-    last = LastEncoders(snapshot, request, has_source=not isinstance(origin, StoredRows))
-    encoders = last.changed(given, [drop] if isinstance(drop, str) else list(drop), changes.get("codec"))
-    if {encoder.name for encoder in given} - {own.name for own in request.encoders} and order:
+    absence = absence_of(request, source)
+    fixes = [*parse_fixes(changes.get("caption_fixes", ()))]
+    if "captions" not in replacing and (fix := caption_fix(snapshot, request, of_source, has_source=absence is None)):
+        of_source = {name: value for name, value in of_source.items() if name not in ("captions", "caption_column")}
+        fixes.append(fix)
+    origin: Source | StoredRows
+    if absence is None:
+        origin = read_source(request, source, of_source)
+    else:
+        origin = own_rows(snapshot, request, last_options, absence, of_source)
+
+    last = LastEncoders(snapshot, request, has_source=absence is None)
+    encoders = last.changed(given, _names(drop), changes.get("codec"))
+    if {encoder.name for encoder in given} - {asked.name for asked in request.encoders} and order:
         encoders.sort(key=lambda encoder: order.index(encoder.name) if encoder.name in order else len(order))
 
     # What only a dropped encoder had a use for goes with it.
-    if not given and not any(map(last.with_pictures, encoders)):
+    if not any(map(last.reads_pictures, encoders)):
         remembered = {name: value for name, value in remembered.items() if name not in _OF_PICTURES}
-    if not given and not any(map(last.with_prompts, encoders)):
+    if not any(map(last.reads_prompts, encoders)):
         remembered.pop("prompts", None)
     arguments = remembered | {name: value for name, value in changes.items() if name in _OF_THE_RECIPE}
-    if keeps_exclusions and (added := parse_patterns(changes.get("exclude", ()))):
-        arguments["exclude"] = (*last_options.exclude, *added)
+    for name, added in (("exclude", parse_patterns(changes.get("exclude", ()))), ("caption_fixes", fixes)):
+        if added:
+            arguments[name] = [*added] if name in replacing else [*getattr(last_options, name), *added]
 
     options, run = Options(**arguments), Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
     review = Review(
         snapshot=snapshot.id,
         found_source=str(origin) if source is None and not isinstance(origin, StoredRows) else None,
         is_guess=request.is_guess,
-        changes_captions=any("caption" in name for name in changes),
+        changes_captions=not changes.keys().isdisjoint(_OF_CAPTIONS),
     )
     while True:
         try:
@@ -114,9 +134,16 @@ def update_from(
         encoders = [needed.get(encoder.name, encoder) for encoder in encoders]
 
 
+def _names(drop: Any) -> list[str]:
+    if not isinstance(drop, str | list | tuple | set):
+        raise InputError(f"drop must be a name or a list of names, not {drop!r:.60}.")
+    return [drop] if isinstance(drop, str) else list(drop)
+
+
 def _check_options(changes: Mapping[str, Any]) -> None:
     known = {*_OF_THE_RECIPE, *_OF_THE_RUN, *_OF_SOURCES, "layout", "codec"}
-    for name in changes.keys() - known:
+    if unknown := sorted(changes.keys() - known):
+        name = unknown[0]
         near = difflib.get_close_matches(name, known, 1)
         advice = f"Did you mean {near[0]}?" if near else "It takes those of build and of the sources, and codec."
         raise InputError(f"update has no option {name!r}. {advice}")

@@ -7,8 +7,7 @@ from typing import Any
 
 from prebake.errors import InputError, listed, one_of
 from prebake.sources.base import Source
-from prebake.sources.captions.replacing import Recaptioned
-from prebake.sources.detect import LAYOUTS, detect_source, foreign_table
+from prebake.sources.detect import LAYOUTS, detect_source
 from prebake.store.format.request import DETECTED, PLACES, Call, as_data, holds_secret
 from prebake.store.storage.base import local_path
 from prebake.store.storage.objects import is_remote
@@ -59,9 +58,13 @@ def check_urls(call: Call) -> None:
     """Before anything is opened on a cache's word, which may be a stranger's."""
     for name in _PATHS:
         value = call.arguments.get(name)
-        for url in map(str, filter(is_remote, value if isinstance(value, list) else [value])):
-            if url.partition("://")[0] not in _PLAIN_STORES or "::" in url:
-                raise InputError(f"The cache names {url}, a kind of URL that is opened only if you give it (--source).")
+        for place in value if isinstance(value, list) else [value]:
+            check_url(place, "--source")
+
+
+def check_url(place: Any, flag: str) -> None:
+    if is_remote(place) and (str(place).partition("://")[0] not in _PLAIN_STORES or "::" in str(place)):
+        raise InputError(f"The cache names {place}, a kind of URL that is opened only if you give it ({flag}).")
 
 
 def source_of_call(call: Call, layout: str | None = None) -> Source:
@@ -79,8 +82,7 @@ def _detected(arguments: dict[str, Any], layout: str | None) -> Source:
 
 def _of_layout(layout: str, arguments: dict[str, Any]) -> Source:
     kind = LAYOUTS[one_of("The layout", layout, LAYOUTS)]
-    table, arguments = foreign_table(layout, arguments)
     if unknown := sorted(arguments.keys() - {own.name for own in fields(kind)}):
         raise InputError(f"The source is read as {layout}, which takes no {listed(unknown)}.")
     source: Source = kind(**arguments)
-    return Recaptioned(source, table) if table else source
+    return source

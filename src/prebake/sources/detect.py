@@ -13,7 +13,6 @@ from prebake.errors import InputError, listed, one_of
 from prebake.sources import webdataset
 from prebake.sources.base import Scan, Source
 from prebake.sources.captions import sidecars
-from prebake.sources.captions.replacing import CaptionTable, Recaptioned
 from prebake.sources.cifar import Cifar, is_cifar
 from prebake.sources.coco import Coco, CocoTree
 from prebake.sources.fields import names_a_picture
@@ -58,7 +57,6 @@ def detect_source(source: PathLike, layout: str | None = None, **options: Any) -
 
 
 def layout_of(source: Source) -> str | None:
-    source = source.source if isinstance(source, Recaptioned) else source
     return next((name for name, layout in LAYOUTS.items() if isinstance(source, layout)), None)
 
 
@@ -72,31 +70,19 @@ def _detected(source: PathLike, layout: str | None, options: dict[str, Any]) -> 
     if layout is None:
         coco = "instances" in options or "categories" in options or (found and options.keys() <= _options("coco"))
         layout = "coco" if coco else _layout(path, options.keys())
-    table, options = foreign_table(one_of("layout", layout, LAYOUTS), options)
-    if unknown := options.keys() - _options(layout):
+    if unknown := options.keys() - _options(one_of("layout", layout, LAYOUTS)):
         by_column = "references" in unknown and "reference_columns" in _options(layout)
         advice = "Name their column (--reference-column)" if by_column else "See --layout"
+        if unknown == {"captions"}:
+            advice = "To replace its captions from a table, give --caption-fixes"
         raise InputError(f"{source} is read as {layout}, which takes no {listed(sorted(unknown))}. {advice}.")
     if without_references and "reference_columns" in _options(layout):
         options["reference_columns"] = []
     if layout == "coco":
         options = found | options
-    if layout == "coco" and found and (path / "images").is_dir():
-        made: Source = CocoTree(path / "images", top=path, **options)
-    else:
-        made = LAYOUTS[layout](source, **options)
-    return Recaptioned(made, table) if table else made
-
-
-def foreign_table(layout: str, options: dict[str, Any]) -> tuple[CaptionTable | None, dict[str, Any]]:
-    """A table of captions that the layout itself would not read, if the options name one, and the other options."""
-    captions = options.get("captions")
-    if layout == "folder" or not isinstance(captions, str | os.PathLike):
-        return None, options
-    if layout == "coco" and (not (path := place_at("captions", captions)).is_file() or _is_coco(path)):
-        return None, options
-    rest = {name: value for name, value in options.items() if name not in ("captions", "caption_column")}
-    return CaptionTable(captions, options.get("caption_column")), rest
+        if found and (path / "images").is_dir():
+            return CocoTree(path / "images", top=path, **options)
+    return LAYOUTS[layout](source, **options)  # type: ignore[no-any-return]
 
 
 def _options(layout: str) -> set[str]:
@@ -161,12 +147,12 @@ def _coco_files(folder: Place) -> dict[str, list[Place]]:
             part = file.stem.partition("_")[2]
             if (folder / part).is_dir() or (folder / "images" / part).is_dir():
                 files.append(file)
-        if files := list(filter(_is_coco, files)):
+        if files := list(filter(is_coco, files)):
             found[kind] = files
     return found
 
 
-def _is_coco(path: Place) -> bool:
+def is_coco(path: Place) -> bool:
     with suppress(OSError):
         return bool(_COCO_START.search(read_range(os.fspath(path), 0, 4096).replace(b"\0", b"")))
     return False

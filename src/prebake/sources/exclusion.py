@@ -61,7 +61,10 @@ class Exclusion:
         scan.rejected[:] = [problem for problem in scan.rejected if not self._counted(problem.id, scan)]
         scan.warnings[:] = [problem for problem in scan.warnings if not self.matches(problem.id)]
         idle = self._unmatched.keys() - set(known)
-        scan.warn_all(idle, "this pattern of exclude matches nothing. It must match a whole id, or a folder")
+        scan.warn_all(
+            idle,
+            "this pattern of exclude matches nothing. It must match a folder or a whole id, without @SIZE or #CLIP",
+        )
         scan.exclude = self.patterns
 
     def _counted(self, id: str, scan: Scan) -> bool:
@@ -77,7 +80,9 @@ def _within(pattern: str, root: Place | None) -> str:
         return pattern
     starts_outside = os.path.isabs(pattern) or not os.path.lexists(root / first[0])
     is_here = not os.path.isabs(pattern) and first[0] != ".." and inside(root, "_") is not None
-    return (starts_outside and not is_here and inside(root, pattern)) or pattern
+    if is_here or not starts_outside:
+        return pattern
+    return inside(root, pattern) or pattern
 
 
 def excluding(items: Items, patterns: Sequence[str], scan: Scan) -> Items:

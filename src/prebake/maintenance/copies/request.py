@@ -8,12 +8,14 @@ from prebake.maintenance.updates.last_build import last_request
 from prebake.store.format.request import Request, paths_in
 from prebake.store.format.schema import Content, is_reference
 
+_NOT_COPIED = ("exclude", "caption_fixes", "prompts")
+
 
 def request_of_copy(views: Sequence[View], content: Content) -> Request:
     """The source would bring back the rows that were left out, and the patterns to exclude would name them."""
     # The cache with most references has the others' encoders too.
     request = last_request(max(views, key=lambda view: len(view.content.encoders)).snapshot)
-    options = {name: value for name, value in request.options.items() if name not in ("exclude", "prompts")}
+    options = {name: value for name, value in request.options.items() if name not in _NOT_COPIED}
     if content.prompts:
         options["prompts"] = content.prompts
     encoders = [replace(own, call=None) if own.call and paths_in(own.call) else own for own in request.encoders]

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import Encoder, Environment
+from prebake.encoders.calling import input_names
 from prebake.encoders.calls import WITH_MODELS, asked_for, encoder_for, hub_names, with_codec
+from prebake.encoders.function import Function
 from prebake.encoders.kept import Kept, Stored
 from prebake.encoders.models.finding import in_hub_cache
+from prebake.encoders.module import Module
+from prebake.encoders.pipelines.prompts import PipelineText
 from prebake.encoders.simple import SUPPLIED, IfPresent
+from prebake.encoders.text import Text
 from prebake.errors import InputError, PrebakeError, gist, listed, one_of, printable
 from prebake.maintenance.remembered import Remembered
 from prebake.store.format.codecs import CODECS
@@ -60,11 +65,17 @@ class LastEncoders:
         names = [name for name in self._asked | new if name in new or name in staying]
         return [new.get(name) or self._remembered(self._asked[name]) for name in names]
 
-    def with_pictures(self, encoder: Encoder) -> bool:
-        return any(own.record.varies in ("picture", "both") for own in self._stored_of(asked_for(encoder)))
+    def reads_pictures(self, encoder: Encoder) -> bool:
+        """Of one that is new, whether it may."""
+        if stored := self._stored_of(asked_for(encoder)):
+            return any(own.record.varies in ("picture", "both") for own in stored)
+        return not isinstance(encoder, Text | IfPresent) and _inputs(encoder) != {"caption"}
 
-    def with_prompts(self, encoder: Encoder) -> bool:
-        return any(own.record.prompt_keys for own in self._stored_of(asked_for(encoder)))
+    def reads_prompts(self, encoder: Encoder) -> bool:
+        """Of one that is new, whether it may."""
+        if stored := self._stored_of(asked_for(encoder)):
+            return any(own.record.prompt_keys for own in stored)
+        return isinstance(encoder, Text | PipelineText) or bool(_inputs(encoder) - {"image", "mask", "control"})
 
     def _stored_of(self, asked: Asked) -> list[Stored]:
         return [self._stored[name] for name in asked.became]
@@ -171,6 +182,29 @@ class LastEncoders:
         if asked_for(encoder).call is None:
             raise InputError("the cache does not record its options")
         return encoder
+
+
+def with_stored_options(snapshot: Snapshot, encoder: Encoder) -> Encoder:
+    """For a column whose call is not remembered: this model as the entries were made with it, if they were."""
+    call = asked_for(encoder).call
+    record = next((record for record in snapshot.content.encoders if record.name == encoder.name), None)
+    if call and record:
+        models = [str(call.arguments[name]) for name in ("pipeline", "model", "vae") if name in call.arguments]
+        environment = Environment(torch.device("cpu"), Memo.load(snapshot.storage))
+        with suppress(PrebakeError):
+            if (
+                encoder._prepare(environment).behaving(record.identity.get("behaviour", 0)).fingerprint
+                == record.fingerprint
+            ):
+                return encoder
+            found = Remembered(snapshot, environment, models, only_given=True).find(record, lambda _: True)[0]
+            return with_codec(found, record.identity.get("codec", "raw"))
+    return encoder
+
+
+def _inputs(encoder: Encoder) -> set[str]:
+    """Of a `Module` or a `Function`."""
+    return set(input_names(encoder.name, encoder.inputs)) if isinstance(encoder, Module | Function) else set()
 
 
 def _if_present(encoder: Encoder, asked: Asked) -> Encoder:

@@ -1,6 +1,7 @@
 """How a snapshot was asked for: as it recorded that or, for release 1's, as far as its content tells."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from prebake.store.format.request import DETECTED, Asked, Call, Request, recorded_request
@@ -35,8 +36,13 @@ def _inferred(snapshot: Snapshot) -> Request:
     return Request(_source(snapshot), options, [], inputs, is_guess=True)
 
 
+def last_root(snapshot: Snapshot) -> Path | None:
+    """The folder that its ids were relative to."""
+    return Hints(snapshot.storage).place("") if snapshot.storage.root else None
+
+
 def _source(snapshot: Snapshot) -> Call | None:
-    folder = Hints(snapshot.storage).place("") if snapshot.storage.root else None
+    folder = last_root(snapshot)
     if folder is None:
         return None
     # The hint of a COCO data set is its pictures' folder, and its captions are beside that.

@@ -2,56 +2,49 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from prebake.builder.recipe import Options
 from prebake.builder.rows import SOURCE_NEEDED
 from prebake.builder.stored_rows import StoredRows
-from prebake.errors import InputError, listed
+from prebake.errors import InputError, PrebakeError, gist, listed
+from prebake.maintenance.updates.last_build import last_root
 from prebake.sources.base import Source
-from prebake.sources.calls import call_with, check_urls, source_of_call
-from prebake.sources.captions.replacing import CaptionTable
+from prebake.sources.calls import check_urls, source_of_call
 from prebake.sources.detect import as_source
 from prebake.sources.paths import place_at
 from prebake.store.format.request import DETECTED, Call, Request
 from prebake.store.format.snapshot import Snapshot
-from prebake.store.memo import Hints
 from prebake.store.storage.objects import is_remote
 
 
-def choose_source(
-    snapshot: Snapshot, request: Request, last_options: Options, given: Any, changes: Mapping[str, Any]
-) -> Source | StoredRows:
-    """`given` is `update`'s source, and `changes` are the source's options. One that is None is forgotten."""
-    if given is not None and given is not False and not isinstance(given, str | os.PathLike):
-        if changes:
-            raise InputError(f"A source object has its own options. Give {listed(list(changes))} to that.")
-        return as_source(given)
-    call = request.source
-    if given is not None and given is not False:
-        return source_of_call(_changed(_moved(call, given), changes))
-    absence = ""
-    if given is None and not (absence := _absence(call)):
-        assert call is not None
-        return source_of_call(_changed(call, _with_layout(changes, request)), request.layout)
+def absence_of(request: Request, given: Any) -> str | None:
+    """None if the source is to be read. Otherwise why it is not, or "" if the user asked for that."""
+    if given is False:
+        return ""
+    return (_absence(request.source) or None) if given is None else None
 
-    captions = changes.get("captions")
-    is_table = isinstance(captions, str | os.PathLike)
-    if others := [name for name in changes if not (is_table and name in ("captions", "caption_column"))]:
+
+def read_source(request: Request, given: Any, changes: Mapping[str, Any]) -> Source:
+    """`given` is `update`'s source, and `changes` are the source's options. One that is None is forgotten."""
+    if given is None:
+        assert request.source is not None
+        return source_of_call(_changed(request.source, _with_layout(changes, request)), request.layout)
+    if isinstance(given, str | os.PathLike):
+        return source_of_call(_changed(_moved(request.source, given), changes))
+    if changes:
+        raise InputError(f"A source object has its own options. Give {listed(list(changes))} to that.")
+    return as_source(given)
+
+
+def own_rows(
+    snapshot: Snapshot, request: Request, last_options: Options, absence: str, changes: Mapping[str, Any]
+) -> StoredRows:
+    if changes:
         cause = f", and {absence}" if absence else ""
-        raise InputError(f"A change of {listed(others)} needs the source{cause}. {SOURCE_NEEDED}")
-    table = CaptionTable(changes["captions"], changes.get("caption_column")) if is_table else None
-    earlier = call.arguments.get("captions") if call else None
-    if call and table:
-        changed = _with_layout({"captions": table.path, "caption_column": table.column}, request)
-        request = replace(request, source=call_with(call, changed) or call)
-    root = Hints(snapshot.storage).place("") if snapshot.storage.root else None
-    is_replaced = isinstance(earlier, Path) and request.source and request.source.arguments["captions"] != earlier
-    return StoredRows(
-        snapshot, request, last_options, root, table, Path(str(earlier)).name if is_replaced else "", absence
-    )
+        raise InputError(f"A change of {listed(list(changes))} needs the source{cause}. {SOURCE_NEEDED}")
+    return StoredRows(snapshot, request, last_options, last_root(snapshot), absence)
 
 
 def _absence(call: Call | None) -> str:
@@ -61,9 +54,12 @@ def _absence(call: Call | None) -> str:
     check_urls(call)
     place = call.place[0] if isinstance(call.place, list) and call.place else call.place
     path = place_at("The source", place)
-    # Of a pattern, such as shard-{000..099}.tar, only the folder can be asked about.
-    if path.exists() or (set("*?[{") & set(path.name) and path.parent.exists()):
-        return ""
+    try:
+        # Of a pattern, such as shard-{000..099}.tar, only the folder can be asked about.
+        if path.exists() or (set("*?[{") & set(path.name) and path.parent.exists()):
+            return ""
+    except (OSError, PrebakeError) as error:
+        raise InputError(f"{gist(error)}. To work from the cache's own rows, give --source none.") from error
     return f"{path} is not there"
 
 

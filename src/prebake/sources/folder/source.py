@@ -122,7 +122,7 @@ class Folder(Source):
             places = [beside.pop("control")]
         scan.reference_places = places
         texts = Sidecars(apart or root, scan, self.lines, endings_for(self.caption_extension))
-        lines = _plain_lines(given, scan) if given and not given.is_dir() else None
+        lines = plain_lines(given, scan) if given and not given.is_dir() else None
         lists = name_lists([given.parent, root]) if given and lines is not None and given.is_file() else []
         listing = Listing(root, scan, self.allow_outside)
         beside_pictures = None if apart or self.captions is False else texts
@@ -235,7 +235,7 @@ def _is_mostly_described(items: Items) -> bool:
     return False
 
 
-def _plain_lines(path: Place, scan: Scan) -> str | None:
+def plain_lines(path: Place, scan: Scan) -> str | None:
     """The text of a file of one line for each picture, or None if it is a table."""
     if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"):
         return None

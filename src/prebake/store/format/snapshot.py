@@ -147,6 +147,11 @@ class Snapshot:
     def made_current(self) -> str:
         return self.restored or self.committed
 
+    def picture_ids(self) -> dict[str, None]:
+        """Of the items that its rows were made of, in order."""
+        ids = (id for _, part in self.rows.in_parts() for id in part["id"].to_pylist())
+        return dict.fromkeys(map(self.content.picture_id, ids))
+
     @cached_property
     def rows(self) -> Rows:
         return Rows(self.storage, self.content, partial(_require, self.storage, self.id))
