@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.archives import scanned
-from support.files import assert_same, cli, fill, noise, planes, put, reasons, rows
+from support.files import assert_same, cli, fill, noise, planes, put, python, reasons, rows
 from support.functions import colour
 
 import prebake
@@ -227,3 +227,11 @@ def test_upscaling_is_reported_and_can_be_turned_off(src, cache):
     assert [id for id, reason in report.warnings if "upscaled from 45x30" in reason] == ["small.png"]
     assert not prebake.build(src, cache, encoders=encoders.Pixels(), size=prebake.Buckets(64, upscale=False)).warnings
     assert_same(rows(cache)["small.png"]["pixels"], planes(noise(0, (45, 30)))[:, 3:27, 2:42])
+
+
+def test_names_beyond_ascii_give_the_same_cache_in_a_locale_that_is_not_utf_8(src, cache, tmp_path):
+    put(src / "thé" / "café.png", 1, (8, 8), "crème")
+    code = "import sys, prebake; print(prebake.build(*sys.argv[1:], encoders=prebake.encoders.Pixels()).snapshot)"
+    legacy = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    usual = prebake.build(src, cache, encoders=prebake.encoders.Pixels())
+    assert python(code, src, tmp_path / "legacy", env=legacy).strip() == usual.snapshot

@@ -120,8 +120,11 @@ class FileList:
             self._names.append(pa.array(names, pa.large_string()))
             self._stems += stem_keys(stems).tobytes()
             self._stamps += keys_of(stamps).tobytes()
-            if "\\" in "".join(names):  # as in the escape of a byte that is not UTF-8
-                self._odd_paths |= {name: path for name, path in zip(names, paths, strict=True) if "\\" in name}
+            # Names are UTF-8, which a file's own bytes or the system's locale may not be.
+            if "\\" in (joined := "".join(names)) or not joined.isascii():
+                for name, path in zip(names, paths, strict=True):
+                    if not path.replace(os.sep, "/").endswith(name):
+                        self._odd_paths[name] = path
             self._waiting = []
 
 
