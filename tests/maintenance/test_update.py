@@ -99,15 +99,15 @@ class TestFlags:
         models.t5(seed=5).save_pretrained(moved / "t5")
         assert run("update project/cache")["reasons"]["text"] == {"weights changed": 6}
 
-    def test_a_moved_source_brings_its_masks_along(self, here):
-        first = run("build photos cache --pixels --size 32 --masks masks")
+    def test_a_moved_source_brings_its_masks_and_fixes_along(self, here):
+        table(here / "fixes.csv", {"0.png": "a dog"})
+        first = run("build photos cache --pixels --size 32 --masks masks --caption-fixes fixes.csv")
         (here / "disk").mkdir()
-        for name in ("photos", "masks"):
+        for name in ("photos", "masks", "fixes.csv"):
             shutil.move(name, "disk")
         assert run("update cache --source disk/photos")["snapshot"] == first["snapshot"]
-        assert run("info cache")["command"].startswith(
-            "prebake build disk/photos cache --pixels --size 32 --masks disk/"
-        )
+        command = run("info cache")["command"]
+        assert all(f"disk/{name}" in command for name in ("photos", "masks", "fixes.csv"))
 
     def test_after_a_rollback_it_repeats_that_snapshots_build(self, here):
         first = run("build photos cache --pixels --size 32")

@@ -2,8 +2,9 @@
 
 import difflib
 import inspect
+import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Literal
 
 from prebake.builder.build import Run, run_build
@@ -18,7 +19,7 @@ from prebake.errors import InputError
 from prebake.maintenance.updates.captions import caption_fix
 from prebake.maintenance.updates.encoders import LastEncoders
 from prebake.maintenance.updates.last_build import last_request
-from prebake.maintenance.updates.source import absence_of, own_rows, read_source
+from prebake.maintenance.updates.source import absence_of, followed, own_rows, read_source
 from prebake.sources.base import Source
 from prebake.sources.captions.fixes import parse_fixes
 from prebake.sources.detect import LAYOUTS
@@ -94,10 +95,9 @@ def update_from(
 
     of_source = {name: value for name, value in changes.items() if name in _OF_SOURCES or name == "layout"}
     absence = absence_of(request, source)
-    fixes = [*parse_fixes(changes.get("caption_fixes", ()))]
     if "captions" not in replacing and (fix := caption_fix(snapshot, request, of_source, has_source=absence is None)):
         of_source = {name: value for name, value in of_source.items() if name not in ("captions", "caption_column")}
-        fixes.append(fix)
+        changes = {**changes, "caption_fixes": [*parse_fixes(changes.get("caption_fixes", ())), fix]}
     origin: Source | StoredRows
     if absence is None:
         origin = read_source(request, source, of_source)
@@ -114,12 +114,12 @@ def update_from(
         remembered = {name: value for name, value in remembered.items() if name not in _OF_PICTURES}
     if not any(map(last.reads_prompts, encoders)):
         remembered.pop("prompts", None)
-    arguments = remembered | {name: value for name, value in changes.items() if name in _OF_THE_RECIPE}
-    for name, added in (("exclude", parse_patterns(changes.get("exclude", ()))), ("caption_fixes", fixes)):
-        if added:
-            arguments[name] = [*added] if name in replacing else [*getattr(last_options, name), *added]
-
-    options, run = Options(**arguments), Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
+    if request.source and isinstance(source, str | os.PathLike):
+        remembered["caption_fixes"] = [
+            replace(fix, path=followed(fix.path, request.source, source)) for fix in last_options.caption_fixes
+        ]
+    options = _changed_options(remembered, changes, replacing)
+    run = Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
     review = Review(
         snapshot=snapshot.id,
         found_source=str(origin) if source is None and not isinstance(origin, StoredRows) else None,
@@ -132,6 +132,14 @@ def update_from(
         except ModelNeeded as error:
             needed = {name: last.needed(name, why) for name, why in error.reasons.items()}
         encoders = [needed.get(encoder.name, encoder) for encoder in encoders]
+
+
+def _changed_options(remembered: Mapping[str, Any], changes: Mapping[str, Any], replacing: Collection[str]) -> Options:
+    arguments = {**remembered, **{name: value for name, value in changes.items() if name in _OF_THE_RECIPE}}
+    for name, parse in (("exclude", parse_patterns), ("caption_fixes", parse_fixes)):
+        if changes.get(name) and name not in replacing:
+            arguments[name] = [*remembered.get(name, ()), *parse(changes[name])]
+    return Options(**arguments)
 
 
 def _names(drop: Any) -> list[str]:

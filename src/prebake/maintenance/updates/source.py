@@ -83,16 +83,18 @@ def _moved(call: Call | None, place: Any) -> Call:
     if call is None:
         return Call(DETECTED, {"source": place})
     check_urls(call)
+    arguments = {name: followed(value, call, place) for name, value in call.arguments.items()}
+    return Call(call.type, arguments | {call.place_name: place})
 
-    def followed(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(followed, value))
-        if not (isinstance(value, Path) and isinstance(call.place, Path)):
-            return value
-        relative = os.path.relpath(value, call.place)
-        if is_remote(place):
-            return f"{place.rstrip('/')}/{Path(relative).as_posix()}" if value.is_relative_to(call.place) else value
-        there = Path(os.path.abspath(place_at("The source", place) / relative))
-        return there if there.exists() and (value.is_relative_to(call.place) or not value.exists()) else value
 
-    return Call(call.type, {name: followed(value) for name, value in call.arguments.items()} | {call.place_name: place})
+def followed(value: Any, call: Call, place: Any) -> Any:
+    """Where a path is, now that the call's source is at `place`."""
+    if isinstance(value, list):
+        return [followed(member, call, place) for member in value]
+    if not (isinstance(value, Path) and isinstance(call.place, Path)):
+        return value
+    relative = os.path.relpath(value, call.place)
+    if is_remote(place):
+        return f"{place.rstrip('/')}/{Path(relative).as_posix()}" if value.is_relative_to(call.place) else value
+    there = Path(os.path.abspath(place_at("The source", place) / relative))
+    return there if there.exists() and (value.is_relative_to(call.place) or not value.exists()) else value

@@ -39,7 +39,9 @@ class CaptionFix:
     def entries(self, scan: Scan) -> list[Entry]:
         path = self.place
         if not path.exists():
-            advice = "Put it back, or give --reset caption-fixes" if self.is_remembered else "Check the path"
+            advice = "Check the path"
+            if self.is_remembered:
+                advice = "Put it back, or give --reset caption-fixes and any tables that still count (--caption-fixes)"
             raise NotFoundError(f"The table of captions, {path}, does not exist. {advice}.")
         if path.is_dir():
             raise InputError(f"{path} is a folder, and these captions must come from a table of names and captions.")
