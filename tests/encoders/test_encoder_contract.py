@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import models
 from support.files import assert_same, put, rows
 from support.functions import colour, letters
 from torch.utils.data import default_collate
@@ -11,8 +12,8 @@ from prebake import encoders, sources
 
 
 def convolution(name):
-    torch.manual_seed(0)
-    return encoders.Module(name, torch.nn.Conv2d(3, 4, 8, 8), role="latents", pixel_range=(-1, 1))
+    module = models.seeded(lambda: torch.nn.Conv2d(3, 4, 8, 8))
+    return encoders.Module(name, module, role="latents", pixel_range=(-1, 1))
 
 
 ENCODERS = {

@@ -49,9 +49,8 @@ _SUPERSEDES = {
     "max_rejected": ("strict",),
 }
 _ARGUMENTS = {"buckets": "size", "no_upscale": "size", "exclude_from": "exclude"}
-_MODEL_OPTIONS = {flag for flags in DECIDING.values() for flag in flags} - {"model", "vae", "text", "features"} | {
-    "encoders"
-}
+_OF_ENCODERS = {flag for flags in DECIDING.values() for flag in flags}
+_MODEL_OPTIONS = {*_OF_ENCODERS, "encoders"} - {"model", "vae", "text", "features"}
 _GROUPS = {Target.CLIPS: "clips", Target.CAPTIONS: "caption_rules"}
 
 
@@ -144,7 +143,7 @@ def _new_encoders(before: Settings, merged: Settings, given: Settings, request: 
 
 def _check_effect(differing: Collection[str], given: Settings, made: Sequence[Encoder]) -> None:
     """A flag such as --max-length does nothing to a model that the cache does not know by its flags."""
-    of_models = {name for flags in DECIDING.values() for name in flags if name in differing}
+    of_models = _OF_ENCODERS.intersection(differing)
     idle = sorted(of_models.difference(*(DECIDING.get(own.name, ()) for own in made)))
     if idle and "encoders" not in given and not given.get("no_text"):
         flags = listed([f"--{name.replace('_', '-')}" for name in idle])

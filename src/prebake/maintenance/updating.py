@@ -122,7 +122,7 @@ def update_from(
     run = Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
     review = Review(
         snapshot=snapshot.id,
-        found_source=str(origin) if source is None and not isinstance(origin, StoredRows) else None,
+        found_source=str(origin) if source is None and absence is None else None,
         is_guess=request.is_guess,
         changes_captions=not changes.keys().isdisjoint(_OF_CAPTIONS),
     )

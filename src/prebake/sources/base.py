@@ -209,6 +209,9 @@ class Items:
         """Which is quicker."""
         return iter(self._batches)
 
+    def ids(self) -> Iterator[str]:
+        return (id for batch in self._batches for id in batch.id_list())
+
 
 def is_resident(columns: Mapping[str, InputColumn]) -> bool:
     return any(column.home > Home.ADDRESS for column in columns.values())

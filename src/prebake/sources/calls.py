@@ -28,18 +28,12 @@ def call_of_source(source: Source) -> Call | None:
         given = {own.name: value for own, value in values if own.default is MISSING or value != own.default}
     else:
         return None
-    return call_with(Call(kind, {}), given)
-
-
-def call_with(call: Call, changes: dict[str, Any]) -> Call | None:
-    """An argument that is changed to None is left out."""
     try:
-        given = {name: _place(value) if name in _PATHS else value for name, value in changes.items()}
-        arguments = as_data(call.arguments | given)
+        arguments = as_data({name: _place(value) if name in _PATHS else value for name, value in given.items()})
     except TypeError:
         return None
     kept = {name: value for name, value in arguments.items() if value is not None and name not in _DOWNLOADING}
-    return Call(call.type, kept)
+    return Call(kind, kept)
 
 
 def _place(value: Any) -> Any:

@@ -86,7 +86,7 @@ def _within(pattern: str, root: Place | None) -> str:
 
 
 def excluding(items: Items, patterns: Sequence[str], scan: Scan) -> Items:
-    exclusion = Exclusion(patterns, scan.root, lambda: (id for own in items.without_inputs() for id in own.id_list()))
+    exclusion = Exclusion(patterns, scan.root, items.ids)
 
     def remaining() -> Iterator[ItemBatch]:
         for batch in items:

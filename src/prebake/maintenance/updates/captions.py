@@ -37,7 +37,8 @@ def _is_table(fix: CaptionFix) -> bool:
 
 def _describes_all(fix: CaptionFix, snapshot: Snapshot) -> bool:
     """Whether it has more than captions, and a row for every picture."""
-    if not any(entry.metadata or entry.companions for entry in fix.entries(Scan())):
+    entries = fix.entries(Scan())
+    if not any(entry.metadata or entry.companions for entry in entries):
         return False
     ids = snapshot.picture_ids()
-    return len(fix.by_id(ids, last_root(snapshot), Scan())) == len(ids)
+    return len(fix.by_id(entries, ids, last_root(snapshot), Scan())) == len(ids)

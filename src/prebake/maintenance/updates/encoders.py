@@ -176,7 +176,7 @@ class LastEncoders:
         """For a model that came loaded, or a build of release 1: what is at hand and has the very same fingerprint."""
         if not stored:
             raise InputError("the cache does not record it")
-        origin, environment = stored[0].origin, Environment(torch.device("cpu"), Memo.load(self._snapshot.storage))
+        origin, environment = stored[0].origin, _on_cpu(self._snapshot)
         on_hub = ["/".join(origin.split("/")[:2])] if "@" not in origin and in_hub_cache(origin) else []
         encoder = Remembered(self._snapshot, environment, on_hub).find(stored[0].record, lambda _: True)[0]
         if asked_for(encoder).call is None:
@@ -190,16 +190,19 @@ def with_stored_options(snapshot: Snapshot, encoder: Encoder) -> Encoder:
     record = next((record for record in snapshot.content.encoders if record.name == encoder.name), None)
     if call and record:
         models = [str(call.arguments[name]) for name in ("pipeline", "model", "vae") if name in call.arguments]
-        environment = Environment(torch.device("cpu"), Memo.load(snapshot.storage))
+        environment = _on_cpu(snapshot)
         with suppress(PrebakeError):
-            if (
-                encoder._prepare(environment).behaving(record.identity.get("behaviour", 0)).fingerprint
-                == record.fingerprint
-            ):
+            as_given = encoder._prepare(environment).behaving(record.identity.get("behaviour", 0))
+            if as_given.fingerprint == record.fingerprint:
                 return encoder
             found = Remembered(snapshot, environment, models, only_given=True).find(record, lambda _: True)[0]
             return with_codec(found, record.identity.get("codec", "raw"))
     return encoder
+
+
+def _on_cpu(snapshot: Snapshot) -> Environment:
+    """For comparing fingerprints."""
+    return Environment(torch.device("cpu"), Memo.load(snapshot.storage))
 
 
 def _inputs(encoder: Encoder) -> set[str]:

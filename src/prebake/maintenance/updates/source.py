@@ -23,7 +23,21 @@ def absence_of(request: Request, given: Any) -> str | None:
     """None if the source is to be read. Otherwise why it is not, or "" if the user asked for that."""
     if given is False:
         return ""
-    return (_absence(request.source) or None) if given is None else None
+    if given is not None:
+        return None
+    call = request.source
+    if call is None:
+        return "the cache remembers no source that it can open"
+    check_urls(call)
+    place = call.place[0] if isinstance(call.place, list) and call.place else call.place
+    path = place_at("The source", place)
+    try:
+        # Of a pattern, such as shard-{000..099}.tar, only the folder can be asked about.
+        if path.exists() or (set("*?[{") & set(path.name) and path.parent.exists()):
+            return None
+    except (OSError, PrebakeError) as error:
+        raise InputError(f"{gist(error)}. To work from the cache's own rows, give --source none.") from error
+    return f"{path} is not there"
 
 
 def read_source(request: Request, given: Any, changes: Mapping[str, Any]) -> Source:
@@ -45,22 +59,6 @@ def own_rows(
         cause = f", and {absence}" if absence else ""
         raise InputError(f"A change of {listed(list(changes))} needs the source{cause}. {SOURCE_NEEDED}")
     return StoredRows(snapshot, request, last_options, last_root(snapshot), absence)
-
-
-def _absence(call: Call | None) -> str:
-    """Why the source cannot be read, or nothing."""
-    if call is None:
-        return "the cache remembers no source that it can open"
-    check_urls(call)
-    place = call.place[0] if isinstance(call.place, list) and call.place else call.place
-    path = place_at("The source", place)
-    try:
-        # Of a pattern, such as shard-{000..099}.tar, only the folder can be asked about.
-        if path.exists() or (set("*?[{") & set(path.name) and path.parent.exists()):
-            return ""
-    except (OSError, PrebakeError) as error:
-        raise InputError(f"{gist(error)}. To work from the cache's own rows, give --source none.") from error
-    return f"{path} is not there"
 
 
 def _with_layout(changes: Mapping[str, Any], request: Request) -> dict[str, Any]:

@@ -48,9 +48,9 @@ class CaptionFix:
         # The notes would promise that its other columns become metadata.
         return read_entries(path, replace(scan, notes=[]), self.column)
 
-    def by_id(self, ids: Collection[str], root: Place | None, scan: Scan) -> Captions:
-        """For those of `ids` that it has a row for. `root` is what they are, or were, relative to."""
-        path, entries = self.place, self.entries(scan)
+    def by_id(self, entries: Sequence[Entry], ids: Collection[str], root: Place | None, scan: Scan) -> Captions:
+        """For those of `ids` that its `entries` name. `root` is what they are, or were, relative to."""
+        path = self.place
         names = Names(root or Path(path.name).absolute(), ids)
         names.compare_origins((entry.name for entry in entries), path.parent)
         pairings = Pairings()
@@ -93,12 +93,14 @@ def parse_fixes(given: Any) -> tuple[CaptionFix, ...]:
 
 def fixed_captions(fixes: Sequence[CaptionFix], ids: Collection[str], root: Place | None, scan: Scan) -> Captions:
     """A later table goes over an earlier one."""
-    return {id: captions for fix in fixes for id, captions in fix.by_id(ids, root, scan).items()}
+    found: Captions = {}
+    for fix in fixes:
+        found |= fix.by_id(fix.entries(scan), ids, root, scan)
+    return found
 
 
 def with_fixes(items: Items, fixes: Sequence[CaptionFix], scan: Scan) -> Items:
-    ids = dict.fromkeys(id for batch in items.without_inputs() for id in batch.id_list())
-    found = fixed_captions(fixes, ids, scan.root, scan)
+    found = fixed_captions(fixes, dict.fromkeys(items.ids()), scan.root, scan)
 
     def fixed() -> Iterator[ItemBatch]:
         for batch in items:
