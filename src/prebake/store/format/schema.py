@@ -231,6 +231,12 @@ class Content:
         """In all rows together."""
         return self.captions - sum(self.split_sizes().values()) if self.dropout_caption else self.captions
 
+    @property
+    def pipeline_class(self) -> str | None:
+        """The name of the class whose `encode_prompt` made the text. SD 1 and 2 have none, and Kontext has Flux's."""
+        names = (record.identity.get("family") for record in self.encoders if record.kind == "text")
+        return next((name for name in names if name), None)
+
     def picture_id(self, row_id: str) -> str:
         """The id of a row's item: without the @512 of several sizes, and the #3 of a video's chunks."""
         if "sizes" in self.recipe:
