@@ -7,6 +7,7 @@ import typer
 import prebake
 from prebake.cli.build import build
 from prebake.cli.copying import copy
+from prebake.cli.exporting import export
 from prebake.cli.history import diff, rollback
 from prebake.cli.importing import import_
 from prebake.cli.info import info
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (build, update, scenes, import_, copy, info, diff, rollback, verify, gc, report):
+for command in (build, update, scenes, import_, export, copy, info, diff, rollback, verify, gc, report):
     app.command(command.__name__.rstrip("_"))(command)
 
 
