@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import signal
@@ -56,6 +57,14 @@ def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     models.save_all(root)
     return root
+
+
+@pytest.fixture(scope="session")
+def whole(tmp_path_factory):
+    """Gives a family's tiny pipeline, with its folder and a cache of two rows. Tests must not change them."""
+    from support import whole_pipelines
+
+    return functools.cache(lambda family: whole_pipelines.build(family, tmp_path_factory.mktemp("whole")))
 
 
 @pytest.fixture(scope="session")

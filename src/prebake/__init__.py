@@ -6,7 +6,7 @@ from prebake._lazy import resolve as _resolve
 from prebake.errors import CorruptCacheError, IncompleteCacheError, InputError, PrebakeError
 
 if TYPE_CHECKING:
-    from prebake import encoders, geometry, scenes, sources, transforms
+    from prebake import denoisers, encoders, geometry, scenes, sources, transforms
     from prebake.builder.build import build
     from prebake.builder.report import Report
     from prebake.loading.cache import Cache, open
@@ -33,6 +33,7 @@ __all__ = [
     "Report",
     "build",
     "copy",
+    "denoisers",
     "encoders",
     "geometry",
     "mix",
@@ -56,7 +57,7 @@ _HOMES = {
     "mix": "loading.mix",
     "open": "loading.cache",
     "update": "maintenance.updating",
-    **dict.fromkeys(("encoders", "geometry", "scenes", "sources", "transforms"), ""),
+    **dict.fromkeys(("denoisers", "encoders", "geometry", "scenes", "sources", "transforms"), ""),
 }
 
 
