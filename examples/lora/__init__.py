@@ -1,0 +1,1 @@
+"""A LoRA trainer for any family that `prebake.denoisers` calls."""
