@@ -146,8 +146,7 @@ def _arrays(path):
 
 def sd_scripts_items(folder):
     items = []
-    (dataset,) = config_of(folder)["datasets"]
-    for subset in dataset["subsets"]:
+    for subset in (subset for dataset in config_of(folder)["datasets"] for subset in dataset["subsets"]):
         for line in Path(subset["metadata_file"]).read_text("utf-8").splitlines():
             picture = json.loads(line)
             stem, (width, height) = Path(picture["image_path"]).stem, picture["image_size"]

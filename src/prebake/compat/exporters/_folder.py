@@ -56,7 +56,7 @@ class ExportFolder(LocalStorage):
         # A first look, without the lock: that is a file too, and must not land in a folder that is refused.
         record = self._own_record(layout)
         current = self._current(record, layout)
-        if len(current) == len(layout.files) and current == record.files and self._has_config(layout):
+        if len(current) == len(layout.files) and current == record.files and self._is_finished(record, layout):
             return Changes(written=0, kept=len(current), removed=0)
         with self.lock():
             record = self._own_record(layout)
@@ -164,11 +164,13 @@ class ExportFolder(LocalStorage):
                 write_record(self, record)
             raise
 
-    def _has_config(self, layout: Layout) -> bool:
-        if self.exists(_PUT_ASIDE) or not self.is_file(CONFIG):
+    def _is_finished(self, record: Record, layout: Layout) -> bool:
+        if self._partial_files() or self.exists(_PUT_ASIDE) or not self.is_file(CONFIG):
             return False
         config = _config.parsed(self.read(CONFIG))
-        return config is not None and _config.digest_of_own_part(config) == _config.digest_of_layout(layout)
+        if config is None:
+            return False
+        return _config.digest_of_own_part(config) == record.config == _config.digest_of_layout(layout)
 
     def _write_config(self, record: Record, layout: Layout) -> None:
         before = self.read(_PUT_ASIDE) if self.is_file(_PUT_ASIDE) else b""
@@ -195,8 +197,12 @@ class ExportFolder(LocalStorage):
             name,
         )
 
+    def _partial_files(self) -> list[str]:
+        """Of an export that was killed."""
+        return [f"{TEMPORARY}/{name}" for name in self.names(TEMPORARY) if _PARTIAL.fullmatch(name)]
+
     def _tidy(self) -> None:
-        for name in filter(_PARTIAL.fullmatch, self.names(TEMPORARY)):  # of an export that was killed
-            self.delete(f"{TEMPORARY}/{name}")
+        for name in self._partial_files():
+            self.delete(name)
         with suppress(OSError):
             os.rmdir(self.path(TEMPORARY))

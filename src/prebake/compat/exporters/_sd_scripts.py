@@ -105,7 +105,8 @@ class Strategy:
     tag: str  # in the name of the latents' file
     script: str
     network: str
-    step: int  # of which the script wants the sides to be multiples
+    multiple: int  # of which the script wants the sides to be multiples
+    bucket_step: int  # the least bucket_reso_steps that it accepts
     text: Text | None  # None if it always encodes captions as it trains
     scaling: Scaling | None = None  # None if it stores normalised latents
     sized_keys: bool = True  # whether the latents' keys end in their size
@@ -119,7 +120,8 @@ _STRATEGIES = {
         tag="sd",
         script="train_network.py",
         network="lora",
-        step=64,
+        multiple=64,
+        bucket_step=64,
         text=None,
         scaling=Scaling(0.18215),
         sized_keys=False,
@@ -128,7 +130,8 @@ _STRATEGIES = {
         tag="sdxl",
         script="sdxl_train_network.py",
         network="lora",
-        step=32,
+        multiple=32,
+        bucket_step=32,
         text=Text("te_outputs", ("text", "text_pooled"), _sdxl_text),
         scaling=Scaling(0.13025),
         sized_keys=False,
@@ -137,7 +140,8 @@ _STRATEGIES = {
         tag="sd3",
         script="sd3_train_network.py",
         network="lora_sd3",
-        step=32,
+        multiple=32,
+        bucket_step=32,
         text=Text("sd3_te", ("text", "text_pooled"), _sd3_text),
         scaling=Scaling(1.5305, 0.0609),
         length_flags=("--t5xxl_max_token_length",),
@@ -147,7 +151,8 @@ _STRATEGIES = {
         tag="flux",
         script="flux_train_network.py",
         network="lora_flux",
-        step=32,
+        multiple=32,
+        bucket_step=64,
         text=Text("flux_te", ("text", "text_pooled"), _flux_text),
         length_flags=("--t5xxl_max_token_length",),
         note="Do not give --apply_t5_attn_mask: the text was encoded with no mask.",
@@ -156,7 +161,8 @@ _STRATEGIES = {
         tag="flux",
         script="flux_train_network.py",
         network="lora_flux",
-        step=32,
+        multiple=32,
+        bucket_step=64,
         text=Text("flux_te", ("text",), _chroma_text),
         length_flags=("--t5xxl_max_token_length",),
         flags=("--model_type", "chroma", "--apply_t5_attn_mask", "--guidance_scale", "0"),
@@ -165,7 +171,8 @@ _STRATEGIES = {
         tag="lumina",
         script="lumina_train_network.py",
         network="lora_lumina",
-        step=16,
+        multiple=16,
+        bucket_step=64,
         text=Text("lumina_te", ("text",), _lumina_text),
         length_flags=("--gemma2_max_token_length",),
         note="The text already has the build's system prompt, by default diffusers' own. --system_prompt now changes "
@@ -175,7 +182,8 @@ _STRATEGIES = {
         tag="anima",
         script="anima_train_network.py",
         network="lora_anima",
-        step=16,
+        multiple=16,
+        bucket_step=16,
         text=Text("anima_te", ("text", "text_ids"), _anima_text),
         note="caption_dropout_rate has no effect, since Anima's script takes it from the text files.",
     ),
@@ -186,23 +194,17 @@ def lay_out(selection: Selection, root: Path) -> Layout:
     family = _checks.family_for(selection, _TRAINER)
     strategy = _STRATEGIES[family]
     _check(selection, family, strategy)
-    files = []
-    by_repeats: dict[int, list[Row]] = {}
+    datasets, files = _datasets(selection, strategy, root)
     for row in selection.rows:
-        by_repeats.setdefault(row.repeats, []).append(row)
         files.append(_latents_file(selection, strategy, row))
         if strategy.text:
             files.append(_text_file(selection, family, strategy.text, row))
-    subsets = []
-    for repeats, rows in sorted(by_repeats.items()):
-        files.append(_list_file(rows, one_line=strategy.text is None))
-        subsets.append(_subset(selection, root, files[-1].name, repeats))
     # For SD and SDXL, a file of the old naming wins over ours.
     old_names = set() if strategy.sized_keys else {f"{_FOLDER}/{row.stem}.npz" for row in selection.rows}
     return Layout(
         family=family,
         files=files,
-        datasets=[_dataset(selection, strategy, subsets)],
+        datasets=datasets,
         general={},
         is_read=old_names.__contains__,
         script=strategy.script,
@@ -221,7 +223,7 @@ def _check(selection: Selection, family: str, strategy: Strategy) -> None:
     _checks.require_columns(selection, used)
     _checks.require_axes(selection, family, is_video=False)
     _checks.refuse_other_columns(selection, used, _TRAINER, family)
-    _checks.require_sides(selection, strategy.step, _TRAINER, family)
+    _checks.require_sides(selection, strategy.multiple, _TRAINER, family)
     if family == "sdxl" and selection.width("text") == _REFINER_WIDTH:
         raise InputError(
             f"{label} is a cache of the sdxl refiner, which sd-scripts does not train. Use the base model."
@@ -271,17 +273,38 @@ def _notes(selection: Selection, family: str, strategy: Strategy) -> list[str]:
     return notes
 
 
-def _dataset(selection: Selection, strategy: Strategy, subsets: list[dict[str, Any]]) -> dict[str, Any]:
+def _datasets(selection: Selection, strategy: Strategy, root: Path) -> tuple[list[dict[str, Any]], list[File]]:
+    """The config's tables, and the lists of pictures that they name: one for each number of repeats.
+
+    The trainer's buckets would round down a side that is off their step. Each size is then a data set with no buckets.
+    """
     sizes = {row.size for row in selection.rows}
+    has_buckets = not any(side % strategy.bucket_step for size in sizes for side in size)
+    groups: dict[tuple[str, int], list[Row]] = {}
+    for row in selection.rows:
+        label = "" if has_buckets else f"-{row.size[0]}x{row.size[1]}"
+        groups.setdefault((label, row.repeats), []).append(row)
+    datasets: dict[str, dict[str, Any]] = {}
+    lists = []
+    for (label, repeats), rows in sorted(groups.items()):
+        if label not in datasets:
+            one_size = {"resolution": list(rows[0].size), "enable_bucket": False}
+            datasets[label] = (_buckets(sizes, strategy.bucket_step) if has_buckets else one_size) | {"subsets": []}
+        name = f"metadata{label}.jsonl" if repeats == 1 else f"metadata{label}-x{repeats}.jsonl"
+        datasets[label]["subsets"].append(_subset(selection, root, name, repeats))
+        lists.append(_list_file(name, rows, one_line=strategy.text is None))
+    return list(datasets.values()), lists
+
+
+def _buckets(sizes: set[tuple[int, int]], step: int) -> dict[str, Any]:
     side = covering_side(sizes)
     return {
         "resolution": [side, side],
         "enable_bucket": True,
         "bucket_no_upscale": True,
-        "bucket_reso_steps": strategy.step,
-        "min_bucket_reso": strategy.step,
+        "bucket_reso_steps": step,
+        "min_bucket_reso": step,
         "max_bucket_reso": max(side, *map(max, sizes)),
-        "subsets": subsets,
     }
 
 
@@ -298,13 +321,12 @@ def _subset(selection: Selection, root: Path, list_name: str, repeats: int) -> d
     return subset
 
 
-def _list_file(rows: list[Row], one_line: bool) -> File:
+def _list_file(name: str, rows: list[Row], one_line: bool) -> File:
     """`one_line` is for captions that the trainer encodes: it reads only the first line, and CLIP takes any blank."""
     lines = []
     for row in rows:
         caption = row.caption.replace("\n", " ") if one_line else row.caption
         lines.append(json.dumps({"image_path": f"{row.stem}.png", "image_size": row.size, "caption": caption}) + "\n")
-    name = "metadata.jsonl" if rows[0].repeats == 1 else f"metadata-x{rows[0].repeats}.jsonl"
     return File(name, stamp_of(lines), "".join(lines).encode)
 
 
