@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 .PHONY: demo test lint reference bench bench-load gpu
 
 demo: .venv/ready
-	$(BIN)/python examples/demo.py demo
+	$(BIN)/python -m examples.demo demo
 
 # The tests that start servers get a network namespace of their own. The rest take longer, so two workers share them.
 test: export OMP_NUM_THREADS = 1

@@ -1,4 +1,4 @@
-"""Cache scikit-image's photographs through DINOv2 and T5, rebuild, edit a caption, and read a batch."""
+"""Cache scikit-image's photographs through a VAE and T5, edit a caption, train a small model, and draw with it."""
 
 import shlex
 import shutil
@@ -11,6 +11,7 @@ import torch
 
 import prebake
 
+VAE = "stabilityai/sd-vae-ft-mse"
 # Model-labelled.
 CAPTIONS = {
     "astronaut.png": "An astronaut in an orange suit smiles beside a flag and a model of the space shuttle.",
@@ -35,26 +36,31 @@ def lay_out(photos: Path) -> None:
         (photos / name).with_suffix(".txt").write_text(caption)
 
 
-def run(title: str, *arguments: str) -> None:
-    print(f"\n# {title}\n$ prebake {shlex.join(arguments)}", flush=True)
-    if subprocess.run([sys.executable, "-m", "prebake", *arguments], check=False).returncode:
+def run(title: str, module: str, *arguments: str) -> None:
+    shown = "prebake" if module == "prebake" else f"python -m {module}"
+    print(f"\n# {title}\n$ {shown} {shlex.join(arguments)}", flush=True)
+    if subprocess.run([sys.executable, "-m", module, *arguments], check=False).returncode:
         sys.exit(1)
 
 
 def main(folder: Path) -> None:
-    photos, cache = folder / "photos", folder / "cache"
+    photos, cache, out = folder / "photos", folder / "cache", folder / "run"
     lay_out(photos)
     if (cache / "prebake.json").exists():
         shutil.rmtree(cache)
-    build = ["build", str(photos), str(cache), "--features", "facebook/dinov2-small", "--text", "google-t5/t5-small"]
-    run("The first build encodes everything", *build)
-    run("A rebuild encodes nothing", *build)
+    (out / "checkpoint.pt").unlink(missing_ok=True)
+    build = ["build", str(photos), str(cache), "--vae", VAE, "--text", "google-t5/t5-small", "--size", "128"]
+    run("The first build encodes everything", "prebake", *build)
+    run("A rebuild encodes nothing", "prebake", *build)
     (photos / "chelsea.txt").write_text("A tabby cat with green eyes and a pink nose.")
-    run("After a caption is edited, one caption is encoded", *build)
-    run("What the cache holds", "info", str(cache))
+    run("After a caption is edited, one caption is encoded", "prebake", *build)
     print("\n# A batch")
     for name, value in next(iter(prebake.Loader(prebake.open(cache), batch_size=4))).items():
         print(f"{name:16}", f"{value.dtype} {tuple(value.shape)}" if isinstance(value, torch.Tensor) else value)
+    example, folders = "examples.latent_diffusion", [str(cache), str(out)]
+    flags = ["--steps", "600", "--batch-size", "12", "--rate", "2e-3", "--caption-dropout", "0"]
+    run("A small model learns the photographs by heart, in a minute or two", f"{example}.train", *folders, *flags)
+    run("It draws each caption", f"{example}.sample", *folders, "--vae", VAE)
 
 
 if __name__ == "__main__":

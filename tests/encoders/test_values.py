@@ -172,6 +172,26 @@ def test_a_functions_dict_becomes_columns(src, cache):
     assert row["x_peak"] == 255
 
 
+@pytest.mark.filterwarnings("ignore:The `local_dir_use_symlinks` argument")
+def test_a_pretrained_vaes_latents_have_unit_scale_and_decode_to_the_photo(shared, src, cache):
+    import diffusers
+    from huggingface_hub import snapshot_download
+
+    name = "stabilityai/sd-vae-ft-mse"
+    try:
+        snapshot_download(name, allow_patterns="config.json")
+    except Exception as error:
+        pytest.skip(f"needs {name} from the model hub: {error}")
+    shutil.copy(min((shared / "coco" / "images").iterdir()), src)
+    prebake.build(src, cache, encoders=[encoders.Latents(name, **EXACT), encoders.Pixels()], size=64)
+    opened, vae = prebake.open(cache), diffusers.AutoencoderKL.from_pretrained(name)
+    batch = opened.to_dict()
+    pixels = batch["pixels"] / 127.5 - 1
+    close(batch["latents"], 0.18215 * vae.encode(pixels).latent_dist.mean, 1e-3)
+    assert 0.5 < batch["latents"].std() < 2
+    assert (vae.decode(opened.denormalize(batch["latents"])).sample - pixels).std() < 0.5 * pixels.std()
+
+
 @pytest.mark.usefixtures("pretrained")
 def test_pretrained_models_on_real_photos(shared, src, cache):
     notes = json.loads((shared / "coco" / "captions.json").read_text())
