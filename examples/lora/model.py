@@ -56,10 +56,11 @@ class Model:
         kind = self._class_of(self.part)
         if self.file is None:
             return kind.from_pretrained(self.home, subfolder=self.part, torch_dtype=dtype)
-        denoiser = kind.from_single_file(self.file, config=self.home, subfolder=self.part, torch_dtype=dtype)
-        if absent := [name for name, weight in denoiser.named_parameters() if weight.is_meta]:
-            raise prebake.InputError(f"{self.file} is not the denoiser of {self.home}: it lacks {absent[0]}.")
-        return denoiser
+        try:
+            # A weight that the file lacks has no values, and so cannot be moved.
+            return kind.from_single_file(self.file, config=self.home, subfolder=self.part, torch_dtype=dtype).cpu()
+        except (KeyError, IndexError, ValueError, NotImplementedError) as error:
+            raise prebake.InputError(f"{self.file} is not the denoiser of {self.home} ({error!r:.200}).") from error
 
     def _class_of(self, part: str) -> Any:
         library, name = self.index.get(part) or (None, "none")

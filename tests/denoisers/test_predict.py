@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import json
 from contextlib import ExitStack
 from functools import partial
 
+import diffusers
 import pytest
 import torch
 from support import edit_pipelines, recent_pipelines, whole_pipelines
@@ -177,7 +179,7 @@ def test_wrappers_are_seen_through_and_still_run(whole, tmp_path):
 @pytest.mark.parametrize(
     ("cached", "given", "message"),
     [
-        ("sd", "sdxl", r"UNet2DConditionModel takes text of shape \(any, 32\) for each row, not \(24, 16\)"),
+        ("sd", "sdxl", r"UNet2DConditionModel takes text of shape \(any, 40\) for each row, not \(24, 16\)"),
         ("flux", "chroma", "ChromaTransformer2DModel takes text_mask, which is missing"),
         ("chroma", "flux", "FluxTransformer2DModel takes text_pooled, which is missing"),
         ("kontext", "sd3", "SD3Transformer2DModel takes 0 references, and is given reference_0_latents"),
@@ -227,3 +229,22 @@ def test_other_mistakes_are_named(whole):
     unsized = batch_of(whole("sdxl"), columns=["latents", "text", "text_pooled"])
     with pytest.raises(InputError, match="takes original_size, which is missing"):
         predict(whole("sdxl").pipeline.unet, unsized, unsized["latents"], 1)
+
+
+@pytest.mark.parametrize(
+    ("part", "shapes"),
+    [
+        ("sd-1.5/unet", {"latents": (4, 64, 96), "text": (77, 768), "text_pooled": (768,)}),
+        ("sdxl/unet", {"latents": (4, 104, 152), "text": (77, 2048), "text_pooled": (1280,)}),
+        ("flux-schnell/transformer", {"latents": (16, 104, 152), "text": (256, 4096), "text_pooled": (768,)}),
+    ],
+)
+def test_published_configs_take_their_real_shapes_on_another_device(part, shapes, shared):
+    config = json.loads((shared / "published" / part / "config.json").read_text())
+    fewer = {"transformer_layers_per_block": 1} if "unet" in part else {"num_layers": 1, "num_single_layers": 1}
+    with torch.device("meta"):
+        denoiser = getattr(diffusers, config["_class_name"]).from_config(config, **fewer)
+    batch = {name: torch.zeros(2, *shape, dtype=torch.float16) for name, shape in shapes.items()}
+    batch |= dict.fromkeys(("original_size", "crop_top_left", "target_size"), torch.ones(2, 2, dtype=torch.int64))
+    prediction = predict(denoiser, batch, batch["latents"].to("meta"), torch.tensor([1, 999]))
+    assert (prediction.shape, prediction.device.type) == (batch["latents"].shape, "meta")

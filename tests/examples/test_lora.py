@@ -248,9 +248,9 @@ def test_an_edit_model_draws_its_held_out_rows(whole, tmp_path):
 
 
 def test_only_the_denoiser_is_loaded_and_it_may_be_one_file(whole, tmp_path):
-    root = shutil.copytree(whole("sd").root, tmp_path / "project")
+    root = shutil.copytree(whole("sdxl").root, tmp_path / "project")
     _, expected = learn(root, tmp_path / "folder", "--steps", 1)
-    weights = load_file(root / "model/unet/diffusion_pytorch_model.safetensors")
+    weights = checkpoints.sdxl_with_its_unet(whole("sdxl").pipeline)
     for path in root.glob("model/*/*.safetensors"):
         path.unlink()
     file = checkpoints.write(tmp_path / "mine.safetensors", weights)
@@ -259,7 +259,10 @@ def test_only_the_denoiser_is_loaded_and_it_may_be_one_file(whole, tmp_path):
 
     checkpoints.write(file, weights, {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)})
     scheduler = Model(str(file), str(root / "model"), None).scheduler()
-    assert (Objective(scheduler).kind, scheduler.alphas_cumprod[-1]) == ("v_prediction", 0)
+    assert (Objective(scheduler).kind, scheduler.alphas_cumprod[-1]) == ("v_prediction", pytest.approx(0, abs=1e-7))
+    checkpoints.write(file, checkpoints.without(weights, "middle_block.1.proj_in"))
+    with pytest.raises(InputError, match="is not the denoiser of"):
+        learn(root, tmp_path / "other", *flags)
     checkpoints.write(file, weights, {"mid_block.scale_weight": torch.ones(())})
     with pytest.raises(InputError, match="is quantised with scales"):
         learn(root, tmp_path / "other", *flags)

@@ -76,6 +76,41 @@ def ldm_vae(vae):
     return tensors
 
 
+def ldm_unet(unet):
+    """Of two levels with one layer each, of which the lower has attention."""
+    blocks = {
+        "conv_in": "input_blocks.0.0",
+        "down_blocks.0.resnets.0": "input_blocks.1.0",
+        "down_blocks.0.downsamplers.0.conv": "input_blocks.2.0.op",
+        "down_blocks.1.resnets.0": "input_blocks.3.0",
+        "down_blocks.1.attentions.0": "input_blocks.3.1",
+        "mid_block.resnets.0": "middle_block.0",
+        "mid_block.attentions.0": "middle_block.1",
+        "mid_block.resnets.1": "middle_block.2",
+        "up_blocks.0.upsamplers.0": "output_blocks.1.2",
+        "conv_norm_out": "out.0",
+        "conv_out": "out.2",
+    }
+    for layer in range(2):
+        blocks[f"up_blocks.0.resnets.{layer}"] = f"output_blocks.{layer}.0"
+        blocks[f"up_blocks.0.attentions.{layer}"] = f"output_blocks.{layer}.1"
+        blocks[f"up_blocks.1.resnets.{layer}"] = f"output_blocks.{layer + 2}.0"
+        blocks[f"time_embedding.linear_{layer + 1}"] = f"time_embed.{2 * layer}"
+        blocks[f"add_embedding.linear_{layer + 1}"] = f"label_emb.0.{2 * layer}"
+    in_resnets = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
+    in_resnets |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
+    tensors = {}
+    for name, weight in unet.state_dict().items():
+        block = next(block for block in blocks if name.startswith(f"{block}."))
+        part, dot, rest = name.removeprefix(f"{block}.").partition(".")
+        tensors[f"{blocks[block]}.{in_resnets.get(part, part)}{dot}{rest}"] = weight
+    return under("model.diffusion_model.", tensors)
+
+
+def sdxl_with_its_unet(pipeline):
+    return without(whole("sdxl", pipeline), "model.diffusion_model.") | ldm_unet(pipeline.unet)
+
+
 def wan_vae(vae):
     """Also Qwen-Image's."""
     tensors = {}

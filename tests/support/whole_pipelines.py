@@ -38,9 +38,10 @@ def sd(prediction_type="epsilon", **options):
 
 
 def sdxl():
-    sizes = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 32, "cross_attention_dim": 32}
+    sizes = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 32, "cross_attention_dim": 40}
     unet = models.unet(**_ATTENDING, **sizes, addition_embed_type="text_time", use_linear_projection=True)
-    return _with(pipelines.sdxl(), unet=unet, scheduler=diffusers.EulerDiscreteScheduler())
+    wider = models.clip_text(1, projected=True, hidden_size=24)  # diffusers tells a file's CLIPs apart by their widths
+    return _with(pipelines.sdxl(), unet=unet, text_encoder_2=wider, scheduler=diffusers.EulerDiscreteScheduler())
 
 
 def sd3():
