@@ -1,17 +1,21 @@
 """The manual's examples run, page by page, and its links lead somewhere.
 
 A block marked `py` is a fragment. Of a shell block, the `prebake` commands run, and those that lay out files for them.
-A command whose comment says `# 5 encoded` must encode that many entries.
+A command whose comment says `# 5 encoded` must encode that many entries. The README and the guides also run their
+trainers, on tiny models that lie in folders with the published models' names.
 """
 
 import re
 import shlex
+import shutil
 import subprocess
+from importlib import import_module
 
 import pytest
 import torch
-from support import models
-from support.files import ROOT, cli
+from accelerate.state import AcceleratorState
+from support import checkpoints, models
+from support.files import ROOT, cli, fill
 from support.foreign import precompute
 from support.functions import letters
 from support.videos import film
@@ -22,6 +26,14 @@ from prebake.compat.zeroverse import BevyZeroverseDataset
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# What each must leave behind.
+GUIDES = {
+    "README": ["run/pytorch_lora_weights.safetensors"],
+    "lora": ["cat.png", "run/step-000002/sample-1.png", "flux-run/checkpoint.pt", "prior-run/checkpoint.pt"],
+    "your-loop": ["cache/prebake.json"],
+    "pretraining": ["run/samples.png"],
+}
+SMALLER = {"--size 1024": "--size 64", "--size 256": "--size 64", "-size 224": "-size 32", "--steps 1000": "--steps 2"}
 
 
 def lay_out(folder, text, saved):
@@ -46,9 +58,34 @@ def lay_out(folder, text, saved):
         prebake.build("photos", "cache", encoders=[prebake.encoders.Latents(saved / "vae"), letters()], size=32)
 
 
-def run_line(line):
+def lay_out_models(folder, saved, whole):
+    for name, tiny in {
+        "stabilityai/sd-vae-ft-mse": "vae",
+        "facebook/dinov2-small": "dinov2",
+        "google-t5/t5-small": "t5",
+    }.items():
+        shutil.copytree(saved / tiny, folder / name)
+    sdxl, flux = whole("sdxl").pipeline, whole("flux").pipeline
+    sdxl.save_pretrained(folder / "stabilityai/stable-diffusion-xl-base-1.0")
+    flux.save_pretrained(folder / "black-forest-labs/FLUX.1-dev")
+    files = {
+        "my-sdxl": checkpoints.sdxl_with_its_unet(sdxl),
+        "ae": checkpoints.ldm_vae(flux.vae),
+        "clip_l": checkpoints.clip(flux.text_encoder),
+        "t5xxl_fp16": flux.text_encoder_2.state_dict(),
+        "flux1-dev": flux.transformer.state_dict(),
+    }
+    for name, tensors in files.items():
+        checkpoints.write(folder / f"{name}.safetensors", tensors)
+    fill(folder / "other-cats", 3, captions=False)
+
+
+def run_line(line, is_guide):
     if line.startswith(("echo ", "mv ")):
         subprocess.run(line, shell=True, check=True)
+    elif line.startswith("python -m examples.") and is_guide:
+        module, *arguments = shlex.split(line)[2:]
+        import_module(module).main(arguments)
     elif line.startswith("prebake "):
         result = cli(*shlex.split(line, comments=True)[1:])
         assert result.exit_code == 0, (line, result.stderr)
@@ -56,13 +93,19 @@ def run_line(line):
             assert re.search(rf"\b{promised[1]} entr(y|ies) encoded", result.stdout), (line, result.stdout)
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.stem
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch, saved, request):
     text, scope = page.read_text("utf-8"), {}
     examples = "".join(code for _, code in BLOCK.findall(text))
-    if "facebook/" in examples or "google-t5/" in examples:
+    if is_guide := page.stem in GUIDES:
+        lay_out_models(tmp_path, saved, request.getfixturevalue("whole"))
+        request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+        for large, small in SMALLER.items():
+            text = text.replace(large, small)
+    elif "facebook/" in examples or "google-t5/" in examples:
         request.getfixturevalue("pretrained")
     if "coco/" in examples:
         (tmp_path / "coco").symlink_to(request.getfixturevalue("shared") / "coco")
@@ -74,12 +117,16 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, saved, request):
         code = code.replace("REPO", str(saved / "sd"))
         if kind == "python":
             exec(compile(code, page.name, "exec"), scope)
+        elif kind == "toml" and code.startswith("# "):  # a file with a name of its own
+            (tmp_path / code.split()[1]).write_text(code)
         elif kind == "toml":
             (tmp_path / "prebake.toml").write_text(code)
             code = "prebake build --config prebake.toml"
         if kind != "python":
             for line in code.replace("\\\n", "").splitlines():
-                run_line(line)
+                run_line(line, is_guide)
+    for result in GUIDES.get(page.stem, ()):
+        assert (tmp_path / result).exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
