@@ -36,8 +36,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def make_loader(cache: prebake.Cache, args: argparse.Namespace, **options: Any) -> prebake.Loader:
     optional = [name for name in ("latents_std", "mask", "text_mask") if name in cache.columns]
-    columns = ["latents", "text", *optional, *["features"] * bool(args.align)]
-    steps: list[Any] = [transforms.SamplePosterior()] * ("latents_std" in optional)
+    columns = ["latents", "text", *optional]
+    if args.align:
+        columns.append("features")
+    steps = [transforms.SamplePosterior()] if "latents_std" in optional else []
     return prebake.Loader(
         cache, args.batch_size, seed=args.seed, columns=columns, transforms=[*steps, add_noise], **options
     )
@@ -66,6 +68,8 @@ def main(argv: list[str] | None = None) -> list[float]:
     args, launched = parse(argv), "ACCELERATE_MIXED_PRECISION" in os.environ
     accelerator, path = Accelerator(cpu=not launched), args.out / "checkpoint.pt"
     saved = torch.load(path, "cpu", weights_only=True) if path.exists() else None
+    if saved and "shape" not in saved:
+        raise prebake.InputError(f"{path} is another trainer's. Give another OUT.")
     # A resumed run keeps its rows, even if the cache has been rebuilt since.
     cache = prebake.open(args.cache, snapshot=saved["loader"]["snapshot"] if saved else None)
     every_row = prebake.open(args.cache, None, cache.snapshot)

@@ -21,6 +21,8 @@ class Model:
     """A diffusers repository or folder. With `config`, that has the settings and `source` is the denoiser's file."""
 
     def __init__(self, source: str, config: str | None, expert: str | None) -> None:
+        if source.endswith(".safetensors") and not Path(source).exists():
+            raise prebake.InputError(f"{source} does not exist. Check the path.")
         if Path(source).is_file() != (config is not None):
             raise prebake.InputError("Give --model a repository or folder, or else a file and its --model-config too.")
         self.home, self.file = config or source, source if config else None

@@ -65,18 +65,28 @@ def default_precision() -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def read_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Empty for a new run."""
+    if not path.exists():
+        return {}
+    saved: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+    if "settings" not in saved:
+        raise prebake.InputError(f"{path} is another trainer's. Give another RUN.")
+    for name, value in settings.items():
+        if (before := saved["settings"][name]) != value:
+            raise prebake.InputError(f"{path} was trained with {name} {before}. Give that, or another RUN.")
+    return saved
+
+
 class Trainer:
     def __init__(self, args: argparse.Namespace, accelerator: Accelerator) -> None:
         self.args, self.accelerator = args, accelerator
-        path = args.run / CHECKPOINT
-        saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
         self.settings = {"--model": Path(args.model).resolve().name, "--expert": args.expert, "--rank": args.rank}
-        for name, value in saved.get("settings", {}).items():
-            if self.settings[name] != value:
-                raise prebake.InputError(f"{path} was trained with {name} {value}. Give that, or another RUN.")
+        saved = read_checkpoint(args.run / CHECKPOINT, self.settings)
 
-        # A resumed run keeps its rows, even if the cache has been rebuilt since.
         self.data = Data(args.cache, saved.get("snapshot"))
+        if self.data.cache.snapshot != prebake.open(args.cache).snapshot:
+            self.say(f"{args.cache} has changed. This run keeps the rows that it began with; a new RUN takes the new.")
         # A step is one batch of the loader, so accumulation and the number of processes do not change the run.
         rows = args.batch_size * args.accumulate
         options = {"seed": args.seed, "device": accelerator.device}

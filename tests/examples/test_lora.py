@@ -118,7 +118,7 @@ def distance(first, second):
     return (first - second).norm() / second.norm()
 
 
-def test_a_run_resumes_across_epochs_and_a_rebuild_and_every_option_counts(varied, tmp_path, monkeypatch):
+def test_a_run_resumes_across_epochs_and_a_rebuild_and_every_option_counts(varied, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(data, "_LEAST_CHECKED", 1)
     root = shutil.copytree(varied, tmp_path / "project")
     flags = ["--steps", 7, "--batch-size", 4, "--caption-dropout", 0.3, "--every", 100]
@@ -130,6 +130,7 @@ def test_a_run_resumes_across_epochs_and_a_rebuild_and_every_option_counts(varie
     learn(root, tmp_path / "resumed", *flags, "--steps", 3)
     prebake.update(root / "cache", exclude=["0.png"])
     assert_same(learn(root, tmp_path / "resumed", *flags)[1], whole)
+    assert "has changed. This run keeps the rows" in capsys.readouterr().out
     (tmp_path / "resumed" / LORA_FILE).unlink()
     assert_same(learn(root, tmp_path / "resumed", *flags)[1], whole)
     with pytest.raises(InputError, match="was trained with --rank 4"):
@@ -292,6 +293,10 @@ def test_what_cannot_work_is_refused_before_anything_is_written(whole, tmp_path)
     with pytest.raises(InputError, match="not for EDMEulerScheduler"):
         Objective(diffusers.EDMEulerScheduler())
     assert not (tmp_path / "run").exists()
+    torch.save({"step": 3}, tmp_path / "checkpoint.pt")
+    with pytest.raises(InputError, match="is another trainer's"):
+        learn(whole("sd").root, tmp_path)
+    (tmp_path / "checkpoint.pt").unlink()
     (tmp_path / LORA_FILE).write_bytes(b"someone's")
     with pytest.raises(SystemExit):
         learn(whole("sd").root, tmp_path)

@@ -71,6 +71,9 @@ def test_resuming_takes_a_new_rate_and_refuses_another_model(baked, tmp_path):
     assert (saved["optimizer"]["param_groups"][0]["lr"], saved["loader"]["unconditional"]) == (1e-5, "auto")
     with pytest.raises(prebake.InputError, match="is of a model with"):
         train(baked, tmp_path, "--steps", 3, "--width", 16)
+    torch.save({"step": 3}, tmp_path / "checkpoint.pt")
+    with pytest.raises(prebake.InputError, match="is another trainer's"):
+        train(baked, tmp_path)
 
 
 # Freeing the model after its group hangs about one run in fifteen, so the order is what is checked.
