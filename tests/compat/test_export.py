@@ -215,7 +215,7 @@ def test_a_foreign_file_is_not_replaced(built, out):
     with pytest.raises(InputError, match=path.name):
         export_cache(built["musubi"], out, to="musubi")
 
-    assert tree(out) == before
+    assert (changed(before, tree(out)), tree(out).keys()) == (set(), before.keys())
 
 
 @pytest.mark.parametrize("record", ['{"to": "mus', '{"to": "musubi", "files": {"../mine.npz": null}}'])
@@ -417,14 +417,15 @@ def test_flux_gets_a_data_set_for_each_size_that_is_off_its_scripts_step(src, ca
 
 def test_sd_is_told_how_its_captions_were_read(src, cache, out):
     pipeline = models.stable_diffusion()
-    pipeline.register_modules(text_encoder=models.clip_text(length=77), tokenizer=models.clip_tokenizer(77))
+    clip = models.clip_text(length=77, hidden_size=1024, num_hidden_layers=1)  # as wide as SD 2's
+    pipeline.register_modules(text_encoder=clip, tokenizer=models.clip_tokenizer(77))
     put(src / "a.png", 0)
     (src / "metadata.jsonl").write_text(json.dumps({"file_name": "a.png", "text": "a cat\non a mat"}))
     build(pipeline, src, cache, model={"max_length": 150, "clip_skip": 1}, size=64)
 
     report = export_cache(cache, out, to="sd-scripts")
 
-    assert report.flags[-4:] == ["--max_token_length", "150", "--clip_skip", "2"]
+    assert report.flags[-5:] == ["--max_token_length", "150", "--v2", "--clip_skip", "2"]
     assert items_by_caption(out, "sd-scripts").keys() == {"a cat on a mat"}  # the trainer would read one line
     assert says(report.gives_up, "encodes this family's captions itself")
 

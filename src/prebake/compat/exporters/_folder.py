@@ -54,12 +54,13 @@ class ExportFolder(LocalStorage):
 
     def bring_up_to_date(self, layout: Layout) -> Changes:
         # A first look, without the lock: that is a file too, and must not land in a folder that is refused.
-        record = self._own_record(layout)
+        record = self._own_record()
         current = self._current(record, layout)
         if len(current) == len(layout.files) and current == record.files and self._is_finished(record, layout):
             return Changes(written=0, kept=len(current), removed=0)
         with self.lock():
-            record = self._own_record(layout)
+            record = self._own_record()
+            self._refuse_to_replace_others(record, layout)
             current = self._current(record, layout)
             missing = [file for file in layout.files if file.name not in current]
             write_record(self, record)
@@ -88,13 +89,15 @@ class ExportFolder(LocalStorage):
             )
         return [self.root / name for name in foreign]
 
-    def _own_record(self, layout: Layout) -> Record:
-        """Refuses a folder that is someone else's, or in which someone else's file would be replaced."""
+    def _own_record(self) -> Record:
+        """Refuses a folder that is someone else's."""
         if self.exists("") and not self.root.is_dir():
             raise InputError(f"{self.label} is a file. Give a new or empty folder.")
+        # Listed first, since another export may be starting, and its record comes before its other files.
+        names = [name for name in self.names() if not self._is_scratch(name)]
         record = read_record(self)
         if record is None:
-            if names := [name for name in self.names() if not self._is_scratch(name)]:
+            if names:
                 raise InputError(
                     f"{self.label} is not empty ({listed(names, 3)}), and is not an export of prebake's, so it is left "
                     "as it is. Give a new or empty folder."
@@ -102,13 +105,15 @@ class ExportFolder(LocalStorage):
             return Record(self._trainer)
         if record.to != self._trainer:
             raise InputError(f"{self.label} holds an export to {record.to}. Give another folder, or delete this one.")
+        return record
+
+    def _refuse_to_replace_others(self, record: Record, layout: Layout) -> None:
         new = [file.name for file in layout.files if file.name not in record.files]
         if taken := [name for name in new if os.path.lexists(self.path(name))]:
             raise InputError(
                 f"{self.label} has files that prebake did not write, under names that the export needs: "
                 f"{listed(taken)}. Move them away."
             )
-        return record
 
     def _is_scratch(self, name: str) -> bool:
         """All that an export leaves if it is killed before its first record."""

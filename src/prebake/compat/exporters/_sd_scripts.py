@@ -233,6 +233,10 @@ def _check(selection: Selection, family: str, strategy: Strategy) -> None:
         raise InputError(f"{label}: its latents are not 1/{_STRIDE} of its pictures' size, as {family}'s VAE has them.")
 
 
+def _is_sd2(selection: Selection, family: str) -> bool:
+    return family == "sd" and selection.width("text") == _SD2_WIDTH
+
+
 def _has_masks(selection: Selection) -> bool:
     return "mask" in selection.columns and selection.kind(selection.columns["mask"]) == "mask"
 
@@ -252,7 +256,7 @@ def _flags(selection: Selection, family: str, strategy: Strategy) -> list[str]:
         flags += [flag, str(length)]
     if family in ("sd", "sdxl") and length in _CHUNKED_LENGTHS:
         flags += ["--max_token_length", str(_CHUNKED_LENGTHS[length])]
-    if family == "sd" and selection.width("text") == _SD2_WIDTH:
+    if _is_sd2(selection, family):
         flags.append("--v2")
     if family == "sd" and (skipped := selection.setting("text", "clip_skip")):
         flags += ["--clip_skip", str(skipped + 1)]  # it counts from 1
@@ -266,6 +270,8 @@ def _notes(selection: Selection, family: str, strategy: Strategy) -> list[str]:
         notes.append(
             f"The cache read captions to {length - 2} tokens. Give --max_token_length 225, the trainer's most."
         )
+    if _is_sd2(selection, family):
+        notes.append("For an SD 2 model that predicts v, as those for 768 pixels do, also give --v_parameterization.")
     if _has_masks(selection):
         notes.append("The masks weight the loss, as alpha_mask. To train on whole pictures, add --leave-out mask.")
         if ids := [row.id for row in selection.rows if _lacks_mask(selection, row)]:
