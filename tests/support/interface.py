@@ -12,9 +12,9 @@ import typer
 import prebake
 from prebake.cli import app
 
-MODULES = ["", "errors", "sources", "encoders", "transforms", "scenes", "geometry"]
-MODULES += [f"compat.{name}" for name in ("amoe", "cifar", "finetrainers", "importers", "zeroverse")]
-_MADE_FOR_YOU = ("Cache", "Random", "Report")
+MODULES = ["", "errors", "sources", "encoders", "transforms", "denoisers", "scenes", "geometry"]
+MODULES += [f"compat.{name}" for name in ("amoe", "cifar", "exporters", "finetrainers", "importers", "zeroverse")]
+_MADE_FOR_YOU = ("Cache", "ExportReport", "Random", "Report")
 _DUNDERS = ("__call__", "__getitem__", "__iter__", "__len__")
 _HEADER = """# Reference
 
@@ -40,7 +40,7 @@ def members(kind):
             yield name, value.__doc__
         elif inspect.isfunction(function := getattr(value, "__func__", value)):
             yield name + signature(function), function.__doc__
-    if kind.__name__ == "Report":
+    if kind.__name__.endswith("Report"):
         yield from ((each.name, None) for each in dataclasses.fields(kind))
 
 
