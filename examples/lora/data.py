@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 import prebake
 from prebake import transforms
@@ -40,9 +39,10 @@ class Data:
 
 
 def _by_is_reg(cache: prebake.Cache) -> tuple[prebake.Cache, prebake.Cache]:
-    is_reg = np.zeros(len(cache), bool)
-    if "is_reg" in cache.columns:
-        is_reg = cache.table["is_reg"].cast(pa.bool_()).fill_null(False).to_numpy()
+    marks = cache.table["is_reg"].to_pylist() if "is_reg" in cache.columns else [False] * len(cache)
+    if unclear := [mark for mark in marks if mark not in (True, False, None)]:
+        raise prebake.InputError(f"is_reg must be true or false, and a row has {unclear[0]!r}. Correct it and update.")
+    is_reg = np.array(marks, bool)
     return cache.select(~is_reg), cache.select(is_reg)
 
 

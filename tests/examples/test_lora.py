@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState
 from PIL import Image
 from safetensors.torch import load_file
 from support import checkpoints, whole_pipelines
-from support.files import ROOT, assert_same, put
+from support.files import ROOT, assert_same, fill, put
 from support.ranks import run_ranks
 from support.whole_pipelines import MAKERS, denoiser_of, smooth
 
@@ -146,6 +146,26 @@ def test_regularisation_pictures_get_half_the_draws_and_no_part_in_validation(va
     assert is_reg.equal(torch.cat([batch["source"] == 1 for batch in batches]))
     checked = {id for batch in rows.validation(4) for id in batch["id"]}
     assert checked == {row["id"] for row in prebake.open(varied / "cache", "val") if not row["is_reg"]}
+
+
+@pytest.mark.parametrize(
+    ("header", "marks"),
+    [("is_reg", "no,Yes,"), ("Is Reg", "FALSE,true,false"), ("IS_REG", "0,1,")],
+)
+def test_is_reg_is_read_as_people_type_it(header, marks, src, cache):
+    def build(marks):
+        lines = [f"{path.name},a cat,{mark}" for path, mark in zip(fill(src, 3, captions=False), marks, strict=True)]
+        (src / "metadata.csv").write_text("\n".join([f"file_name,words,{header}", *lines]))
+        prebake.build(src, cache, encoders=encoders.Pixels(), size=8)
+        return Data(cache, None)
+
+    rows = build(marks.split(","))
+    assert (rows.prior.table["id"].to_pylist(), rows.subject.table["caption"].to_pylist()) == (
+        ["001.png"],
+        ["a cat"] * 2,
+    )
+    with pytest.raises(InputError, match="a row has 'maybe'"):
+        build(["no", "maybe", "yes"])
 
 
 def test_the_masked_loss_has_its_worked_values():

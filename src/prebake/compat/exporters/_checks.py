@@ -47,7 +47,7 @@ def _family(selection: Selection) -> str:
             "Build it with --model and without --no-text: its latents are kept."
         )
     require_columns(selection, ["text"])
-    pipeline = selection.setting("text", "family")
+    pipeline = selection.content.pipeline_class
     if pipeline is None:
         is_clip = selection.kind(columns["text"]) == "text" and columns["text"].padding is None
         if is_clip and columns["latents"].shape[0] == _SD_CHANNELS:

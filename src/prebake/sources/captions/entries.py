@@ -18,6 +18,8 @@ from prebake.sources.inputs import Input
 from prebake.sources.paths import Place, tidy
 from prebake.sources.references import by_input, reference_columns
 
+_ANSWERS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+
 
 @dataclass(slots=True)
 class Entry:
@@ -85,7 +87,7 @@ def entries_of(
             names = [name or spare for name, spare in zip(names, columns[other], strict=True)]
     caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
     free = [name for name in texts if name in columns and name not in paths]
-    free = [name for name in free if fields.column_key(name) not in ("label", "split")]
+    free = [name for name in free if fields.column_key(name) not in ("label", "split", "is_reg")]
     free = [name for name in free if any(isinstance(each, str) for each in typed(columns[name]))]
     if caption is None and free and not guess:
         scan.note(f"{path.name}: the pictures' own caption files are used, not {listed(free)} (see --caption-column)")
@@ -96,6 +98,8 @@ def entries_of(
     captions = columns.pop(caption) if caption else [None] * len(records)
     mentioned = {name: list(map(_file_names, values)) for name, values in columns.items() if _share_of_files(values)}
     columns = {name: typed(values) for name, values in columns.items()}
+    if marks := fields.find_column(columns, ["is_reg"]):  # trainers act on it, and would take "no" for true
+        columns["is_reg"] = [_ANSWERS.get(str(mark).strip().lower(), mark) for mark in columns[marks]]
     kept = f"; {listed(list(columns))} as metadata" if columns else ""
     seen = f", references from {listed(list(references))}" if references else ""
     scan.note(f"{path.name}: pictures named by {file}{seen}, captions from {caption or 'no column'}{kept}")
