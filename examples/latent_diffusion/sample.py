@@ -61,6 +61,8 @@ def sheet(originals: list[Image.Image], samples: list[Image.Image]) -> Image.Ima
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     saved = torch.load(args.run / "checkpoint.pt", "cpu", weights_only=True)
+    if "shape" not in saved:
+        raise prebake.InputError(f"{args.run} is not a run of examples.latent_diffusion.train.")
     cache = prebake.open(args.cache, snapshot=saved["loader"]["snapshot"])
     batch = next(iter(prebake.Loader(cache, args.count, shuffle=False, dtype=torch.float32)))
     model = Denoiser(batch["latents"].shape[1], batch["text"].shape[-1], saved["shape"]["width"])

@@ -4,23 +4,48 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 import prebake
 from prebake import transforms
 
-from .objective import Batch, draw_noise
+from .objective import Batch, draw_noise, gives_first_frame
 
 _LEAST_CHECKED = 16  # so that a validation loss covers several levels of noise
 
 
 class Data:
     def __init__(self, path: str, snapshot: str | None) -> None:
-        self.cache = prebake.open(path, snapshot=snapshot)
-        self.subject, self.prior = _by_is_reg(self.cache)
+        """A resumed run gives its `snapshot`, and so keeps its rows."""
+        self.notes: list[str] = []
+        self.cache = prebake.open(path, split=None)
+        if snapshot not in (None, self.cache.snapshot):
+            try:
+                self.cache = prebake.open(path, None, snapshot)
+            except prebake.InputError as error:
+                message = f"This run began on another cache, or on rows that {path} no longer has. Give another RUN."
+                raise prebake.InputError(message) from error
+            self.notes.append(
+                f"{path} has changed. This run keeps the rows that it began with; a new RUN takes the new."
+            )
+        if "target_size" not in self.cache.columns:
+            raise prebake.InputError(
+                f"{path} was not built from pictures. Build it with --model, and do not import it."
+            )
+
+        table = self.cache.table
+        splits, is_reg, usable = table["split"].to_numpy(), _is_reg(table), np.ones(len(table), bool)
+        if gives_first_frame(self.cache[0]):
+            usable = table["clip_frames"].to_numpy() > 1
+            if not usable.all():
+                self.notes.append(f"Stills left out, since this model is given each first frame: {(~usable).sum()}.")
+        self.subject = self.cache.select(usable & (splits == "train") & ~is_reg)
+        self.prior = self.cache.select(usable & (splits == "train") & is_reg)
+        self.held_out = self.cache.select(usable & (splits == "val") & ~is_reg)
         if not len(self.subject):
-            raise prebake.InputError(f"{path} has no training rows, apart from any regularisation pictures.")
-        every_row = _by_is_reg(prebake.open(path, None, self.cache.snapshot))[0]
-        self.held_out = every_row.select(every_row.table["split"].to_numpy() == "val")
+            lack = f"{path} has no training rows, apart from any regularisation pictures."
+            raise prebake.InputError(" ".join([lack, *self.notes]))
 
     def training(self, batch_size: int, **options: Any) -> prebake.Loader:
         """With regularisation pictures, half of the draws are theirs, and have `source` 1."""
@@ -38,14 +63,16 @@ class Data:
         return prebake.Loader(rows, batch_size, transforms=[*posterior, draw_noise], **options)
 
 
-def _by_is_reg(cache: prebake.Cache) -> tuple[prebake.Cache, prebake.Cache]:
-    marks = cache.table["is_reg"].to_pylist() if "is_reg" in cache.columns else [False] * len(cache)
+def _is_reg(table: Any) -> NDArray[np.bool_]:
+    marks = table["is_reg"].to_pylist() if "is_reg" in table.column_names else [False] * len(table)
     if unclear := [mark for mark in marks if mark not in (True, False, None)]:
         raise prebake.InputError(f"is_reg must be true or false, and a row has {unclear[0]!r}. Correct it and update.")
-    is_reg = np.array(marks, bool)
-    return cache.select(~is_reg), cache.select(is_reg)
+    return np.array(marks, bool)
 
 
-def pieces(batch: Batch, size: int) -> list[Batch]:
-    count = len(batch["text"])
-    return [{name: values[start : start + size] for name, values in batch.items()} for start in range(0, count, size)]
+def row_weights(batch: Batch, prior_weight: float) -> torch.Tensor:
+    """Not the batch's own `weight`, by which a picture that is alone in its bucket counts as a whole batch."""
+    weights: torch.Tensor = batch["valid"].float()
+    if "source" in batch:
+        weights[batch["source"] == 1] *= prior_weight
+    return weights

@@ -8,12 +8,13 @@ import diffusers
 import torch
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import prebake
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
-_ATTENTION = re.compile(r"\.(to_q|to_k|to_v|to_qkv_mlp_proj|to_out|to_out\.0)$")
+# Not the text stream's queries and outputs, which in a last block lead nowhere, and so would stall DDP.
+_ATTENTION = re.compile(r"\.(to_q|to_k|to_v|add_k_proj|add_v_proj|to_qkv_mlp_proj|to_out|to_out\.0)$")
 _FP8_SCALES = (".scale_weight", ".weight_scale")
 
 
@@ -28,6 +29,7 @@ class Model:
         self.home, self.file = config or source, source if config else None
         self.file_keys = _keys_in(self.file) if self.file else []
         self.index = diffusers.DiffusionPipeline.load_config(self.home)
+        self.pipeline: str = self.index["_class_name"]
         self.prefix = "unet" if "unet" in self.index else "transformer"
         boundary = self.index.get("boundary_ratio")
         if (boundary is None) != (expert is None):
@@ -37,12 +39,11 @@ class Model:
 
     def check_references(self, cache: prebake.Cache) -> None:
         """An edit model's denoiser has the class and the shapes of its base's, so only the pipeline tells."""
-        name, has_references = self.index["_class_name"], "reference_0_latents" in cache.columns
-        edits = "Edit" in name or "Kontext" in name
-        if has_references and not (edits or name.startswith("Flux2")):
-            raise prebake.InputError(f"The cache has references, and {self.home} is a {name}, which takes none.")
-        if "Edit" in name and not has_references:
-            raise prebake.InputError(f"{self.home} is a {name}, and the cache has no references for it to edit.")
+        edits = any(word in self.pipeline for word in ("Edit", "Kontext", "Flux2"))
+        if "reference_0_latents" in cache.columns and not edits:
+            raise prebake.InputError(
+                f"The cache has references, which the {self.pipeline} in {self.home} does not take."
+            )
 
     def scheduler(self) -> Any:
         # A checkpoint that predicts v says so by an empty tensor, since its config is its base model's.
@@ -58,9 +59,16 @@ class Model:
         kind = self._class_of(self.part)
         if self.file is None:
             return kind.from_pretrained(self.home, subfolder=self.part, torch_dtype=dtype)
+        weights, options = load_file(self.file), {}
+        if self.pipeline.startswith("QwenImage"):  # for which diffusers converts nothing
+            weights = {name.removeprefix("model.diffusion_model."): weight for name, weight in weights.items()}
+            if weights.pop("__index_timestep_zero__", None) is not None:  # ComfyUI's mark of Edit 2511
+                options["zero_cond_t"] = True
         try:
-            # A weight that the file lacks has no values, and so cannot be moved.
-            return kind.from_single_file(self.file, config=self.home, subfolder=self.part, torch_dtype=dtype).cpu()
+            denoiser = kind.from_single_file(
+                weights, config=self.home, subfolder=self.part, torch_dtype=dtype, **options
+            )
+            return denoiser.cpu()  # fails for a weight that the file lacks, which has no values to move
         except (KeyError, IndexError, ValueError, NotImplementedError) as error:
             raise prebake.InputError(f"{self.file} is not the denoiser of {self.home} ({error!r:.200}).") from error
 
@@ -83,8 +91,18 @@ def _keys_in(file: str) -> list[str]:
     return keys
 
 
+def signature(denoiser: Any) -> torch.Tensor:
+    """The first value of every weight, which tells one fine-tune from another wherever their files lie."""
+    return torch.stack([weight.detach().flatten()[0].float() for weight in denoiser.parameters()])
+
+
+def is_same_model(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """By their signatures, within the rounding of bf16, so that a run may change its precision."""
+    return first.shape == second.shape and torch.allclose(first, second, rtol=2**-7, atol=1e-7)
+
+
 def add_lora(denoiser: Any, rank: int) -> dict[str, torch.nn.Parameter]:
-    """On every attention's projections. Alpha is the rank, which is what a file with no alpha means."""
+    """Alpha is the rank, which is what a file with no alpha means."""
     layers = [name for name, layer in denoiser.named_modules() if isinstance(layer, torch.nn.Linear)]
     targets = [name for name in layers if _ATTENTION.search(name)]
     denoiser.requires_grad_(False)

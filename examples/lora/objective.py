@@ -55,9 +55,9 @@ class Objective:
 
     def _sigmas(self, levels: Tensor, shift: float) -> Tensor:
         """Logit-normal. The scheduler's shift, s -> shift s / (1 + (shift - 1) s), adds its logarithm to a logit."""
-        low, high = torch.special.ndtr(torch.tensor(self.span).float().logit() - math.log(shift)).tolist()
-        normal = math.sqrt(2) * torch.erfinv(2 * (low + levels * (high - low)) - 1)
-        return torch.sigmoid(normal + math.log(shift))
+        logits: Any = torch.distributions.Normal(math.log(shift), 1.0)
+        low, high = logits.cdf(torch.tensor(self.span).float().logit()).tolist()
+        return torch.sigmoid(logits.icdf(low + levels * (high - low)))
 
 
 def row_losses(prediction: Tensor, target: Tensor, batch: Batch, background: float) -> Tensor:
@@ -67,12 +67,14 @@ def row_losses(prediction: Tensor, target: Tensor, batch: Batch, background: flo
     if "mask" in batch:
         mask = functional.adaptive_avg_pool2d(batch["mask"].float(), (errors.shape[-2], errors.shape[-1]))
         mask[mask.sum((1, 2)) == 0] = 1  # a picture with no mask counts in full
-        weights *= (background + (1 - background) * mask).view(len(mask), *[1] * (errors.ndim - 3), *mask.shape[1:])
+        while mask.ndim < errors.ndim:  # the same for every channel and frame
+            mask = mask.unsqueeze(1)
+        weights *= background + (1 - background) * mask
     if gives_first_frame(batch):
         weights[:, :, 0] = 0
     return (errors * weights).flatten(1).sum(1) / weights.flatten(1).sum(1).clamp(min=1e-6)
 
 
 def gives_first_frame(batch: Batch) -> bool:
-    """Wan's 5B model is handed a clip's first frame, and so does not predict it."""
-    return "condition" in batch and batch["condition"].shape[1] == batch["latents"].shape[1]
+    """Wan's 5B model is handed a clip's first frame, and so does not predict it. This takes a row too."""
+    return "condition" in batch and batch["condition"].shape[-4] == batch["latents"].shape[-4]

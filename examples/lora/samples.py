@@ -1,6 +1,7 @@
 """Sample pictures from cached text, with no text encoder."""
 
 import copy
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 import prebake
 from prebake.denoisers import predict
 
-from .data import Data, pieces
+from .data import Data
 from .objective import Batch, Objective, gives_first_frame
 
 _HELD_OUT_ROWS = 4
@@ -29,14 +30,19 @@ def subjects(data: Data) -> list[tuple[Batch, Batch]]:
     if "condition" in data.cache.columns:
         return []
     try:
-        texts = data.cache.prompts(), data.cache.prompts(unconditional=True)
+        texts, negatives = data.cache.prompts(), data.cache.prompts(unconditional=True)
     except prebake.InputError:
         return []
-    buckets = data.subject.table["bucket"].to_numpy()
-    row = data.subject[int(np.argmax(buckets == np.bincount(buckets).argmax()))]
+    buckets = data.subject.table["bucket"].to_pylist()
+    row = data.subject[buckets.index(statistics.mode(buckets))]
     size = row["target_size"][None]
     blank = {"latents": row["latents"][None], "original_size": size, "target_size": size, "crop_top_left": 0 * size}
-    return [(blank | text, blank | negative) for text, negative in zip(*(pieces(own, 1) for own in texts), strict=True)]
+    numbers = range(len(texts["text"]))
+    return [(blank | _row(texts, number), blank | _row(negatives, number)) for number in numbers]
+
+
+def _row(batch: Batch, number: int) -> Batch:
+    return {name: values[number : number + 1] for name, values in batch.items()}
 
 
 @torch.no_grad()
@@ -47,7 +53,11 @@ def generate(
     options: dict[str, Any] = {}
     if type(scheduler).__name__ == "FlowMatchEulerDiscreteScheduler":
         options["sigmas"] = np.linspace(1, 1 / steps, steps)
-    if scheduler.config.get("use_dynamic_shifting"):
+    if type(denoiser).__name__ == "Flux2Transformer2DModel":  # whose pipelines' shift follows the steps too
+        from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
+
+        options["mu"] = compute_empirical_mu(noise[0, 0].numel(), steps)
+    elif scheduler.config.get("use_dynamic_shifting"):
         options["mu"] = objective.mu(row["target_size"][0])
     scheduler.set_timesteps(steps, device=noise.device, **options)
     is_distilled = denoiser.config.get("guidance_embeds") or denoiser.config.get("time_cond_proj_dim")

@@ -2,13 +2,15 @@
 
 import argparse
 import math
+import sys
 from contextlib import nullcontext
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import Tensor
 from tqdm import tqdm
 
@@ -16,8 +18,8 @@ import prebake
 from prebake import denoisers
 
 from . import samples
-from .data import Data, pieces
-from .model import LORA_FILE, Model, add_lora, save_lora
+from .data import Data, row_weights
+from .model import LORA_FILE, Model, add_lora, is_same_model, save_lora, signature
 from .objective import Batch, Objective, row_losses
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +39,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--rank", type=int, default=16, help="of the LoRA")
     add("--rate", type=float, default=1e-4, help="of learning")
     add("--batch-size", type=int, default=1, help="rows that each process holds at once")
-    add("--accumulate", type=int, default=1, help="such batches in a step")
+    add("--accumulate", type=int, default=1, help="batches in a step")
     add("--gradient-checkpointing", action="store_true", help="for less memory and more time")
     add("--precision", choices=DTYPES, default=default_precision(), help="of the denoiser; the LoRA is in fp32")
     add("--caption-dropout", type=float, default=0.0, help="the share of captions")
@@ -56,6 +58,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be 0 or more")
     if args.run.is_file() or ((args.run / LORA_FILE).exists() and not (args.run / CHECKPOINT).exists()):
         parser.error(f"{args.run} is a file, or holds a LoRA and no checkpoint to go on from. Give another RUN")
+    if args.run.resolve().is_relative_to(Path(args.cache).resolve()):
+        parser.error("RUN must be outside the cache, which holds only its own files")
     return args
 
 
@@ -65,39 +69,37 @@ def default_precision() -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def read_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def read_checkpoint(path: Path, rank: int) -> dict[str, Any]:
     """Empty for a new run."""
     if not path.exists():
         return {}
     saved: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
-    if "settings" not in saved:
+    if "signature" not in saved:
         raise prebake.InputError(f"{path} is another trainer's. Give another RUN.")
-    for name, value in settings.items():
-        if (before := saved["settings"][name]) != value:
-            raise prebake.InputError(f"{path} was trained with {name} {before}. Give that, or another RUN.")
+    if saved["rank"] != rank:
+        raise prebake.InputError(f"{path} was trained with --rank {saved['rank']}. Give that, or another RUN.")
     return saved
 
 
 class Trainer:
     def __init__(self, args: argparse.Namespace, accelerator: Accelerator) -> None:
         self.args, self.accelerator = args, accelerator
-        self.settings = {"--model": Path(args.model).resolve().name, "--expert": args.expert, "--rank": args.rank}
-        saved = read_checkpoint(args.run / CHECKPOINT, self.settings)
-
+        saved = read_checkpoint(args.run / CHECKPOINT, args.rank)
         self.data = Data(args.cache, saved.get("snapshot"))
-        if self.data.cache.snapshot != prebake.open(args.cache).snapshot:
-            self.say(f"{args.cache} has changed. This run keeps the rows that it began with; a new RUN takes the new.")
-        # A step is one batch of the loader, so accumulation and the number of processes do not change the run.
-        rows = args.batch_size * args.accumulate
+        for note in self.data.notes:
+            self.say(note)
         options = {"seed": args.seed, "device": accelerator.device}
-        self.loader = self.data.training(rows, caption_dropout=args.caption_dropout, **options)
-        self.checker = self.data.validation(rows, **options)
+        self.loader = self.data.training(args.batch_size, caption_dropout=args.caption_dropout, **options)
+        self.checker = self.data.validation(args.batch_size, **options)
 
         self.model = Model(args.model, args.model_config, args.expert)
         self.model.check_references(self.data.cache)
         self.objective = Objective(self.model.scheduler(), self.model.span)
         self.denoiser = self.model.denoiser(DTYPES[args.precision])
-        denoisers.check(self.denoiser, self.data.cache)
+        denoisers.check(self.denoiser, self.data.cache, pipeline=self.model.pipeline)
+        self.signature = signature(self.denoiser)
+        if saved and not is_same_model(saved["signature"], self.signature):
+            raise prebake.InputError(f"{args.run} was trained on another denoiser. Give that model, or another RUN.")
         # One of two experts cannot make a picture alone.
         self.subjects = samples.subjects(self.data) if args.sample_steps and not args.expert else []
         self.vae = self.model.vae() if self.subjects else None
@@ -124,13 +126,11 @@ class Trainer:
         prediction = denoisers.predict(self.wrapped, batch, noisy, timesteps, guidance=self.args.guidance)
         return row_losses(prediction, target, batch, self.args.background)
 
-    def learn(self, batch: Batch) -> None:
-        if "source" in batch:
-            batch["weight"] = batch["weight"] * torch.where(batch["source"] == 1, self.args.prior_weight, 1.0)
-        parts = pieces(batch, self.args.batch_size)
-        for part in parts:
-            with nullcontext() if part is parts[-1] else self.accelerator.no_sync(self.wrapped):
-                self.accelerator.backward((self.losses(part) * part["weight"]).sum())
+    def learn(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            weights = row_weights(batch, self.args.prior_weight) / (self.args.batch_size * len(batches))
+            with nullcontext() if batch is batches[-1] else self.accelerator.no_sync(self.wrapped):
+                self.accelerator.backward((self.losses(batch) * weights).sum())
         self.accelerator.clip_grad_norm_(self.weights.values(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -142,8 +142,7 @@ class Trainer:
         self.checker.set_epoch(0)
         sums = torch.zeros(2, device=self.accelerator.device)
         for batch in self.checker:
-            for part in pieces(batch, self.args.batch_size):
-                sums += torch.stack([(self.losses(part) * part["valid"]).sum(), part["valid"].sum()])
+            sums += torch.stack([(self.losses(batch) * batch["valid"]).sum(), batch["valid"].sum()])
         total, rows = self.accelerator.reduce(sums, "sum").tolist()
         loss = float(total / rows)
         if not math.isfinite(loss):
@@ -161,7 +160,8 @@ class Trainer:
             return
         state: dict[str, Any] = {name: part.state_dict() for name, part in self.stateful.items()}
         state["weights"] = {name: weight.detach() for name, weight in self.weights.items()}
-        state |= {"step": self.step, "settings": self.settings, "snapshot": self.data.cache.snapshot}
+        state |= {"step": self.step, "rank": self.args.rank}
+        state |= {"signature": self.signature, "snapshot": self.data.cache.snapshot}
         self.args.run.mkdir(parents=True, exist_ok=True)
         torch.save(state, self.args.run / f"{CHECKPOINT}.new")
         (self.args.run / f"{CHECKPOINT}.new").replace(self.args.run / CHECKPOINT)
@@ -198,10 +198,10 @@ class Trainer:
             self.save()  # the last run may have been stopped between its checkpoint and its LoRA
         else:
             self.sample()
-        batches = islice(self.loader.forever(), max(steps - self.step, 0))
-        hidden = None if self.accelerator.is_main_process else True
-        for batch in tqdm(batches, initial=self.step, total=steps, unit="step", leave=False, disable=hidden):
-            self.learn(batch)
+        batches = self.loader.forever()
+        has_bar = self.accelerator.is_main_process and sys.stderr.isatty()
+        for _ in tqdm(range(self.step, steps), initial=self.step, total=steps, leave=False, disable=not has_bar):
+            self.learn(list(islice(batches, self.args.accumulate)))
             if self.step % self.args.every == 0 or self.step == steps:
                 history.append(self.validate())
                 self.save()
@@ -213,7 +213,11 @@ class Trainer:
 def main(argv: list[str] | None = None) -> list[float]:
     args = parse(argv)
     has_device = torch.cuda.is_available() or torch.backends.mps.is_available()
-    accelerator = Accelerator(cpu=not has_device, mixed_precision="no" if args.precision == "fp32" else args.precision)
+    accelerator = Accelerator(
+        cpu=not has_device,
+        mixed_precision="no" if args.precision == "fp32" else args.precision,
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=2))],  # the others wait while one draws a clip
+    )
     history = Trainer(args, accelerator).train()
     accelerator.free_memory()  # if DDP's wrapper outlives its process group, torch can deadlock in freeing it
     accelerator.end_training()

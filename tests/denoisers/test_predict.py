@@ -122,6 +122,22 @@ def test_validation_prompts_are_a_batch_too(family, whole, monkeypatch):
     assert_same(as_its_pipeline_has_them(built, ours), theirs, **CLOSE)
 
 
+def test_a_unet_does_not_see_the_padding_of_trimmed_text(whole):
+    unet, batch = whole("sd").pipeline.unet, batch_of(whole("sd"))
+    masked = batch | {"text_mask": (torch.arange(24) < 5).expand(2, -1)}
+    expected = unet(batch["latents"], 500, batch["text"][:, :5]).sample
+    assert_same(predict(unet, masked, batch["latents"], 500), expected, atol=1e-5, rtol=0)
+
+
+def test_supplied_latents_get_a_warning(whole, cache, caplog):
+    tensors = {"latents": torch.ones(2, 4, 8, 8), "text": torch.ones(2, 3, 16)}
+    prebake.build(prebake.sources.Tensors(tensors), cache)
+    denoisers.check(whole("sd").pipeline.unet, prebake.open(whole("sd").root / "cache"))
+    assert "normalised" not in caplog.text
+    denoisers.check(whole("sd").pipeline.unet, prebake.open(cache))
+    assert "may not be normalised" in caplog.text
+
+
 def test_a_latent_consistency_model_is_given_its_guidance(whole, monkeypatch):
     built = whole("sd")._replace(pipeline=whole_pipelines.make(partial(whole_pipelines.sd, time_cond_proj_dim=8)))
     batch = batch_of(built)

@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState
 from PIL import Image
 from safetensors.torch import load_file
 from support import checkpoints, whole_pipelines
-from support.files import ROOT, assert_same, fill, put
+from support.files import ROOT, assert_same, cli, fill, put
 from support.ranks import run_ranks
 from support.whole_pipelines import MAKERS, denoiser_of, smooth
 
@@ -103,12 +103,12 @@ def test_two_processes_learn_what_one_does(whole, varied, tmp_path, monkeypatch)
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(data, "_LEAST_CHECKED", 1)
     roots = {family: whole(family).root for family in MAKERS} | {"varied": varied}
-    flags = ["--steps", 2, "--rate", 1e-3]
+    flags = ["--steps", 1, "--rate", 1e-3, "--accumulate", 2]
     runs = [arguments(root, tmp_path / name / "two", *flags, "--batch-size", 1) for name, root in roots.items()]
-    runs[-1] += ["--accumulate", "2", "--sample-steps", "1"]
+    runs[-1] += ["--sample-steps", "1"]
     run_ranks("-c", _TRAIN_EACH, json.dumps(runs))
     for name, root in roots.items():
-        _, alone = learn(root, tmp_path / name / "one", *flags, "--batch-size", 4 if name == "varied" else 2)
+        _, alone = learn(root, tmp_path / name / "one", *flags, "--batch-size", 2)
         assert distance(load_file(tmp_path / name / "two" / LORA_FILE), alone) < 0.02, name
 
 
@@ -121,9 +121,8 @@ def distance(first, second):
 def test_a_run_resumes_across_epochs_and_a_rebuild_and_every_option_counts(varied, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(data, "_LEAST_CHECKED", 1)
     root = shutil.copytree(varied, tmp_path / "project")
-    flags = ["--steps", 7, "--batch-size", 4, "--caption-dropout", 0.3, "--every", 100]
+    flags = ["--steps", 5, "--batch-size", 2, "--accumulate", 2, "--caption-dropout", 0.3, "--every", 100]
     _, whole = learn(root, tmp_path / "whole", *flags)
-    assert distance(learn(root, tmp_path / "halves", *flags, "--batch-size", 2, "--accumulate", 2)[1], whole) < 0.02
     for option in ("--background", "--prior-weight", "--caption-dropout"):
         assert distance(learn(root, tmp_path / option, *flags, option, 0.9)[1], whole) > 0.02, option
 
@@ -135,15 +134,59 @@ def test_a_run_resumes_across_epochs_and_a_rebuild_and_every_option_counts(varie
     assert_same(learn(root, tmp_path / "resumed", *flags)[1], whole)
     with pytest.raises(InputError, match="was trained with --rank 4"):
         learn(root, tmp_path / "resumed", *flags, "--rank", 8)
+    checkpoints.stirred(diffusers.UNet2DConditionModel.from_pretrained(root / "model/unet")).save_pretrained(
+        root / "model/unet"
+    )
+    with pytest.raises(InputError, match="was trained on another denoiser"):
+        learn(root, tmp_path / "resumed", *flags)
+    assert cli("gc", root / "cache", "--keep", 1).exit_code == 0
+    with pytest.raises(InputError, match=r"on rows that .* no longer has"):
+        learn(root, tmp_path / "resumed", *flags)
+
+
+def test_a_step_has_the_mean_gradient_of_its_batches(whole, tmp_path, monkeypatch):
+    flags = arguments(whole("flux").root, tmp_path, "--steps", 1, "--batch-size", 1, "--accumulate", 2)
+    trainer, gradients = train.Trainer(train.parse(flags), Accelerator(cpu=True)), []
+    weights = list(trainer.weights.values())
+    expected = torch.autograd.grad(sum(trainer.losses(batch) for batch in trainer.loader) / 2, weights)
+    trainer.loader.set_epoch(0)
+    monkeypatch.setattr(trainer.optimizer, "step", lambda: gradients.extend(weight.grad for weight in weights))
+    trainer.train()
+    assert_same(gradients, list(expected), atol=1e-7, rtol=1e-4)
+
+
+def test_stills_are_left_out_where_the_first_frame_is_given(whole, tmp_path):
+    root = shutil.copytree(whole("wan 5b i2v").root, tmp_path / "project")
+    put(root / "src/still.png", 0, whole_pipelines.SIZE, "a cat")
+    chosen = encoders.from_pipeline(whole("wan 5b i2v").pipeline, dtype="fp32", precision="fp32")
+    prebake.update(root / "cache", encoders=chosen)
+    rows = Data(root / "cache", None)
+    assert (len(rows.cache), rows.subject.table["id"].to_pylist()) == (3, ["0.mp4", "1.mp4"])
+    prebake.update(root / "cache", encoders=chosen, exclude=["*.mp4"])
+    with pytest.raises(InputError, match=r"no training rows.* Stills left out"):
+        Data(root / "cache", None)
+
+
+def test_comfyuis_qwen_edit_2511_is_known_by_its_mark(whole, tmp_path):
+    built = whole("qwen-image-edit-plus")
+    weights = checkpoints.under("model.diffusion_model.", built.pipeline.transformer.state_dict())
+    for mark in ({}, {"__index_timestep_zero__": torch.empty(0)}):
+        file = checkpoints.write(tmp_path / f"{len(mark)}.safetensors", weights, mark)
+        denoiser = Model(str(file), str(built.root / "model"), None).denoiser(torch.float32)
+        assert denoiser.zero_cond_t == bool(mark)
+        assert_same(dict(denoiser.state_dict()), dict(built.pipeline.transformer.state_dict()))
 
 
 def test_regularisation_pictures_get_half_the_draws_and_no_part_in_validation(varied):
     rows = Data(varied / "cache", None)
     assert len(rows.subject) != len(rows.prior)
-    batches = list(rows.training(4))
+    batches = list(rows.training(3))
     is_reg = torch.cat([batch["is_reg"] for batch in batches])
     assert is_reg.sum() == (~is_reg).sum() == len(rows.subject)
     assert is_reg.equal(torch.cat([batch["source"] == 1 for batch in batches]))
+    weights = torch.cat([data.row_weights(batch, 0.25) for batch in batches])
+    assert len({len(batch["id"]) for batch in batches}) > 1
+    assert weights.equal(torch.where(is_reg, 0.25, 1.0))
     checked = {id for batch in rows.validation(4) for id in batch["id"]}
     assert checked == {row["id"] for row in prebake.open(varied / "cache", "val") if not row["is_reg"]}
 
@@ -175,7 +218,10 @@ def test_the_masked_loss_has_its_worked_values():
     assert row_losses(errors, zeros, batch, 0).tolist() == [4, 7.5]
     assert row_losses(errors, zeros, batch, 0.5).tolist() == pytest.approx([(4 + 26 / 2) / 2.5, 7.5])
     clips = torch.stack([100 * errors, errors], dim=2)
-    assert row_losses(clips, 0 * clips, batch | {"condition": clips[:, :, :1]}, 0).tolist() == [4, 7.5]
+    assert row_losses(clips, 0 * clips, batch | {"latents": clips, "condition": clips[:, :, :1]}, 0).tolist() == [
+        4,
+        7.5,
+    ]
 
 
 def drawn(levels, size=(1024, 1024)):
@@ -233,7 +279,7 @@ def test_each_of_wans_experts_trains_on_its_own_noise(whole, tmp_path):
     assert Objective(model.scheduler()).noised(drawn(torch.tensor([0.5])))[1].item() == pytest.approx(750)
 
 
-@pytest.mark.parametrize("family", ["sd v", "sdxl", "flux", "wan"])
+@pytest.mark.parametrize("family", ["sd v", "sdxl", "flux", "flux2", "wan"])
 def test_samples_are_what_the_pipeline_generates(family, whole, monkeypatch):
     built = whole(family)
     ((row, negative),) = samples.subjects(Data(built.root / "cache", None))
@@ -243,6 +289,8 @@ def test_samples_are_what_the_pipeline_generates(family, whole, monkeypatch):
     theirs = built.generate(monkeypatch, num_inference_steps=3, guidance_scale=2.5)
     if family == "flux":
         ours = built.pipeline._pack_latents(ours, *ours.shape)
+    if family == "flux2":
+        ours = built.pipeline._pack_latents(ours)
     assert_same(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
@@ -294,17 +342,19 @@ def test_only_the_denoiser_is_loaded_and_it_may_be_one_file(whole, tmp_path):
         learn(root, tmp_path / "other", "--model", file)
 
 
-def test_in_bf16_the_lora_stays_in_fp32_and_learns(whole, tmp_path):
+def test_in_bf16_the_lora_stays_in_fp32_learns_and_resumes_in_fp32(whole, tmp_path):
     first, last = train.main(arguments(whole("flux").root, tmp_path, "--steps", 4, "--precision", "bf16"))
     assert last < first
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert learn(whole("flux").root, tmp_path, "--steps", 5)[0][0] == pytest.approx(last, rel=0.02)
     assert {weight.dtype for weight in load_file(tmp_path / LORA_FILE).values()} == {torch.float32}
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(whole, tmp_path):
     for cached, given, message in [
         ("flux", "sd3", "does not take the text of FluxPipeline"),
-        ("kontext", "flux", "is a FluxPipeline, which takes none"),
-        ("qwen-image", "qwen-image-edit", "has no references for it to edit"),
+        ("kontext", "flux", "references, which the FluxPipeline in .* does not take"),
+        ("qwen-image-edit-plus", "qwen-image-edit", "EditPipeline does not take the text of QwenImageEditPlusPipeline"),
     ]:
         with pytest.raises(InputError, match=message):
             learn(whole(cached).root, tmp_path / "run", "--model", whole(given).root / "model")
@@ -317,6 +367,8 @@ def test_what_cannot_work_is_refused_before_anything_is_written(whole, tmp_path)
     with pytest.raises(InputError, match="is another trainer's"):
         learn(whole("sd").root, tmp_path)
     (tmp_path / "checkpoint.pt").unlink()
+    with pytest.raises(SystemExit):
+        learn(whole("sd").root, whole("sd").root / "cache/run")
     (tmp_path / LORA_FILE).write_bytes(b"someone's")
     with pytest.raises(SystemExit):
         learn(whole("sd").root, tmp_path)

@@ -71,7 +71,7 @@ MAKERS = {
     "flux": partial(flux, pipelines.flux),
     "kontext": partial(flux, edit_pipelines.kontext),
     "chroma": recent_pipelines.chroma,
-    "flux2": edit_pipelines.MAKERS["flux2"],
+    "flux2": lambda: _with(edit_pipelines.MAKERS["flux2"](), scheduler=_dynamic()),
     "klein": edit_pipelines.MAKERS["klein"],
     "qwen-image": pipelines.qwen,
     "qwen-image-edit": edit_pipelines.MAKERS["qwen-image-edit"],

@@ -1,5 +1,6 @@
 """`predict` and `check`: finding a denoiser's rule, and readying a batch for it."""
 
+import logging
 from typing import Any, NamedTuple
 
 import torch
@@ -7,13 +8,15 @@ from torch import Tensor
 
 from prebake.denoisers.base import DenoiserRule, Inputs
 from prebake.denoisers.families import RULES, SDXL_SIZES
-from prebake.denoisers.fitting import misfit, reference_columns
+from prebake.denoisers.fitting import misfit
 from prebake.errors import InputError, listed
 from prebake.loading.cache import Readable
+from prebake.store.format.schema import reference_latents
 from prebake.transforms.base import Batch
 
 _SDXL_PIXELS_A_LATENT = 8
 _REMEDY = "Build the cache with --model set to this denoiser's pipeline"
+_log = logging.getLogger("prebake")
 
 
 class _Denoiser(NamedTuple):
@@ -58,30 +61,41 @@ def predict(
         noisy=ready(noisy),
         timesteps=_for_each_row(timesteps, noisy),
         columns={name: ready(batch[name]) for name in needs.columns if name in batch},
-        references=[ready(batch[name]) for name in reference_columns(batch)],
+        references=[ready(batch[name]) for name in reference_latents(batch)],
         guidance=guidance,
     )
     output = found.rule.call(run, inputs)
     return output.to(torch.promote_types(output.dtype, noisy.dtype))
 
 
-def check(denoiser: torch.nn.Module, cache: Readable) -> None:
+def check(denoiser: torch.nn.Module, cache: Readable, *, pipeline: str | None = None) -> None:
     """Raise `InputError` unless this cache, view or mix was made for the denoiser's family and has what it takes.
 
-    `predict` checks a batch's columns and shapes, but only the cache knows which family made them.
+    `predict` checks a batch's columns and shapes, but only the cache knows which family made them. Latents that were
+    imported get a warning, since they may not be normalised.
+
+    Args:
+        pipeline: Its pipeline's class, by name. This tells Qwen-Image from its edit models, whose denoisers are alike.
     """
     found = _find(denoiser)
     if not isinstance(cache, Readable):
         raise InputError(f"check takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
     made_for = cache._content.pipeline_class
-    if made_for is not None and made_for not in found.rule.pipelines:
-        raise InputError(f"{found.name} does not take the text of {made_for}, which this cache holds. {_REMEDY}.")
+    taker, taken = found.name, found.rule.pipelines
+    if pipeline is not None and pipeline in taken:
+        taker, taken = pipeline, (pipeline,)
+    if made_for is not None and made_for not in taken:
+        raise InputError(f"{taker} does not take the text of {made_for}, which this cache holds. {_REMEDY}.")
     cache._require_split()
     if not len(cache) or "latents" not in cache.columns:
         raise InputError(f"{found.name} takes latents, and this cache has none. {_REMEDY}.")
     batch = cache._read(cache._rows[:1])
     if problem := misfit(found.rule.needs(found.model.config), batch, batch["latents"]):
         raise InputError(f"{found.name} {problem}. {_REMEDY}.")
+    if any(record.name == "latents" and record.kind == "supplied" for record in cache._content.encoders):
+        _log.warning(
+            "warning: these latents were imported or supplied, so they may not be normalised for %s.", found.name
+        )
 
 
 def _find(denoiser: Any) -> _Denoiser:

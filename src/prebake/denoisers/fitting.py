@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count, takewhile
 from typing import TypeAlias
 
 from torch import Tensor
 
 from prebake.errors import counted
-from prebake.store.format.schema import reference_name
+from prebake.store.format.schema import reference_latents
 from prebake.transforms.base import Batch
 
 Shape: TypeAlias = tuple[int | None, ...]  # of one row, with None where any length will do
@@ -26,13 +25,9 @@ class Needs:
     references: int | None = 0  # the most that it takes; None for any number
 
 
-def reference_columns(batch: Batch) -> list[str]:
-    return list(takewhile(batch.__contains__, (f"{reference_name(number)}_latents" for number in count())))
-
-
 def misfit(needs: Needs, batch: Batch, latents: Tensor) -> str | None:
     """The first way in which they differ, as a sentence about the denoiser."""
-    references = reference_columns(batch)
+    references = reference_latents(batch)
     pictures = {"latents": latents} | {name: batch[name] for name in references}
     given = batch | pictures
     if needs.references is not None and len(references) > needs.references:

@@ -1,7 +1,7 @@
 """What a snapshot says about itself. These classes are the JSON of docs/format.md."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -95,6 +95,14 @@ def prompt_id(number: int) -> str:
 def reference_name(number: int) -> str:
     """Of a row's input. Its columns' names start with this."""
     return f"reference_{number}"
+
+
+def reference_latents(columns: Container[str]) -> list[str]:
+    """The columns of the references' latents, up to the first that is missing, since their order has meaning."""
+    names: list[str] = []
+    while (name := f"{reference_name(len(names))}_latents") in columns:
+        names.append(name)
+    return names
 
 
 def reference_number(name: str) -> int | None:
