@@ -351,6 +351,15 @@ def test_what_is_given_up_is_said(made, src, cache, out, built):
     assert says(export_cache(prebake.open(cache, None), out, to="musubi").gives_up, "val split", "will be trained on")
 
 
+def test_dropped_tags_are_named_with_the_command_that_brings_them_back(saved, src, cache, out):
+    put(src / "a.png", 0, caption="cat, dog, red, big, mat")
+    assert cli("build", src, cache, "--model", saved / "sd", "--size", 64, "--tag-dropout", 0.9).exit_code == 0
+    assert says(export_cache(cache, out, to="sd-scripts").gives_up, "Dropped tags", "--reset tag-dropout")
+    assert cli("update", cache, "--reset", "tag-dropout").exit_code == 0
+    assert not says(export_cache(cache, out, to="sd-scripts").gives_up, "Dropped tags")
+    assert list(items_by_caption(out, "sd-scripts")) == ["cat, dog, red, big, mat"]
+
+
 def test_sd_scripts_gets_flips_masks_and_crops(made, src, cache, out):
     pixels, mask = noise(0, (64, 32)), np.zeros((32, 64), np.uint8)
     mask[:8] = 255

@@ -31,9 +31,15 @@ GUIDES = {
     "README": ["run/pytorch_lora_weights.safetensors"],
     "lora": ["cat.png", "run/step-000002/sample-1.png", "flux-run/checkpoint.pt", "prior-run/checkpoint.pt"],
     "your-loop": ["cache/prebake.json"],
+    "exporting": ["exported/dataset.toml", "favourites/dataset.toml"],
     "pretraining": ["run/samples.png"],
 }
-SMALLER = {"--size 1024": "--size 64", "--size 256": "--size 64", "-size 224": "-size 32", "--steps 1000": "--steps 2"}
+SMALLER = {
+    "--size 1024 --buckets": "--size 64",
+    "--size 256": "--size 64",
+    "-size 224": "-size 32",
+    "--steps 1000": "--steps 2",
+}
 
 
 def lay_out(folder, text, saved):

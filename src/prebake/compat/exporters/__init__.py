@@ -6,6 +6,7 @@ from pathlib import Path
 
 from prebake._processes import terminate_gently
 from prebake.compat.exporters import _musubi, _sd_scripts
+from prebake.compat.exporters._checks import family_for
 from prebake.compat.exporters._config import CONFIG
 from prebake.compat.exporters._folder import ExportFolder
 from prebake.compat.exporters._losses import losses
@@ -17,6 +18,7 @@ from prebake.store.storage.base import PathLike
 __all__ = ["ExportReport", "export_cache"]
 
 _TRAINERS = {"musubi": _musubi.lay_out, "sd-scripts": _sd_scripts.lay_out}
+_FAMILIES = {"musubi": list(_musubi.ARCHITECTURES), "sd-scripts": list(_sd_scripts.STRATEGIES)}
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_ou
     selection = Selection(cache, leave_out)
     destination = ExportFolder(folder, to)
     destination.require_outside(selection.storage)
-    layout = lay_out(selection, destination.root)
+    layout = lay_out(selection, family_for(selection, to, _FAMILIES), destination.root)
     with terminate_gently():
         changes = destination.bring_up_to_date(layout)
     config = destination.root / CONFIG

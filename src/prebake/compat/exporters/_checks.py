@@ -1,35 +1,27 @@
 """Which family a cache is of, and refusing by name whatever a trainer cannot take."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from prebake.compat.exporters._selection import Selection
 from prebake.encoders.pipelines.families import FAMILIES
 from prebake.errors import InputError, listed
 
-# By the trainer, as `to` names it.
-EXPORTED = {
-    "musubi": (
-        *("qwen-image", "qwen-image-edit", "qwen-image-edit-plus", "z-image", "flux2", "klein", "kontext", "krea2"),
-        *("wan", "hunyuan-video", "hunyuan-video-1.5"),
-    ),
-    "sd-scripts": ("sd", "sdxl", "sd3", "flux", "chroma", "lumina2", "anima"),
-}
 _BUILD = "Build it with --model, or with --family and its files."
 _SD_CHANNELS = 4
 
 
-def family_for(selection: Selection, trainer: str) -> str:
-    """The cache's family, if this trainer has it."""
+def family_for(selection: Selection, trainer: str, exported: Mapping[str, Collection[str]]) -> str:
+    """The cache's family, if this trainer has it. `exported` has each trainer's families."""
     family = _family(selection)
-    if family in EXPORTED[trainer]:
+    if family in exported[trainer]:
         return family
     remedy = "Train from the cache itself, with prebake.Loader."
-    for other, families in EXPORTED.items():
+    for other, families in exported.items():
         if family in families:
             remedy = f"Export it with --to {other}."
     raise InputError(
         f"{selection.storage.label} is a cache of {family}, which cannot be exported to {trainer}: that takes "
-        f"{', '.join(EXPORTED[trainer])}. {remedy}"
+        f"{', '.join(exported[trainer])}. {remedy}"
     )
 
 

@@ -27,12 +27,17 @@ def _of_draws(selection: Selection, layout: Layout) -> list[str]:
     if any(content.flips) and not layout.has_flips:
         lines.append("Flips: each row is trained unmirrored.")
     if (crops := content.flips.count(False)) > 1:
-        lines.append(f"Crops: each row has the first of its {crops}.")
+        lines.append(f"Crops: each row always has the first of its {crops} random crops, and not its centre.")
     captions = selection.snapshot.rows.slots.caption_counts(selection.numbers)
     if content.dropout_caption:
         captions = captions - 1
     if several := int((captions > 1).sum()):
         lines.append(f"Caption variants: only the first caption of the {counted(several, 'row')} with several.")
+    if content.recipe.get("caption_rules", {}).get("tag_dropout"):
+        lines.append(
+            "Dropped tags: each row always has one random variant, so the tags that it lacks are never trained on. "
+            "To keep them all, first run prebake update with --reset tag-dropout."
+        )
     if layout.has_text:
         lines.append("Caption dropout: each row always has its caption.")
     return lines

@@ -73,7 +73,7 @@ def _klein(size: str) -> Architecture:
     )
 
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "qwen-image": _QWEN,
     "qwen-image-edit": _QWEN_EDIT,
     "qwen-image-edit-plus": replace(
@@ -140,8 +140,7 @@ _ARCHITECTURES = {
 }
 
 
-def lay_out(selection: Selection, root: Path) -> Layout:
-    family = _checks.family_for(selection, _TRAINER)
+def lay_out(selection: Selection, family: str, root: Path) -> Layout:
     architecture = _architecture(selection, family)
     _check(selection, family, architecture)
     if glob.has_magic(str(root)):
@@ -173,7 +172,7 @@ def lay_out(selection: Selection, root: Path) -> Layout:
 
 def _architecture(selection: Selection, family: str) -> Architecture:
     """The family's, as the cache's columns settle it."""
-    architecture = _ARCHITECTURES[family]
+    architecture = ARCHITECTURES[family]
     from_picture = "condition" in selection.columns
     if family == "klein" and selection.width("text") == _KLEIN_9B_WIDTH:
         return _klein("9b")

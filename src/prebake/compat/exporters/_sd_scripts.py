@@ -115,7 +115,7 @@ class Strategy:
     note: str | None = None
 
 
-_STRATEGIES = {
+STRATEGIES = {
     "sd": Strategy(
         tag="sd",
         script="train_network.py",
@@ -190,9 +190,8 @@ _STRATEGIES = {
 }
 
 
-def lay_out(selection: Selection, root: Path) -> Layout:
-    family = _checks.family_for(selection, _TRAINER)
-    strategy = _STRATEGIES[family]
+def lay_out(selection: Selection, family: str, root: Path) -> Layout:
+    strategy = STRATEGIES[family]
     _check(selection, family, strategy)
     datasets, files = _datasets(selection, strategy, root)
     for row in selection.rows:

@@ -14,7 +14,7 @@ from prebake.errors import InputError, listed
 from prebake.loading.cache import Cache
 from prebake.loading.columns import Draws, Gatherer, Reading
 from prebake.loading.mix import Mix
-from prebake.store.format.schema import Column, reference_name
+from prebake.store.format.schema import Column, reference_latents
 from prebake.store.format.snapshot import open_snapshot
 from prebake.store.storage.base import PathLike
 from prebake.store.storage.locate import storage_at
@@ -75,11 +75,7 @@ class Selection:
 
     @cached_property
     def references(self) -> list[str]:
-        """The columns of the references' latents, up to the first that is missing, since their order has meaning."""
-        names: list[str] = []
-        while (name := f"{reference_name(len(names))}_latents") in self.columns:
-            names.append(name)
-        return names
+        return reference_latents(self.columns)
 
     @cached_property
     def rows(self) -> list[Row]:
