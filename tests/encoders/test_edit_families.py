@@ -194,7 +194,7 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("family", ["kontext", "qwen-image-edit-plus"])
 def test_a_folder_gives_what_the_loaded_pipeline_gives_and_can_be_proved(family, folders, tmp_path, cache):
     source = lay_out(tmp_path, [(64, 48)], [(48, 64)])
-    flags = ["--references", tmp_path / "inputs", "--size", 32, "--reference-size", "target"]
+    flags = ["--references", tmp_path / "inputs", "--size", 32, "--reference-size", "target", "--precision", "fp32"]
     assert cli("build", tmp_path / "targets", cache, "--model", folders / family, *flags).exit_code == 0
     prebake.build(source, tmp_path / "loaded", encoders=encoders.from_pipeline(make(family)), **SMALL)
     assert_same(rows(cache), rows(tmp_path / "loaded"), atol=5e-3, rtol=5e-3)
@@ -235,7 +235,9 @@ def test_qwens_text_encoder_in_one_file_needs_its_vision_tower(kind, folders, tm
         tmp_path / "te.safetensors",
     )
     config = folders / "qwen-image-edit-plus"
-    wanted = encoders.from_files("qwen-image-edit-plus", text=tmp_path / "te.safetensors", config=config)
+    wanted = encoders.from_files(
+        "qwen-image-edit-plus", text=tmp_path / "te.safetensors", config=config, precision="fp32"
+    )
     if kind == "blind":
         with pytest.raises(InputError, match=r"lacks weights.*visual"):
             prebake.build(source, cache, encoders=wanted, **SMALL)
@@ -310,7 +312,7 @@ def test_the_published_tokenizer_and_processor_give_the_pipelines_text(shared, t
     pipeline = edit_pipelines.make("qwen-image-edit-plus", tokenizer=tokenizer)
     pipeline.save_pretrained(tmp_path / "model")
     shutil.copytree(published / "processor", tmp_path / "model" / "processor", dirs_exist_ok=True)
-    wanted = encoders.from_pipeline(tmp_path / "model", dtype="fp32")
+    wanted = encoders.from_pipeline(tmp_path / "model", precision="fp32", dtype="fp32")
     prebake.build(lay_out(tmp_path, [(384, 384)]), cache, encoders=wanted, size=32, reference_size="own")
     with torch.no_grad(), edit_pipelines.give_pictures_their_positions(pipeline.text_encoder):
         theirs, _ = pipeline.encode_prompt(CAPTION, [smooth(0, (384, 384))])
