@@ -1,4 +1,4 @@
-"""Cache scikit-image's photographs through a VAE and T5, edit a caption, train a small model, and draw with it."""
+"""Cache scikit-image's photographs and their T5 text, edit a caption, train a small model, and draw with it."""
 
 import shlex
 import shutil
@@ -11,7 +11,6 @@ import torch
 
 import prebake
 
-VAE = "stabilityai/sd-vae-ft-mse"
 # Model-labelled.
 CAPTIONS = {
     "astronaut.png": "An astronaut in an orange suit smiles beside a flag and a model of the space shuttle.",
@@ -49,7 +48,7 @@ def main(folder: Path) -> None:
     if (cache / "prebake.json").exists():
         shutil.rmtree(cache)
     (out / "checkpoint.pt").unlink(missing_ok=True)
-    build = ["build", str(photos), str(cache), "--vae", VAE, "--text", "google-t5/t5-small", "--size", "128"]
+    build = ["build", str(photos), str(cache), "--pixels", "--text", "google-t5/t5-small", "--size", "48"]
     run("The first build encodes everything", "prebake", *build)
     run("A rebuild encodes nothing", "prebake", *build)
     (photos / "chelsea.txt").write_text("A tabby cat with green eyes and a pink nose.")
@@ -58,9 +57,10 @@ def main(folder: Path) -> None:
     for name, value in next(iter(prebake.Loader(prebake.open(cache), batch_size=4))).items():
         print(f"{name:16}", f"{value.dtype} {tuple(value.shape)}" if isinstance(value, torch.Tensor) else value)
     example, folders = "examples.latent_diffusion", [str(cache), str(out)]
-    flags = ["--steps", "600", "--batch-size", "12", "--rate", "2e-3", "--caption-dropout", "0"]
-    run("A small model learns the photographs by heart, in a minute or two", f"{example}.train", *folders, *flags)
-    run("It draws each caption", f"{example}.sample", *folders, "--vae", VAE)
+    train = [f"{example}.train", *folders, "--batch-size", "12", "--caption-dropout", "0"]
+    run("A small model learns the photographs by heart, in a few minutes", *train, "--steps", "600", "--rate", "2e-3")
+    run("It goes on from its checkpoint, at a lower rate", *train, "--steps", "800", "--rate", "4e-4")
+    run("It draws each caption", f"{example}.sample", *folders)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The denoiser and its losses."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,9 +9,22 @@ from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prebake import InputError
 from prebake.transforms import Random
 
 Batch = dict[str, Any]
+
+
+def fold_pixels(batch: Batch, random: Random | None = None) -> Batch:
+    """A loader transform for a cache that has no VAE's latents: each square of four pixels stands in for one."""
+    height, width = batch["pixels"].shape[-2:]
+    if height % 2 or width % 2:
+        raise InputError(f"This example takes pixels of even sides, not {width}x{height}. Give another --size.")
+    return batch | {"latents": torch.pixel_unshuffle(batch["pixels"] / 127.5 - 1, 2)}
+
+
+def has_only_pixels(columns: Collection[str]) -> bool:
+    return "pixels" in columns and "latents" not in columns
 
 
 def add_noise(batch: Batch, random: Random) -> Batch:

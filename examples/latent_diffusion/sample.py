@@ -1,27 +1,30 @@
-"""Draw cached captions with the model in RUN: python -m examples.latent_diffusion.sample CACHE RUN --vae VAE"""
+"""Draw cached captions with the model in RUN: python -m examples.latent_diffusion.sample CACHE RUN [--vae VAE]"""
 
 import argparse
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 import prebake
 from prebake.denoisers import predict
 
-from .model import Batch, Denoiser
+from .model import Batch, Denoiser, fold_pixels, has_only_pixels
 
 _ACROSS = 6
+_LEAST_HEIGHT = 128  # in pixels, to which a smaller picture is enlarged
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("cache")
     parser.add_argument("run", type=Path, help="as it was given to train; samples.png is written there")
-    parser.add_argument("--vae", required=True, help="the AutoencoderKL that made the cache, or its pipeline")
+    parser.add_argument("--vae", help="for latents: the AutoencoderKL that made them, or its pipeline")
     parser.add_argument("--count", type=int, default=12, help="of samples")
     parser.add_argument("--steps", type=int, default=20, help="of denoising")
     args = parser.parse_args(argv)
@@ -45,6 +48,21 @@ def load_vae(name: str) -> Any:
         return AutoencoderKL.from_pretrained(name, subfolder="vae")
 
 
+def decoder(cache: prebake.Cache, vae_name: str | None) -> Callable[[Tensor], Tensor]:
+    """From one row's latents to its pixels, from -1 to 1."""
+    if has_only_pixels(cache.columns):
+        return lambda latents: torch.pixel_shuffle(latents, 2)
+    if vae_name is None:
+        raise prebake.InputError("The cache has latents, so give the --vae that made them.")
+    vae = load_vae(vae_name)
+    return lambda latents: vae.decode(cache.denormalize(latents[None], "latents")).sample[0]
+
+
+def picture(pixels: Tensor) -> Image.Image:
+    image = Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
+    return ImageOps.scale(image, math.ceil(_LEAST_HEIGHT / image.height), Image.Resampling.NEAREST)
+
+
 def sheet(originals: list[Image.Image], samples: list[Image.Image]) -> Image.Image:
     """Each sample stands under the picture whose caption it was given."""
     (width, height), lines = originals[0].size, -(-len(originals) // _ACROSS)
@@ -64,17 +82,15 @@ def main(argv: list[str] | None = None) -> None:
     if "shape" not in saved:
         raise prebake.InputError(f"{args.run} is not a run of examples.latent_diffusion.train.")
     cache = prebake.open(args.cache, snapshot=saved["loader"]["snapshot"])
+    decode = decoder(cache, args.vae)
     batch = next(iter(prebake.Loader(cache, args.count, shuffle=False, dtype=torch.float32)))
+    if has_only_pixels(cache.columns):
+        batch = fold_pixels(batch)
     model = Denoiser(batch["latents"].shape[1], batch["text"].shape[-1], saved["shape"]["width"])
     model.load_state_dict({name: value for name, value in saved["model"].items() if name.startswith("unet.")})
-    vae = load_vae(args.vae)
-
-    def picture(latents: Tensor) -> Image.Image:
-        pixels = vae.decode(cache.denormalize(latents[None], "latents")).sample[0]
-        return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
-
-    drawn = generate(model.eval(), batch, args.steps)
-    sheet([*map(picture, batch["latents"])], [*map(picture, drawn)]).save(args.run / "samples.png")
+    originals = [picture(decode(latents)) for latents in batch["latents"]]
+    samples = [picture(decode(latents)) for latents in generate(model.eval(), batch, args.steps)]
+    sheet(originals, samples).save(args.run / "samples.png")
     print(f"{args.run / 'samples.png'} has each cached picture, and under it what the model draws from its caption.")
 
 

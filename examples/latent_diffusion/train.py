@@ -12,12 +12,12 @@ from accelerate import Accelerator
 import prebake
 from prebake import transforms
 
-from .model import Batch, Denoiser, add_noise
+from .model import Batch, Denoiser, add_noise, fold_pixels, has_only_pixels
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("cache", help="with latents and text, and perhaps masks, features and a val split")
+    parser.add_argument("cache", help="with text and latents or pixels, and perhaps masks, features and a val split")
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=1000, help="in all, with those already done")
     parser.add_argument("--every", type=int, default=100, help="steps between validations and checkpoints")
@@ -36,10 +36,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def make_loader(cache: prebake.Cache, args: argparse.Namespace, **options: Any) -> prebake.Loader:
     optional = [name for name in ("latents_std", "mask", "text_mask") if name in cache.columns]
-    columns = ["latents", "text", *optional]
+    columns = ["pixels" if has_only_pixels(cache.columns) else "latents", "text", *optional]
     if args.align:
         columns.append("features")
-    steps = [transforms.SamplePosterior()] if "latents_std" in optional else []
+    steps: list[Any] = [fold_pixels] if "pixels" in columns else []
+    if "latents_std" in columns:
+        steps.append(transforms.SamplePosterior())
     return prebake.Loader(
         cache, args.batch_size, seed=args.seed, columns=columns, transforms=[*steps, add_noise], **options
     )
@@ -86,7 +88,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     checker = make_loader(held_out or cache.select(slice(64)), args, device=accelerator.device, shuffle=False)
 
     torch.manual_seed(args.seed)
-    row = cache[0]
+    row = fold_pixels(cache[0]) if has_only_pixels(cache.columns) else cache[0]
     if row["latents"].ndim != 3:
         raise prebake.InputError("This example trains on pictures, and the cache has clips or views.")
     network = Denoiser(

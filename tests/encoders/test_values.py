@@ -179,12 +179,12 @@ def test_a_pretrained_vaes_latents_have_unit_scale_and_decode_to_the_photo(share
 
     name = "stabilityai/sd-vae-ft-mse"
     try:
-        snapshot_download(name, allow_patterns="config.json")
+        folder = snapshot_download(name, allow_patterns=["config.json", "*.safetensors"])
     except Exception as error:
         pytest.skip(f"needs {name} from the model hub: {error}")
     shutil.copy(min((shared / "coco" / "images").iterdir()), src)
-    prebake.build(src, cache, encoders=[encoders.Latents(name, **EXACT), encoders.Pixels()], size=64)
-    opened, vae = prebake.open(cache), diffusers.AutoencoderKL.from_pretrained(name)
+    prebake.build(src, cache, encoders=[encoders.Latents(folder, **EXACT), encoders.Pixels()], size=64)
+    opened, vae = prebake.open(cache), diffusers.AutoencoderKL.from_pretrained(folder)
     batch = opened.to_dict()
     pixels = batch["pixels"] / 127.5 - 1
     close(batch["latents"], 0.18215 * vae.encode(pixels).latent_dist.mean, 1e-3)

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import cifar, models
 from support.files import ROOT, assert_same, cli, put
 from support.ranks import run_ranks
@@ -10,6 +11,7 @@ from support.ranks import run_ranks
 import prebake
 from examples.cifar import train as likelihood
 from examples.cifar.flow import Flow
+from examples.latent_diffusion import sample
 from examples.latent_diffusion import train as diffusion
 from examples.latent_diffusion.model import low_pass_loss, token_grid
 from prebake import encoders, sources
@@ -51,6 +53,30 @@ def test_the_low_pass_loss_has_its_worked_values():
 def test_the_diffusion_loss_falls(baked, tmp_path):
     (first, *_, last), _ = train(baked, tmp_path, "--steps", 80, "--align", 0.5, "--width", 32, "--rate", 1e-3)
     assert last < 0.6 * first
+
+
+def test_a_model_of_pixels_draws_each_captions_colour(saved, src, cache, tmp_path):
+    colours = {"red": (220, 30, 30), "a cat sits on a mat": (30, 30, 220)}
+    for number, (caption, colour) in enumerate(colours.items()):
+        put(src / f"{number}.png", colour, caption=caption)
+    chosen = [encoders.Pixels(), encoders.Text(saved / "t5", precision="fp32")]
+    prebake.build(src, cache, encoders=chosen, size=8)
+    train(cache, tmp_path / "run", "--steps", 150, "--width", 32, "--caption-dropout", 0)
+    sample.main([str(cache), str(tmp_path / "run")])
+    with Image.open(tmp_path / "run" / "samples.png") as sheet:
+        originals, drawn = np.asarray(sheet).reshape(2, 128, 2, 128, 3).mean((1, 3))
+    assert list(map(tuple, originals)) == list(colours.values())
+    assert np.abs(drawn - originals).max() < (220 - 30) / 2  # nearer to its own colour than to the other's
+
+    prebake.build(src, cache, encoders=chosen, size=9)
+    with pytest.raises(prebake.InputError, match="even sides, not 9x9"):
+        train(cache, tmp_path / "odd")
+
+
+def test_samples_of_latents_need_their_vae(baked, tmp_path):
+    train(baked, tmp_path, "--steps", 1)
+    with pytest.raises(prebake.InputError, match="give the --vae"):
+        sample.main([str(baked), str(tmp_path)])
 
 
 def test_a_stopped_run_resumes_to_the_same_weights_and_every_loss_counts(baked, tmp_path):
