@@ -15,8 +15,10 @@ from prebake.transforms import Random
 Batch = dict[str, Any]
 
 
-def fold_pixels(batch: Batch, random: Random | None = None) -> Batch:
-    """A loader transform for a cache that has no VAE's latents: each square of four pixels stands in for one."""
+def with_latents(batch: Batch, random: Random | None = None) -> Batch:
+    """A loader transform. Where a cache has no VAE's latents, each square of four pixels stands in for one."""
+    if not has_only_pixels(batch):
+        return batch
     height, width = batch["pixels"].shape[-2:]
     if height % 2 or width % 2:
         raise InputError(f"This example takes pixels of even sides, not {width}x{height}. Give another --size.")

@@ -14,7 +14,7 @@ from torch import Tensor
 import prebake
 from prebake.denoisers import predict
 
-from .model import Batch, Denoiser, fold_pixels, has_only_pixels
+from .model import Batch, Denoiser, has_only_pixels, with_latents
 
 _ACROSS = 6
 _LEAST_HEIGHT = 128  # in pixels, to which a smaller picture is enlarged
@@ -83,9 +83,7 @@ def main(argv: list[str] | None = None) -> None:
         raise prebake.InputError(f"{args.run} is not a run of examples.latent_diffusion.train.")
     cache = prebake.open(args.cache, snapshot=saved["loader"]["snapshot"])
     decode = decoder(cache, args.vae)
-    batch = next(iter(prebake.Loader(cache, args.count, shuffle=False, dtype=torch.float32)))
-    if has_only_pixels(cache.columns):
-        batch = fold_pixels(batch)
+    batch = with_latents(next(iter(prebake.Loader(cache, args.count, shuffle=False, dtype=torch.float32))))
     model = Denoiser(batch["latents"].shape[1], batch["text"].shape[-1], saved["shape"]["width"])
     model.load_state_dict({name: value for name, value in saved["model"].items() if name.startswith("unet.")})
     originals = [picture(decode(latents)) for latents in batch["latents"]]

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 import prebake
 from prebake import transforms
 
-from .model import Batch, Denoiser, add_noise, fold_pixels, has_only_pixels
+from .model import Batch, Denoiser, add_noise, has_only_pixels, with_latents
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -39,11 +39,9 @@ def make_loader(cache: prebake.Cache, args: argparse.Namespace, **options: Any) 
     columns = ["pixels" if has_only_pixels(cache.columns) else "latents", "text", *optional]
     if args.align:
         columns.append("features")
-    steps: list[Any] = [fold_pixels] if "pixels" in columns else []
-    if "latents_std" in columns:
-        steps.append(transforms.SamplePosterior())
+    steps = [transforms.SamplePosterior()] if "latents_std" in optional else []
     return prebake.Loader(
-        cache, args.batch_size, seed=args.seed, columns=columns, transforms=[*steps, add_noise], **options
+        cache, args.batch_size, seed=args.seed, columns=columns, transforms=[with_latents, *steps, add_noise], **options
     )
 
 
@@ -88,7 +86,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     checker = make_loader(held_out or cache.select(slice(64)), args, device=accelerator.device, shuffle=False)
 
     torch.manual_seed(args.seed)
-    row = fold_pixels(cache[0]) if has_only_pixels(cache.columns) else cache[0]
+    row = with_latents(cache[0])
     if row["latents"].ndim != 3:
         raise prebake.InputError("This example trains on pictures, and the cache has clips or views.")
     network = Denoiser(
