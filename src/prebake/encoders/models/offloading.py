@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch.nn import functional
 
+from prebake._memory import total_memory
 from prebake.encoders.models.quantising import Quantised
-from prebake.store.read.entries import total_memory
 
 # What a stand-in can answer with no values. Anything else fetches them.
 _QUESTIONS = {

@@ -1,7 +1,6 @@
 """Reading one encoder's entries by slot, each checked the first time that it is read, and choosing how."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from prebake._memory import total_memory
 from prebake.errors import CorruptCacheError, PrebakeError, printable
 from prebake.store.format.documents import REMEDY, damaged
 from prebake.store.format.index import FieldIndex, Index, index_path
@@ -61,16 +61,6 @@ def _bytes(caches: Sequence[tuple[Storage, Sequence[Index]]]) -> int:
             for path, size in index.shards:
                 sizes[storage.label, path] = size
     return sum(sizes.values())
-
-
-def total_memory() -> int:
-    total = 8 << 30
-    with suppress(AttributeError, ValueError, OSError):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(ValueError, OSError), open(limit) as file:
-            total = min(total, int(file.read()))
-    return total
 
 
 class Entries:
