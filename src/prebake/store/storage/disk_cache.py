@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,8 +10,11 @@ from typing import TypeVar
 
 import xxhash
 
-from prebake.errors import PrebakeError, StorageError, whole_number
+from prebake.errors import PrebakeError, StorageError, gist, whole_number
 from prebake.store.storage.base import PathLike, local_path
+from prebake.store.storage.file_locks import file_lock
+from prebake.store.storage.local import LocalStorage
+from prebake.store.storage.locks import beacon_lock
 
 LOCAL_BYTES = 32 << 30
 _SPARE = 1 << 29  # of the disk, left to others
@@ -123,38 +125,16 @@ class DiskCache:
             try:
                 if not os.path.isdir(folder := os.path.join(self.folder, "locks")):
                     os.makedirs(folder, exist_ok=True)
-                stack.enter_context(_file_lock(os.path.join(folder, name), wait))
+                if not stack.enter_context(file_lock(path := os.path.join(folder, name), wait)):
+                    stack.enter_context(beacon_lock(LocalStorage(f"{path}.notes"), quiet=True, wait=wait))
             except BlockingIOError:
                 raise
             except OSError as error:
                 raise StorageError(
-                    f"{self.folder} cannot hold the local copies ({error.strerror}). "
+                    f"{self.folder} cannot hold the local copies ({error.strerror or gist(error)}). "
                     "Give another local_cache, or set XDG_CACHE_HOME."
                 ) from error
             yield
-
-
-@contextmanager
-def _file_lock(path: str, wait: bool) -> Iterator[None]:
-    """filelock waits by polling, in which sixteen fetching threads would spend most of their time."""
-    if sys.platform == "win32":
-        import filelock
-
-        try:
-            held = filelock.FileLock(path).acquire(poll_interval=0.01, blocking=wait)
-        except filelock.Timeout as error:
-            raise BlockingIOError from error
-        with held:
-            yield
-    else:
-        import fcntl
-
-        with open(path, "ab", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            try:
-                yield
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough once the process has forked
 
 
 def _remove(path: str) -> bool:

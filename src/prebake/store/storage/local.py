@@ -5,12 +5,15 @@ import stat
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from prebake.errors import StorageError
 from prebake.store.storage.base import LOCK, TEMPORARY, PathLike, Storage, local_path
+from prebake.store.storage.file_locks import file_lock, locks_stay_local
+from prebake.store.storage.locks import beacon_lock
+from prebake.store.storage.stale import despite_replacing
 
 _Loaded = TypeVar("_Loaded")
 
@@ -41,7 +44,7 @@ class LocalStorage(Storage):
 
     def size(self, name: str) -> int:
         with self.reading(name):
-            state = os.stat(self.path(name))
+            state = despite_replacing(lambda: os.stat(self.path(name)))
         if not stat.S_ISREG(state.st_mode):  # a pipe or a device would never end
             raise FileNotFoundError(self.describe(name))
         return state.st_size
@@ -54,10 +57,16 @@ class LocalStorage(Storage):
             return []
 
     def read(self, name: str, start: int = 0, length: int = -1) -> bytes:
-        left = max(self.size(name) - start, 0)
-        with self.reading(name), open(self.path(name), "rb") as file:
-            file.seek(start if left else 0)
-            return file.read(left if length < 0 else min(length, left))
+        def attempt() -> bytes:
+            with open(self.path(name), "rb") as file:
+                # Of the file that was opened, since another may have taken its name by now.
+                left = max(os.fstat(file.fileno()).st_size - start, 0)
+                file.seek(start if left else 0)
+                return file.read(left if length < 0 else min(length, left))
+
+        self.size(name)  # refuses a pipe, which could not even be opened
+        with self.reading(name):
+            return despite_replacing(attempt)
 
     def load(self, name: str, use: Callable[[str], _Loaded]) -> _Loaded:
         self.size(name)
@@ -109,21 +118,18 @@ class LocalStorage(Storage):
 
     @contextmanager
     def lock(self, quiet: bool = False) -> Iterator[None]:
-        """The system releases the lock of a process that dies."""
-        import filelock
-
-        lock = filelock.FileLock(self._inside(self.root / LOCK))
-        with self.writing(LOCK):
-            _make_folder(self.root)
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                self.announce_wait(quiet)
-                lock.acquire()
-        try:
+        path = str(self._inside(self.root / LOCK))
+        with ExitStack() as held:
+            with self.writing(LOCK):
+                _make_folder(self.root)
+                try:
+                    locked = held.enter_context(file_lock(path, wait=False))
+                except BlockingIOError:
+                    self.announce_wait(quiet)
+                    locked = held.enter_context(file_lock(path, wait=True))
+            if not locked or locks_stay_local(self.root):
+                held.enter_context(beacon_lock(self, quiet))
             yield
-        finally:
-            lock.release()
 
 
 def _make_folder(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import socket
 import threading
@@ -12,13 +13,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import psutil
+
 from prebake.errors import CorruptCacheError
 from prebake.store.storage.base import TEMPORARY, Storage
 
 BEAT_SECONDS = 5.0
 SILENCE_SECONDS = 120.0  # after which a writer on another machine counts as dead
 # Beacons, and the other notes that builders leave for each other.
-NOTE = re.compile(r"(lock|builder|share|committed)-[0-9a-f-]+\.json")
+NOTE = re.compile(r"(lock|builder|share|task|committed)-[0-9a-f-]+\.json")
 
 
 def _machine() -> str:
@@ -29,14 +32,14 @@ def _machine() -> str:
 
 
 def _has_ended(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/stat") as file:
-        return file.read().rpartition(")")[2].split()[0] == "Z"
     try:
-        if os.name == "posix":  # elsewhere this would end it
+        if os.name == "posix":  # clusters hide other users' processes, which psutil would call gone
             os.kill(pid, 0)
-    except (OSError, OverflowError) as error:
-        return not isinstance(error, PermissionError)
-    return False
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except (PermissionError, psutil.AccessDenied):
+        return False
+    except (ProcessLookupError, psutil.NoSuchProcess, OverflowError, ValueError):
+        return True
 
 
 class Beacon:
@@ -121,6 +124,26 @@ class Watcher:
             return None
         except (ValueError, TypeError, RecursionError):
             return {"error": "its file is damaged"}
+
+
+@contextmanager
+def beacon_lock(storage: Storage, quiet: bool = False, wait: bool = True) -> Iterator[None]:
+    """A lock of plain files. Each claimant writes first and lists second, so of any two at least one sees the other.
+
+    Without `wait`, one that is held raises BlockingIOError.
+    """
+    watcher, pause = Watcher(storage, "lock"), 0.05
+    while True:
+        if not watcher.sweep():
+            with Beacon(storage, "lock") as beacon:
+                if watcher.sweep() == [beacon.name]:
+                    yield
+                    return
+        if not wait:
+            raise BlockingIOError
+        storage.announce_wait(quiet)
+        quiet, pause = True, min(2 * pause, 3.0)
+        time.sleep(pause * random.SystemRandom().random())
 
 
 @contextmanager

@@ -2,9 +2,7 @@
 
 import errno
 import os
-import random
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +13,7 @@ from prebake._threads import ahead
 from prebake.errors import StorageError
 from prebake.store.storage.base import MANIFEST, Storage
 from prebake.store.storage.disk_cache import DiskCache
-from prebake.store.storage.locks import Beacon, Watcher
+from prebake.store.storage.locks import beacon_lock
 from prebake.store.storage.objects import REQUESTS, Objects, is_conflict, without_secrets
 
 _In = TypeVar("_In")
@@ -127,18 +125,9 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def lock(self, quiet: bool = False) -> Iterator[None]:
-        """Each claimant writes first and lists second, so of any two at least one sees the other."""
-        watcher, pause = Watcher(self, "lock"), 0.05
-        while True:
-            if not watcher.sweep():
-                with Beacon(self, "lock") as beacon:
-                    if watcher.sweep() == [beacon.name]:
-                        self._fence = self._condition()
-                        try:
-                            yield
-                        finally:
-                            self._fence = {}
-                        return
-            self.announce_wait(quiet)
-            quiet, pause = True, min(2 * pause, 3.0)
-            time.sleep(pause * random.SystemRandom().random())
+        with beacon_lock(self, quiet):
+            self._fence = self._condition()
+            try:
+                yield
+            finally:
+                self._fence = {}
