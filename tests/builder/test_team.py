@@ -13,9 +13,8 @@ from support.files import assert_same, cli, fill, put, rows
 from support.functions import colour, letters
 
 import prebake
-from prebake import IncompleteCacheError, InputError, encoders
+from prebake import IncompleteCacheError, encoders
 from prebake.builder import decode, team
-from prebake.builder.team import Seat, find_seat
 from prebake.errors import EncoderError
 from prebake.maintenance.gc import collect
 
@@ -144,14 +143,3 @@ def test_the_command_says_that_a_share_is_done(src, cache):
     fill(src, 4)
     assert "share is done" in cli("build", src, cache, "--pixels", "--rank", 1, "--world-size", 2, "--no-wait").stdout
     assert cli("build", src, cache, "--pixels", "--rank", 2, "--world-size", 2).exit_code == 2
-
-
-@pytest.mark.parametrize(
-    ("array", "seat"), [((5, 4, 1, 7, 2), Seat(2, 4)), ((3, 3, 1, 3, 1), Seat(2, 3)), ((7, 2, 3, 7, 1), Seat(0, 1))]
-)
-def test_a_seat_in_a_slurm_array(monkeypatch, array, seat):
-    for name, value in zip(("ID", "COUNT", "MIN", "MAX", "STEP"), array, strict=True):
-        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
-    assert (find_seat(None, None), find_seat(None, 1)) == (seat, Seat(0, 1))
-    with pytest.raises(InputError, match="needs a rank"):
-        find_seat(None, 9)

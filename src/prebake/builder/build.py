@@ -24,10 +24,11 @@ from prebake.builder.request import describe_request
 from prebake.builder.review import Review
 from prebake.builder.row_making import list_items, make_rows, wanted_inputs
 from prebake.builder.rows import Rows
+from prebake.builder.seats import Seat, find_seat
 from prebake.builder.splits import assign_splits
 from prebake.builder.stored_rows import StoredMetadata, StoredRows
 from prebake.builder.summary import Summary
-from prebake.builder.team import Seat, Team, find_seat
+from prebake.builder.team import Team
 from prebake.encoders.base import Encoder, PreparedEncoder
 from prebake.encoders.simple import states_meaning
 from prebake.media.caption_rules import CaptionRules
@@ -95,8 +96,8 @@ def build(
         shard_bytes: The size at which a shard is sealed.
         workers: How many processes or Ray actors encode. By default one for each device.
         rank: This builder's number among `world_size` that share the work. Both default to those of
-            torch.distributed, torchrun or a Slurm job array.
-        wait: Whether one of several builders stays until the commit, or leaves when its share is done.
+            torch.distributed, torchrun, srun or a Slurm job array.
+        wait: Whether one of several builders stays until the commit, or leaves the rest to the others.
         storage_options: For the fsspec file system of the cache's URL.
         reference_size: "auto" sizes references by the model's own rule, "target" crops them to their row's bucket,
             "own" leaves them unscaled, and a side gives each the bucket of its own shape at that side.
@@ -174,7 +175,7 @@ def run_build(
         begin = partial(_begin, context, recipe, plan)
         finish = partial(_commit, context, recipe, plan, metadata, summary, request)
         if seat.world_size > 1:
-            snapshot = Team(plan, storage, options, runner, seat).work(begin, finish, run.wait)
+            snapshot = Team(plan, storage, options, runner, seat, run.wait).work(begin, finish)
         else:
             begin()
             runner.encode(plan)

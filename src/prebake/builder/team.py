@@ -3,22 +3,21 @@
 import json
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 import xxhash
 
 from prebake.builder.executors.base import Executor
 from prebake.builder.hashing import share_length
 from prebake.builder.plan import EncoderPlan, Plan
 from prebake.builder.recipe import Options
-from prebake.errors import IncompleteCacheError, InputError, gist, listed, rank_within, whole_number
+from prebake.builder.roster import Roster
+from prebake.builder.seats import Seat
+from prebake.errors import IncompleteCacheError, gist, listed
 from prebake.store.format.documents import digest_of
 from prebake.store.keys import first_places
 from prebake.store.storage.base import TEMPORARY, Storage
@@ -27,43 +26,6 @@ from prebake.store.tensor import Array
 
 GRACE_SECONDS = 10.0  # for the others to appear, before their shares are taken over
 _log = logging.getLogger("prebake")
-
-
-@dataclass(frozen=True)
-class Seat:
-    rank: int
-    world_size: int
-
-
-def find_seat(rank: int | None, world_size: int | None) -> Seat:
-    """As given, or else from torch.distributed, torchrun or a Slurm job array."""
-    if world_size is None or rank is None:
-        found = _launched()
-        if world_size is None:
-            world_size = found.world_size
-        if rank is None and world_size != found.world_size and whole_number("world_size", world_size) > 1:
-            raise InputError("world_size needs a rank too.")
-        if rank is None:
-            rank = found.rank if world_size > 1 else 0
-    return Seat(*rank_within(rank, world_size))
-
-
-def _launched() -> Seat:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Seat(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    rank, size = _from_environment("RANK", "WORLD_SIZE")
-    if rank is not None and size and rank < size:
-        return Seat(rank, size)
-    names = [f"SLURM_ARRAY_TASK_{name}" for name in ("ID", "COUNT", "MIN", "MAX", "STEP")]
-    task, count, first, last, step = _from_environment(*names)
-    # An array with gaps, such as a rerun of the tasks that failed, has no ranks.
-    if task is not None and count and first is not None and last == first + (count - 1) * (step or 1):
-        return Seat((task - first) // (step or 1), count)
-    return Seat(0, 1)
-
-
-def _from_environment(*names: str) -> list[int | None]:
-    return [int(text) if (text := os.environ.get(name, "")).isdecimal() else None for name in names]
 
 
 class Shares:
@@ -108,31 +70,40 @@ def _plan_digest(plan: Plan) -> str:
 
 
 class Team:
-    def __init__(self, plan: Plan, storage: Storage, options: Options, executor: Executor, seat: Seat) -> None:
+    def __init__(
+        self, plan: Plan, storage: Storage, options: Options, executor: Executor, seat: Seat, wait: bool
+    ) -> None:
         self._plan, self._storage, self._options, self._executor, self._seat = plan, storage, options, executor, seat
         self._id, self._shares = _team_id(plan, options, seat.world_size), Shares(plan, seat.world_size)
         self._watcher, self._beacon = Watcher(storage, f"builder-{self._id}"), Beacon(storage, f"builder-{self._id}")
+        self._waits = wait
+        self._roster = Roster(storage, self._id, seat) if seat.tasks > 1 else None
 
-    def work(self, begin: Callable[[], None], commit: Callable[[], str], wait: bool) -> str | None:
+    def work(self, begin: Callable[[], None], commit: Callable[[], str]) -> str | None:
         """Returns the snapshot, whoever commits it. `begin` and `commit` are called under the lock."""
         self._watcher.look()  # whoever is dead by now belongs to an earlier run
         with self._beacon:
             try:
-                return self._work(begin, commit, wait)
+                snapshot = self._work(begin, commit)
             except BaseException as error:
                 # One that merely saw another fail leaves quietly, so that the rest name the real cause.
                 with suppress(OSError):
                     if not isinstance(error, IncompleteCacheError):
                         self._beacon.update(error=gist(error) if isinstance(error, Exception) else "interrupted")
                 raise
+        if self._roster:
+            self._roster.raise_for_abandoned()
+        return snapshot
 
-    def _work(self, begin: Callable[[], None], commit: Callable[[], str], wait: bool) -> str | None:
+    def _work(self, begin: Callable[[], None], commit: Callable[[], str]) -> str | None:
         with self._storage.lock(quiet=True):
             begin()
+            if self._roster:
+                self._roster.arrive(may_leave=not self._waits)
             self._storage.delete(self._done_path(self._seat.rank))
             mine = self._claim({self._seat.rank}, 1)
         self._plan.refresh()
-        due, known = time.monotonic() + GRACE_SECONDS, None
+        due, known, taken = time.monotonic() + GRACE_SECONDS, None, 1
         while True:
             self._encode(mine)
             # In this order: a builder marks its share before it leaves, and announces a commit before it clears up.
@@ -141,18 +112,35 @@ class Team:
                 return snapshot
             if marked != known:
                 pending = self._unfinished() - marked
-                if known is None and wait and pending:
+                if known is None and self._waits and pending:
                     _log.info("waiting for builders %s", _numbers(pending))
                 known = marked
             if not pending:
                 with self._storage.lock(quiet=True):
                     return self._committed() or self._commit(commit)
-            if not wait:
+            if self._waits:
+                absent = pending - self._check(seen, pending)
+            elif not (absent := self._unprovided(pending - _held(seen))):
+                _log.info("not committed yet: builders %s have still to finish", _numbers(pending))
                 return None
-            if (absent := pending - self._check(seen, pending)) and time.monotonic() > due:
-                mine = self._take_over(absent, len(_living(seen)))
+            if absent and time.monotonic() > due:
+                even = math.ceil(len(absent) / max(len(_living(seen)), 1))
+                # One that would rather leave takes few at first, in case the others are only late.
+                mine = self._take_over(absent, even if self._waits else min(even, taken))
+                taken += len(mine)
             else:
                 time.sleep(min(0.1 * self._seat.world_size, 10))
+
+    def _unprovided(self, shares: set[int]) -> set[int]:
+        """Of shares that nobody is at work on, those that nobody can be expected to come for."""
+        if not (shares and self._seat.inferred):
+            return set()
+        if self._roster is None:
+            return shares
+        expected, task_of = self._roster.expected(), self._seat.task_of
+        if unexpected := {share for share in shares if task_of(share) not in expected}:
+            return unexpected
+        return set() if self._roster.leave_to(set(map(task_of, shares))) else shares
 
     def _encode(self, shares: set[int]) -> None:
         if shares:
@@ -165,9 +153,9 @@ class Team:
         # Under rehash, the shards cannot show whether a rejected file has been tried again.
         return set(range(self._seat.world_size)) if self._options.rehash else self._shares.unfinished()
 
-    def _take_over(self, absent: set[int], present: int) -> set[int]:
+    def _take_over(self, absent: set[int], most: int) -> set[int]:
         with self._storage.lock(quiet=True):
-            mine = self._claim(absent - self._done(), math.ceil(len(absent) / max(present, 1)))
+            mine = self._claim(absent - self._done(), most)
         if mine:
             _log.info("builders %s have not come, so this one does their part", _numbers(mine))
         return mine
@@ -210,8 +198,10 @@ class Team:
         notice = json.dumps({"snapshot": snapshot, "failed": failed, "plan": _plan_digest(self._plan)}).encode()
         for path in set(self._watcher.sweep()) - {self._beacon.name}:
             self._storage.write(_notice_path(path), [notice])
+        if self._roster:
+            self._roster.clear()
         for name in self._storage.names(TEMPORARY):
-            if name.startswith(f"share-{self._id}") and NOTE.fullmatch(name):
+            if name.startswith((f"share-{self._id}", f"task-{self._id}")) and NOTE.fullmatch(name):
                 self._storage.delete(f"{TEMPORARY}/{name}")
         return snapshot
 

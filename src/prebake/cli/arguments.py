@@ -7,7 +7,7 @@ from typing import Any
 from prebake import encoders
 from prebake.builder.executors import EXECUTORS
 from prebake.builder.recipe import Options
-from prebake.builder.team import find_seat
+from prebake.builder.seats import find_seat
 from prebake.cli.declare import Settings, Target, arguments_for
 from prebake.cli.lists import read_lines, read_prompts
 from prebake.cli.models import check_model_flags, encoders_of_flags

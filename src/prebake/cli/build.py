@@ -73,5 +73,5 @@ def _summary(cache: str, report: "Report", dry_run: bool) -> str:
     elif dry_run:
         ending = "Dry run: nothing was written."
     else:
-        ending = "This share is done. The last builder will commit."
+        ending = "This share is done, but nothing is committed until the last builder finishes."
     return f"{cache}: {', '.join(parts)}. {ending}"
