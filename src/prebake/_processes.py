@@ -184,9 +184,10 @@ class _Process:
             _fill_from_socket(self._socket, buffers)
 
     def stop(self) -> None:
-        self._child.terminate()
+        if sys.platform != "win32":  # there it would not unwind. It watches for its input's end instead
+            self._child.terminate()
         assert self._child.stdin is not None
-        with suppress(OSError):  # this ends one whose function has replaced the signal's handler
+        with suppress(OSError):  # this also ends one whose function has replaced the signal's handler
             self._child.stdin.close()
 
     def close_replies(self) -> None:
@@ -204,7 +205,9 @@ def _start(stdout: int, env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
         stdin=subprocess.PIPE,
         stdout=stdout,
         env={**os.environ, **env},
-        start_new_session=True,  # Ctrl-C is for the parent, which ends its processes in order
+        # Ctrl-C is for the parent, which ends its processes in order.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
 
 
@@ -307,7 +310,7 @@ def _serve() -> NoReturn:
         os.dup2(2, 1)
         logging.basicConfig(format="%(message)s")
         signal.signal(signal.SIGTERM, _unwind)
-        threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_stop_when_orphaned, args=(os.getppid(), requests), daemon=True).start()
         while True:
             _reply(_answer(_read(lambda buffers: _fill_from_pipe(requests, buffers))))
     except EOFError:
@@ -347,8 +350,18 @@ def _unwind(number: int, frame: object) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _stop_when_orphaned(parent: int) -> None:
+def _stop_when_orphaned(parent: int, requests: IO[bytes]) -> None:
     """An idle process sees its input end. This is for a busy one."""
-    while os.getppid() == parent:
-        time.sleep(_PARENT_CHECK_SECONDS)
-    os.kill(os.getpid(), signal.SIGTERM)
+    if sys.platform == "win32":  # where a parent's id outlives it, and `os.kill` runs no handler
+        import _winapi
+        import msvcrt
+
+        with suppress(OSError):
+            while True:
+                _winapi.PeekNamedPipe(msvcrt.get_osfhandle(requests.fileno()))
+                time.sleep(_PARENT_CHECK_SECONDS)
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_CHECK_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)

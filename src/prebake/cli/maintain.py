@@ -89,6 +89,8 @@ def _show_verdict(cache: str, verdict: "Verdict", repair: bool, results: "list[R
         advice = _encoding_advice(results)
     elif verdict.ok:
         advice = "All is well."
+    elif verdict.busy:
+        advice = f"Another program holds {listed(verdict.busy)}. Close it, and repair again before the next build."
     elif verdict.damaged and repair:
         advice = (
             "What is left fails no checksum, so it stays. If the cache is being copied, let the copy finish. "
@@ -132,6 +134,8 @@ def _show_collection(cache: str, done: "Collection") -> None:
         say(f"{'Would lose' if done.dry_run else 'Lost'} these columns for good: {names}")
     if done.shards_left:
         say(f"The disk had no room to compact {counted(done.shards_left, 'shard')}. Free some space and run gc again.")
+    if done.busy:
+        say(f"Another program holds {counted(len(done.busy), 'file')}, left for the next gc: {listed(done.busy, 3)}")
     if others := len(done.snapshots_kept[1:]):
         say(
             f"--keep 1 would drop {counted(others, 'other snapshot')} and free {decimal(done.old_snapshot_bytes)} more."

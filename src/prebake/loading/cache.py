@@ -5,7 +5,7 @@ import operator
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from prebake.store.format.parts import group
 from prebake.store.format.schema import SPLITS, Bucket, Content
 from prebake.store.format.snapshot import Snapshot, open_snapshot
 from prebake.store.format.values import encoding_of
+from prebake.store.holders import Holder
 from prebake.store.storage.base import PathLike
 from prebake.store.storage.disk_cache import LOCAL_BYTES
 from prebake.store.storage.locate import storage_at
@@ -99,6 +100,30 @@ class Readable(Dataset[Batch]):
         """Where each row of `_groups` stands among the draws."""
         draws = self._draws(seed, epoch)
         return group(np.arange(len(draws)), self._row_buckets[draws])
+
+    def close(self) -> None:
+        """Let go of every file. Its loaders close with it, as do all views of the same `prebake.open`."""
+        for snapshot in self._snapshots:
+            snapshot.close()
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        for snapshot in self._snapshots:
+            snapshot.require_open()
+
+    def _add_holder(self, holder: Holder) -> None:
+        self._require_open()
+        for snapshot in self._snapshots:
+            snapshot.holders.add(holder)
+
+    def _let_go(self) -> None:
+        vars(self).pop("_combiner", None)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -179,6 +204,7 @@ class Readable(Dataset[Batch]):
 
     @cached_property
     def _combiner(self) -> Combiner:
+        self._add_holder(self)
         return Combiner(self._snapshots, default_names(self._contents), Reading(), self._mixed)
 
     def __getstate__(self) -> dict[str, Any]:

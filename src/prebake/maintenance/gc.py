@@ -44,6 +44,7 @@ class Collection:
     columns_lost: list[str]  # that only the dropped snapshots have
     shards_left: int = 0  # that the disk had no room to compact
     rolled_back: list[str] = field(default_factory=list)  # those of the dropped that are newer than the current one
+    busy: list[str] = field(default_factory=list)  # files that another program holds, which the next gc deletes
 
 
 @dataclass(frozen=True)
@@ -180,30 +181,41 @@ def _carry_out(storage: Storage, plan: _Plan, foreseen: Collection) -> Collectio
     for place in sweep.originals:
         read_entry(storage, *place)
     for snapshot in plan.going:
+        snapshot.unmap()
         drop_snapshot(storage, snapshot.id)
-    for path in [*plan.unused, *sorted(sweep.spent)]:
-        storage.delete(path)
+    busy = _delete(storage, [*plan.unused, *sorted(sweep.spent)])
     shards = [shard for shard in plan.inventory.shards if shard.path not in sweep.spent]
-    _list_dropped(storage, plan, shards)
+    undeleted = [shard for shard in plan.inventory.shards if shard.path in busy]
+    _list_dropped(storage, plan, shards + undeleted)
     compactor = Compactor(storage, plan.indexed, shards)
     left = compactor.compact(sweep.groups)
-    _list_dropped(storage, plan, list(compactor.shards.values()))
-    unfreed = sum(group.freed_bytes for group in left) + _size(storage, plan.keyed)
+    busy |= {shard.path for shard in compactor.busy}
+    busy |= _list_dropped(storage, plan, [*compactor.shards.values(), *compactor.busy, *undeleted])
+    unfreed = sum(group.freed_bytes for group in left) + _size(storage, {*plan.keyed, *busy})
     return replace(
         foreseen,
-        freed_bytes=foreseen.freed_bytes - unfreed,
+        freed_bytes=max(foreseen.freed_bytes - unfreed, 0),
         shards_rewritten=foreseen.shards_rewritten - len(left),
         shards_left=len(left),
+        busy=sorted(busy),
     )
 
 
-def _list_dropped(storage: Storage, plan: _Plan, shards: Sequence[Shard]) -> None:
-    """Record the dead keys that these shards still hold, if there is room."""
+def _delete(storage: Storage, paths: Iterable[str]) -> set[str]:
+    """Returns those that are busy."""
+    return {path for path in paths if not storage.delete_unless_busy(path)}
+
+
+def _list_dropped(storage: Storage, plan: _Plan, shards: Sequence[Shard]) -> set[str]:
+    """Record the dead keys that these shards still hold, if there is room, and delete the files that knew them.
+
+    Returns those that are busy.
+    """
     stored = key_array(b"".join(shard.keys.tobytes() for shard in shards))
     dead = stored.filter(positions(stored, key_array(plan.sweep.dead)) >= 0)
     if if_room(partial(write_dropped, storage, key_bytes(dead))):
-        for path in plan.keyed:
-            storage.delete(path)
+        return _delete(storage, plan.keyed)
+    return set()
 
 
 SMALL_SHARD = 32 << 20
@@ -312,6 +324,7 @@ class Compactor:
         self._storage = storage
         self._snapshots = snapshots
         self.shards = {shard.path: shard for shard in shards}  # those on the disk
+        self.busy: list[Shard] = []  # and those that were replaced, but could not be deleted
 
     def compact(self, groups: Sequence[Group]) -> list[Group]:
         """Returns what there was no room to rewrite, one group for each shard."""
@@ -366,8 +379,9 @@ class Compactor:
 
     def _replace(self, going: set[str], new: dict[str, Shard]) -> None:
         for path in sorted(going - new.keys()):
-            self._storage.delete(path)
-            self.shards.pop(path, None)
+            shard = self.shards.pop(path, None)
+            if shard and not self._storage.delete_unless_busy(path):
+                self.busy.append(shard)
         self.shards |= new
 
 

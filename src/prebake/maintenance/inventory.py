@@ -104,7 +104,7 @@ def rewrite_indexes(
         if entries.min() >= 0:
             write_index(storage, record.keys, make_index(record.name, key_indexes[record.fingerprint], entries))
         elif index_path(record.keys) in going or any(path in going for path in _indexed_shards(storage, record)):
-            storage.delete(index_path(record.keys))
+            storage.delete_unless_busy(index_path(record.keys))
 
 
 def _indexed_shards(storage: Storage, record: EncoderRecord) -> list[str]:

@@ -39,12 +39,15 @@ def verify(cache: PathLike, repair: bool = False) -> Verdict:
         findings = examine(storage)
         if not repair or not (findings.inventory.faults or findings.verdict.rows):
             return findings.verdict
-        done = _repair(storage, findings)
-        return replace(examine(storage).verdict, repaired=sorted(done.items()))
+        done, busy = _repair(storage, findings)
+        return replace(examine(storage).verdict, repaired=sorted(done.items()), busy=busy)
 
 
-def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
-    """Only a file that fails its checksum is replaced or deleted, and what is good of it is written first."""
+def _repair(storage: Storage, findings: Findings) -> tuple[dict[str, str], list[str]]:
+    """Only a file that fails its checksum is replaced or deleted, and what is good of it is written first.
+
+    Returns what was done to each file, and the files that were too busy to delete.
+    """
     inventory, done = findings.inventory, {}
     proven = {path for path, fault in inventory.faults.items() if fault.kind == "damaged"}
     indexes = {path for path in inventory.faults if path.startswith("index/")}  # which the shards can disprove
@@ -69,10 +72,14 @@ def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
     absent = MANIFEST in inventory.faults and MANIFEST not in storage.names()
     if MANIFEST in proven or absent:
         done[MANIFEST] = _repair_manifest(storage, inventory)
+    busy = []
     for path in sorted(proven - rewritten - indexes):
-        storage.delete(path)
-        done.setdefault(path, "removed")
-    return done
+        if storage.delete_unless_busy(path):
+            done.setdefault(path, "removed")
+        else:
+            busy.append(path)
+            done.pop(path, None)
+    return done, busy
 
 
 def _indexed_encoders(storage: Storage, inventory: Inventory) -> list[tuple[Snapshot, EncoderRecord]]:

@@ -35,6 +35,7 @@ class Verdict:
     rows: list[tuple[str, str]]  # (id, encoder): entries of the current snapshot that are damaged or lost
     older: dict[str, int]  # the number of such entries in other snapshots
     repaired: list[tuple[str, str]] = field(default_factory=list)  # (file, what was done)
+    busy: list[str] = field(default_factory=list)  # damaged files that a repair left, since another program holds them
 
 
 @dataclass(frozen=True)

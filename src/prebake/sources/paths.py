@@ -9,6 +9,7 @@ from typing import IO, Any, TypeAlias, TypeVar
 
 import xxhash
 
+from prebake._file_state import file_state
 from prebake.errors import StorageError, gist
 from prebake.media.limits import Unusable
 from prebake.store.memo import settled_stamp, stamp_now
@@ -150,5 +151,5 @@ def state_of(path: str) -> Any:
     """What tells a changed local file. Asking for each row would double a remote file's requests."""
     if is_remote(path):
         return None
-    state = os.stat(path)
+    state = file_state(path)
     return state.st_size, state.st_mtime_ns, state.st_ctime_ns

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from prebake._file_state import entry_state
 from prebake._threads import ahead
 from prebake.errors import InputError, NotFoundError
 from prebake.media import video
@@ -180,7 +181,7 @@ class Tree:
                     continue
                 relative, path = prefix + (name if name.isascii() else storable(name)), base + name
                 try:
-                    state = entry.stat()
+                    state = entry_state(entry)
                 except OSError:  # a dangling link; reading it will say so
                     yield relative, path, None
                     continue

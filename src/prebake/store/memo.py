@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from prebake._file_state import FileState, file_state
 from prebake.errors import PrebakeError, StorageError
 from prebake.store.format.documents import read_document
 from prebake.store.format.index import checked_body, key_values
@@ -36,7 +37,7 @@ _SMALL_PART = 1 << 18  # bytes, below which parts are joined
 _OPEN_BYTES = 12 << 20
 
 
-def file_stamp(path: str, stat: os.stat_result, now: int) -> bytes | None:
+def file_stamp(path: str, stat: FileState, now: int) -> bytes | None:
     """A name for this state of a file, or None if it could change again and keep its times.
 
     `now` is `time.time_ns()` from before the stat. ctime and inode count because `cp -p` keeps the rest.
@@ -52,7 +53,7 @@ def file_stamp(path: str, stat: os.stat_result, now: int) -> bytes | None:
 
 def stamp_now(path: str) -> bytes | None:
     now = time.time_ns()
-    return file_stamp(path, os.stat(path), now)
+    return file_stamp(path, file_state(path), now)
 
 
 def settled_stamp(path: str) -> bytes | None:
@@ -196,7 +197,7 @@ class Memo:
         self._new |= newest
         self._write()
         for number in sorted(dropped):
-            self._storage.delete(_part_path(number))
+            self._storage.delete_unless_busy(_part_path(number))
         self._changed = False
 
     def _supersede(self, key: bytes) -> None:

@@ -6,6 +6,7 @@ Only a failed checksum proves damage. A file that passes, and is not understood,
 import json
 import operator
 import re
+import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -57,6 +58,7 @@ def parsing(storage: Storage, name: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise damaged(storage, name, "the file is missing", "missing") from error
     except MismatchError as error:
+        traceback.clear_frames(error.__traceback__)  # they would keep the file mapped while a repair replaces it
         raise damaged(storage, name, f"the file is damaged ({error})") from error
     except MISREADINGS as error:
         raise damaged(storage, name, f"the file cannot be used ({gist(error)})", "unusable") from error

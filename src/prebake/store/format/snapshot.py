@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
-from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, NotFoundError, listed
+from prebake.errors import CorruptCacheError, EncoderError, IncompleteCacheError, InputError, NotFoundError, listed
 from prebake.store.format.checks import check_content, parse_as
 from prebake.store.format.codecs import needed_format, stored_dtype
 from prebake.store.format.documents import (
@@ -27,6 +27,7 @@ from prebake.store.format.parts import Rows
 from prebake.store.format.recognition import require_cache
 from prebake.store.format.schema import Content, EncoderRecord, Notes, as_json
 from prebake.store.format.shard import read_shard
+from prebake.store.holders import Holders
 from prebake.store.storage.base import BUILD_RECORD, MANIFEST, Storage
 from prebake.store.tensor import Array
 
@@ -154,7 +155,24 @@ class Snapshot:
 
     @cached_property
     def rows(self) -> Rows:
+        self.require_open()
         return Rows(self.storage, self.content, partial(_require, self.storage, self.id))
+
+    @cached_property
+    def holders(self) -> Holders:
+        return Holders()
+
+    def unmap(self) -> None:
+        """Let go of the parts. They are mapped again if they are needed."""
+        vars(self).pop("rows", None)
+
+    def close(self) -> None:
+        self.holders.close()
+        self.unmap()
+
+    def require_open(self) -> None:
+        if self.holders.closed:
+            raise InputError(f"{self.storage.label}: the cache has been closed. Open it again.")
 
     def require(self) -> None:
         _require(self.storage, self.id)
@@ -164,6 +182,7 @@ class Snapshot:
         return self.rows.keys(encoder)
 
     def index(self, encoder: EncoderRecord) -> Index:
+        self.require_open()
         try:
             return self._fitting(encoder, read_index(self.storage, encoder.keys, encoder.slots))
         except CorruptCacheError as error:

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from prebake.errors import InputError, PrebakeError, StorageError, gist, printable
+from prebake.store.storage.busy import is_busy
 
 PathLike: TypeAlias = str | os.PathLike[str]
 BUILD_RECORD = "prebake-build.json"
@@ -98,6 +99,16 @@ class Storage(ABC):
         self.write(to, [self.read(name)])
         self.delete(name)
 
+    def delete_unless_busy(self, name: str) -> bool:
+        """Whether it has gone. On Windows, a file that another program holds stays."""
+        try:
+            self.delete(name)
+        except StorageError as error:
+            if not is_busy(error.__cause__):
+                raise
+            return False
+        return True
+
     def distrust_copies(self) -> None:  # noqa: B027
         """From now on `load` sees the file itself, as a check of the cache must."""
 
@@ -142,6 +153,8 @@ class Storage(ABC):
             raise
         except OSError as error:
             advice = "Free space or fix the permissions" if self.root else "Check the bucket and the credentials"
+            if is_busy(error):
+                advice = "Close the programs that have it open, or fix the permissions"
             raise StorageError(
                 f"{self.describe(name)}: cannot be written ({error.strerror or gist(error)}). "
                 f"{advice}, then run again: finished work is kept."

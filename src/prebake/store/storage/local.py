@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from prebake.errors import StorageError
+from prebake.store.storage import busy
 from prebake.store.storage.base import LOCK, TEMPORARY, PathLike, Storage, local_path
 from prebake.store.storage.file_locks import file_lock, locks_stay_local
 from prebake.store.storage.locks import beacon_lock
@@ -86,7 +87,7 @@ class LocalStorage(Storage):
                         file.write(chunk)
                     file.flush()
                     os.fsync(file.fileno())
-                os.replace(partial, target)
+                busy.replace(partial, target, aside=partial.with_stem(uuid.uuid4().hex))
                 _sync_folder(target.parent)
         finally:
             with suppress(OSError):
@@ -95,14 +96,16 @@ class LocalStorage(Storage):
     def delete(self, name: str) -> None:
         target = Path(self.path(name))
         with self.writing(name), suppress(FileNotFoundError):
-            os.unlink(self._inside(target.parent) / target.name)
+            busy.remove(self._inside(target.parent) / target.name)
             _sync_folder(target.parent)
 
     def rename(self, name: str, to: str) -> None:
         """Needs no room on the disk."""
         source, target = Path(self.path(name)), Path(self.path(to))
         with self.writing(name):
-            os.rename(self._inside(source.parent) / source.name, self._inside(target.parent) / target.name)
+            self._inside(source.parent)
+            self._inside(target.parent)
+            busy.patiently(lambda: os.replace(source, target))
             _sync_folder(target.parent)
 
     def _inside(self, path: Path) -> Path:

@@ -1,0 +1,51 @@
+"""Windows refuses to delete or replace a file that any process has open or mapped. So do some shared disks."""
+
+import errno
+import filecmp
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)  # seconds. Readers of small files and virus scanners soon let go
+_WINDOWS_ERRORS = (5, 32, 1224)  # access denied, a sharing violation, and a mapped section
+_KEPT_BY_READERS = (".safetensors", ".arrow")
+
+
+def is_busy(error: BaseException | None) -> bool:
+    return getattr(error, "winerror", None) in _WINDOWS_ERRORS or getattr(error, "errno", None) == errno.EBUSY
+
+
+def patiently(change: Callable[[], None]) -> None:
+    for pause in PAUSES:
+        try:
+            return change()
+        except OSError as error:
+            if not is_busy(error):
+                raise
+        time.sleep(pause)
+    change()
+
+
+def remove(path: Path) -> None:
+    """It is no use waiting for a file that a reader keeps."""
+    if path.suffix in _KEPT_BY_READERS:
+        os.unlink(path)
+    else:
+        patiently(lambda: os.unlink(path))
+
+
+def replace(new: Path, target: Path, aside: Path) -> None:
+    """A mapped file can still be renamed, so it goes to `aside`. A reader that then misses it asks the shards."""
+
+    def attempt() -> None:
+        try:
+            os.replace(new, target)
+        except OSError as error:
+            if not (is_busy(error) and target.suffix in _KEPT_BY_READERS and target.exists()):
+                raise
+            if not filecmp.cmp(new, target, shallow=False):
+                os.rename(target, aside)
+                os.replace(new, target)
+
+    patiently(attempt)
