@@ -44,8 +44,10 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         loader = prebake.Loader(prebake.open(cache), args.batch_size, seed=args.seed, device=args.device)
     except (ValueError, prebake.PrebakeError) as error:
         parser.error(str(error))
+    device = next(iter(held_out))["pixels"].device  # to a Loader, "cuda" is the rank's own GPU
+    held_out.set_epoch(0)
     torch.manual_seed(args.seed)
-    model, began = SaccadeModel(config).to(args.device), time.monotonic()
+    model, began = SaccadeModel(config).to(device), time.monotonic()
     for at, figures in enumerate(train(model, loader, args.iterations, args.size, args.rate), 1):
         if at % max(args.iterations // 10, 1) == 0:
             print(f"{at} ({time.monotonic() - began:.0f} s)", *(f"{k} {v:.4g}" for k, v in figures.items()), sep="  ")

@@ -264,7 +264,8 @@ def _faults(computed: torch.Tensor, stored: torch.Tensor, lengths: list[int] | N
             return ~values.abs().reshape(len(values), -1).amax(1).isfinite()
         peaks = values.abs().reshape(*values.shape[:2], -1).amax(2)
         real = torch.arange(peaks.shape[1]) < torch.tensor(lengths)[:, None]
-        return (~peaks.isfinite() & real.to(peaks.device, non_blocking=True)).any(1)
+        # MPS would read `real` later, when it may have been freed.
+        return (~peaks.isfinite() & real.to(peaks.device, non_blocking=peaks.is_cuda)).any(1)
 
     after = broken(stored)
     return torch.where(after if computed.dtype == stored.dtype else broken(computed), _NOT_FINITE, after * _OVERFLOW)

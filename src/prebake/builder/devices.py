@@ -72,5 +72,11 @@ class Downloader:
         return host.copy_(tensor, non_blocking=tensor.is_cuda)
 
     def finish(self) -> Callable[[], object]:
-        events = [torch.cuda.current_stream(device).record_event() for device in self._devices]
-        return lambda: [event.synchronize() for event in events]
+        events = {device: torch.cuda.current_stream(device).record_event() for device in self._devices}
+
+        def wait() -> None:
+            for device, event in events.items():
+                with on_device(device):  # the writer's thread starts on GPU 0
+                    event.synchronize()
+
+        return wait

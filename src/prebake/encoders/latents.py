@@ -68,7 +68,12 @@ class Latents(Encoder):
         description = model.describe(environment.memo, "latents 3", inspect_vae)
         rule = self._rule(description)
         placement = choose_placement(
-            self.precision, self.name, {model: description}, environment, auto_fp16=not description["upcast"]
+            self.precision,
+            self.name,
+            {model: description},
+            environment,
+            auto_fp16=not description["upcast"],
+            prefers_fp32=description["kind"] == "AutoencoderKLWan",  # as diffusers runs it beside a bf16 denoiser
         )
         warnings = placement.warnings
         if placement.precision == "fp16" and description["upcast"]:

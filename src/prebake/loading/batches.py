@@ -57,19 +57,38 @@ class Steps:
 
     def make(self, step: int) -> tuple[Batch, Any]:
         """The batch, and what its consumer must wait for on CUDA."""
+        gather = self._gather_of(step)
+        if self.device is None and not self.transforms and not self.casts:
+            return self._decoded(gather()), None
+        # With preload the gather is the device's work too, so it must be on the stream that reads its result.
+        with self.mover.making():
+            return self.finish(gather(), step), self.mover.mark()
+
+    def read(self, step: int) -> Batch:
+        """The first half of `make`, which leaves the device alone unless the columns are preloaded."""
+        return self._gather_of(step)()
+
+    def finish(self, batch: Batch, step: int) -> Batch:
+        """The second half."""
+        self.mover.move(self._decoded(batch))
+        return self._transform(batch, step)
+
+    def _decoded(self, batch: Batch) -> Batch:
+        # After the copy, which is then half the size, and before dropout's values, which 8 bits would round.
+        for name, dtype in self.packed.items():
+            if name in batch:  # or else it is a reference that these rows lack
+                batch[name] = unpack(self.mover.moved(batch[name]), dtype)
+        if self.replacer:
+            self.replacer.apply(batch, batch["dropped"].numpy())
+        return batch
+
+    def _gather_of(self, step: int) -> Callable[[], Batch]:
         if self.read_ahead:
             self.read_ahead.reach(step)
         if step not in self._prepared:
             count = min(_PREPARED_STEPS, max(_PREPARED_ROWS // max(self.epoch.sizes), 1))
             self._prepared.update(self._prepare(range(step, len(self.epoch), self.threads)[:count]))
-        gather = self._prepared.pop(step)
-        if self.device is None and not self.transforms and not self.casts:
-            return gather(), None
-        # With preload or int8 the gather is the device's work too, so it must be on the stream that reads its result.
-        with self.mover.making():
-            batch = gather()
-            self.mover.move(batch)
-            return self._transform(batch, step), self.mover.mark()
+        return self._prepared.pop(step)
 
     def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
         """For each step, a function that gathers its batch."""
@@ -104,14 +123,8 @@ class Steps:
 
         def gather(span: slice, lengths: Lengths) -> Batch:
             batch = gather_columns(span, lengths)
-            # After the copy, which is then half the size, and before dropout's values, which 8 bits would round.
-            for name, dtype in self.packed.items():
-                if name in batch:  # or else it is a reference that these rows lack
-                    batch[name] = unpack(self.mover.moved(batch[name]), dtype)
             if self.label_dropout and label_draws is not None:
                 self.label_dropout.apply(batch, label_draws[span])
-            if self.replacer and draws.dropped is not None:
-                self.replacer.apply(batch, draws.dropped[span])
             for name, values in added.items():
                 batch[name] = values(span)
             return batch

@@ -441,7 +441,8 @@ class PreloadedColumn:
     def _select(self, stack: torch.Tensor, places: Array) -> torch.Tensor:
         index = torch.from_numpy(places)
         if not self._on_host:
-            return stack.index_select(0, index.to(self._device, non_blocking=True))
+            # MPS would read `index` later, when it may have been freed.
+            return stack.index_select(0, index.to(self._device, non_blocking=stack.is_cuda))
         return torch.index_select(stack, 0, index, out=self._empty((len(places), *stack.shape[1:]), stack.dtype))
 
     def _empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:

@@ -21,7 +21,7 @@ from prebake.loading.labels import label_dropout_of
 from prebake.loading.lightning import EpochFollower
 from prebake.loading.order import LARGEST_BLOCK, Blocks, Epoch, step_counts
 from prebake.loading.position import Cursor, Loop, position_in, state_of
-from prebake.loading.prefetch import Mover, ReadAhead, prefetched
+from prebake.loading.prefetch import Mover, ReadAhead, prefetched, takes_threads
 from prebake.store.format.schema import Column, Content
 from prebake.store.format.snapshot import Snapshot
 from prebake.store.storage.remote import RemoteStorage
@@ -48,7 +48,7 @@ class Loader:
             the trigger if the cache was built to keep it.
         transforms: Functions `(batch, random) -> batch`, applied in order on `device`.
         columns: Read only these. Metadata comes only when it is named here.
-        device: Where batches are delivered.
+        device: Where batches are delivered. "cuda" and "auto" are this rank's own GPU.
         dtype: What encoders' floating-point outputs are cast to, after the transforms.
         preload: Hold all the tensors on `device`.
         rank: By default torch.distributed's, as is `world_size`.
@@ -105,11 +105,14 @@ class Loader:
         self._accelerator = accelerator
         if accelerator is not None:
             check_accelerator(accelerator)
-            device = accelerator.device if device is None else device
+            if device is None:  # its bare "cuda" is torch's current GPU, where it puts the model
+                device = torch.empty(0, device=accelerator.device).device
         self._device = None if device is None else resolve_device(device)
         self._given_ranks = (rank, world_size)
         _ranks(*self._given_ranks)
         self._prefetch = whole_number("prefetch", prefetch, 0)
+        if preload and not takes_threads(self._device):
+            self._prefetch = 0  # all that is left to do is the device's work
         method = one_of("read", read, ("auto", "mmap", "pread"))
         names = chosen_names(cache._snapshots, columns)
         self._packed = packed_dtypes(cache._contents, names)
@@ -207,7 +210,7 @@ class Loader:
                 threads=max(min(self._threads, self._prefetch), 1),
             )
             remaining = range(first, len(epoch))
-            made = stack.enter_context(closing(prefetched(steps.make, remaining, self._prefetch, self._threads)))
+            made = stack.enter_context(closing(self._made(steps, remaining)))
             accelerated = None
             if self._accelerator is not None:
                 accelerated = stack.enter_context(closing(AcceleratedLoop(self._accelerator)))
@@ -217,6 +220,17 @@ class Loader:
                 if accelerated and step == remaining[-1]:
                     accelerated.reach_end()
                 yield batch
+
+    def _made(self, steps: Steps, remaining: range) -> Generator[tuple[Batch, Any], None, None]:
+        if takes_threads(self._device) or not self._prefetch:
+            return prefetched(steps.make, remaining, self._prefetch, self._threads)
+        return self._finished_here(steps, remaining)
+
+    def _finished_here(self, steps: Steps, remaining: range) -> Generator[tuple[Batch, None], None, None]:
+        """Threads only read, and the caller's does the device's work."""
+        with closing(prefetched(steps.read, remaining, self._prefetch, self._threads)) as batches:
+            for step, batch in zip(remaining, batches, strict=True):
+                yield steps.finish(batch, step), None
 
     def _epoch(self, number: int) -> Epoch:
         groups = self._groups(number)

@@ -141,6 +141,11 @@ def prefetched(make: Callable[[int], _Item], steps: range, depth: int, threads: 
     yield from map(make, steps[taken:])
 
 
+def takes_threads(device: torch.device | None) -> bool:
+    """Whether threads other than the caller's may use it. MPS can abort when two do."""
+    return device is None or device.type in ("cpu", "cuda")
+
+
 class Mover:
     """On CUDA, batches are made on a side stream, from pinned memory, while the model uses the main one."""
 

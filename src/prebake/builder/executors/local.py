@@ -78,10 +78,12 @@ class InProcess(Executor):
             plan.absorb(own, outcome.sealed)
 
     def check(self, plan: Plan, encoder: PreparedEncoder, cases: Sequence[Case], batch_size: int) -> Comparison:
-        return spot_check(encoder, self._opened(plan, encoder), cases, batch_size)
+        with on_device(encoder.device):
+            return spot_check(encoder, self._opened(plan, encoder), cases, batch_size)
 
     def fresh_cases(self, plan: Plan, encoder: PreparedEncoder, inputs: Sequence[Case]) -> list[Case]:
-        return fresh_cases(encoder, self._opened(plan, encoder), inputs)
+        with on_device(encoder.device):
+            return fresh_cases(encoder, self._opened(plan, encoder), inputs)
 
     def _opened(self, plan: Plan, encoder: PreparedEncoder) -> Encode:
         return self._open.open(encoder, plan.pass_number(encoder.name))

@@ -31,7 +31,7 @@ def wan(components: Components, latents: PipelineLatents) -> list[Encoder]:
     first_only = bool(components.config.get("expand_timesteps"))
     encoders: list[Encoder] = [_WanCondition(**_options_of(latents), first_only=first_only)]
     if components.denoiser.get("image_dim"):
-        encoders.append(_ImageEmbeds(components, latents, "image_processor", layer=-2))
+        encoders.append(_ImageEmbeds(components, latents, "image_processor", layer=-2, prefers_fp32=True))
     return encoders
 
 
@@ -92,13 +92,16 @@ class _ImageEmbeds(Encoder):
     processor: str  # the component's name
     layer: int | None  # of the hidden states. None for the model's own output
     name: str = "image_embeds"
+    prefers_fp32: bool = False  # where diffusers runs it so beside a bf16 denoiser
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         processor = self.components.model(self.processor)
         model = self.components.model("image_encoder")
         description = describe_network(model, environment.memo)
         processor_description = processor.describe(environment.memo, "processor 2", inspect_processor)
-        placement = choose_placement(self.latents.precision, self.name, {model: description}, environment)
+        placement = choose_placement(
+            self.latents.precision, self.name, {model: description}, environment, prefers_fp32=self.prefers_fp32
+        )
 
         @contextmanager
         def open() -> Iterator[Encode]:
