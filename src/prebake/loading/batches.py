@@ -90,6 +90,10 @@ class Steps:
             self._prepared.update(self._prepare(range(step, len(self.epoch), self.threads)[:count]))
         return self._prepared.pop(step)
 
+    def close(self) -> None:
+        """What is prepared refers back to this, and would hold the shards until the collector came."""
+        self._prepared.clear()
+
     def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
         """For each step, a function that gathers its batch."""
         rows = [self.epoch.rows(step) for step in steps]

@@ -1,6 +1,7 @@
 """`prebake.Loader`: its options, its loops over epochs, and its saved state."""
 
 import logging
+import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -94,6 +95,7 @@ class Loader:
             raise InputError(f"Loader takes what prebake.open or prebake.mix returns, not {type(cache).__name__}.")
         cache._require_split()
         self.cache = cache
+        self._epochs_under_way: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         self.batch_size = batch_size if callable(batch_size) else whole_number("batch_size", batch_size)
         self._bucket_sizes = sizes_by_bucket(batch_size, cache._buckets) if callable(batch_size) else []
         self._shuffle = one_of("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else bool(shuffle)
@@ -152,6 +154,7 @@ class Loader:
         self._grouped: tuple[int, list[Array]] | None = None
         self._warned_at: int | list[int] | None = None
         self._warned_of_rival = False
+        cache._add_holder(self)
         if drop_last:
             len(self)  # warns now of buckets that can never fill a batch
 
@@ -162,17 +165,20 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """The next epoch or, after `load_state_dict`, the rest of the saved one."""
         # A generator, so that an iterator which is made but never used does not cost an epoch.
+        self.cache._require_open()
         cursor = self._cursor
         loop = self._continued or cursor.begin(self._length, endless=False)
         self._continued = None
         try:
             while True:
                 with closing(self._batches(loop.epoch, loop.batch)) as batches:
+                    self._epochs_under_way.add(batches)
                     for batch in batches:
                         cursor.count(loop)
                         yield batch
                         if loop.displaced:
                             break
+                self.cache._require_open()  # closing it ends the batches early
                 if not loop.displaced:
                     break
                 cursor.rejoin(loop)
@@ -180,6 +186,12 @@ class Loader:
         finally:
             if not loop.endless:
                 cursor.leave(loop)
+
+    def _let_go(self) -> None:
+        for batches in list(self._epochs_under_way):
+            if not batches.gi_running:  # type: ignore[attr-defined]
+                batches.close()
+        vars(self).pop("_combiner", None)
 
     def _batches(self, number: int, first: int) -> Generator[Batch, None, None]:
         """Epoch `number`, from its batch `first`."""
@@ -209,6 +221,7 @@ class Loader:
                 read_ahead=ahead,
                 threads=max(min(self._threads, self._prefetch), 1),
             )
+            stack.callback(steps.close)
             remaining = range(first, len(epoch))
             made = stack.enter_context(closing(self._made(steps, remaining)))
             accelerated = None

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -72,7 +73,9 @@ class DiskCache:
         return None
 
     def forget(self, key: str) -> None:
-        _remove(self._path(key))
+        if not _remove(path := self._path(key)):
+            with suppress(OSError):  # Windows lets a mapped copy take another name, under which it is evicted later
+                os.rename(path, self._path(uuid.uuid4().hex))
 
     def _path(self, key: str) -> str:
         digest = xxhash.xxh3_128_hexdigest(key.encode("utf-8", "surrogatepass"))
