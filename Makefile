@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint reference bench bench-load gpu
+.PHONY: demo test test-oldest test-windows lint reference bench bench-load gpu
 
 demo: .venv/ready
 	$(BIN)/python -m examples.demo demo
@@ -15,6 +15,12 @@ test: .venv/ready
 	$(BIN)/python tests/support/isolated.py $(BIN)/python -m pytest -q -m servers > .venv/servers.log 2>&1 & \
 	$(BIN)/python -m pytest -q -m "not servers" -n 2 --dist worksteal; status=$$?; \
 	wait $$! || status=1; cat .venv/servers.log; exit $$status
+
+test-oldest:
+	.ci/oldest
+
+test-windows: .venv/ready
+	.ci/windows
 
 lint: .venv/ready
 	$(BIN)/ruff check .

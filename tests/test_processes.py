@@ -1,6 +1,5 @@
 import os
 import queue
-import signal
 import socket
 import subprocess
 import sys
@@ -9,11 +8,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from support import pooled
+from support.windows import WINDOWS, not_on_windows
 
 from prebake import _processes
 from prebake._processes import PoolClosed, ProcessEnded, ProcessPool
+
+KILLED = 9 if WINDOWS else -9
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +26,7 @@ def pool():
 
 
 def assert_gone(pid):
-    with pytest.raises(ProcessLookupError):
-        os.kill(pid, 0)
+    assert not psutil.pid_exists(pid)
 
 
 def assert_arrays_survive(pool):
@@ -50,8 +52,12 @@ def test_replies_come_by_pipe_where_sockets_cannot_scatter(monkeypatch):
             pool.call(os._exit, 3)
 
 
-def test_a_process_has_its_own_session_the_environment_and_no_torch(pool):
+@not_on_windows("Windows has no sessions")
+def test_a_process_has_its_own_session(pool):
     assert pool.call(os.getsid, 0) == pool.call(os.getpid) != os.getpid()
+
+
+def test_a_process_has_the_environment_and_no_torch(pool):
     assert pool.call(os.getenv, "POOLED") == "yes"
     assert not pool.call(pooled.has_imported, "torch")
 
@@ -80,8 +86,8 @@ def test_progress_arrives_in_order_on_the_calling_thread(pool):
 def test_a_process_that_dies_is_replaced(pool):
     pid = pool.call(os.getpid)
     with pytest.raises(ProcessEnded) as caught:
-        pool.call(signal.raise_signal, signal.SIGKILL)
-    assert caught.value.status == -signal.SIGKILL
+        pool.call(os.kill, pid, 9)
+    assert caught.value.status == KILLED
     assert pool.call(os.getpid) != pid
 
 
@@ -126,14 +132,14 @@ def test_closing_unwinds_busy_processes_and_wakes_every_caller(tmp_path):
 
 
 def test_a_busy_process_unwinds_when_its_parent_is_killed(tmp_path):
-    script = f"""import os, signal, sys
+    script = f"""import os, sys
 sys.path[:] = {sys.path!r}
 from support import pooled
 from prebake._processes import ProcessPool
-ProcessPool(1).call(pooled.work_until_stopped, sys.argv[1], on_progress=lambda _: signal.raise_signal(9))"""
+ProcessPool(1).call(pooled.work_until_stopped, sys.argv[1], on_progress=lambda _: os.kill(os.getpid(), 9))"""
     # Its standard error is shared with the child, so this returns once both have ended.
     parent = subprocess.run([sys.executable, "-c", script, tmp_path / "sealed"], stderr=subprocess.PIPE, timeout=30)
-    assert (parent.returncode, parent.stderr) == (-9, b"")
+    assert (parent.returncode, parent.stderr) == (KILLED, b"")
     assert (tmp_path / "sealed").exists()
 
 

@@ -10,12 +10,14 @@ import pytest
 import torch
 from support.files import assert_same, fill, rows, shards
 from support.functions import colour
+from support.windows import not_on_windows
 
 import prebake
 from prebake import encoders
 from prebake.errors import EncoderError
 from prebake.store.format import writer
 
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, SIGTERM from outside is the hard kill
 STALLING = """
 import pathlib, sys, time, prebake
 calls = []
@@ -42,11 +44,10 @@ def stop_midway(src, cache, number, shard_bytes):
         assert process.wait(30) != 0
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 class TestSignals:
     def test_a_rerun_after_kill_9_does_only_the_rest(self, src, cache, tmp_path):
         fill(src, 40)
-        stop_midway(src, cache, signal.SIGKILL, 200)
+        stop_midway(src, cache, KILL, 200)
         with pytest.raises(prebake.IncompleteCacheError, match="has not finished"):
             prebake.open(cache)
         report = prebake.build(src, cache, encoders=colour())
@@ -55,6 +56,7 @@ class TestSignals:
         assert report.snapshot == prebake.build(src, tmp_path / "fresh", encoders=colour()).snapshot
         assert_same(rows(cache), rows(tmp_path / "fresh"))
 
+    @not_on_windows("one process cannot send these to another")
     @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
     def test_a_polite_signal_seals_all_finished_work_and_keeps_the_last_snapshot(self, src, cache, number):
         fill(src, 40)

@@ -43,7 +43,8 @@ def chatter():
 def work_until_stopped(sealed):
     try:
         report_progress(os.getpid())
-        time.sleep(60)
+        for _ in range(6000):  # on Windows a signal does not end a sleep
+            time.sleep(0.01)
     finally:
         report_progress(0)
         Path(sealed).touch()
