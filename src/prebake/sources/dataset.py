@@ -73,6 +73,7 @@ class _Spooled:
         self._file = tempfile.TemporaryFile(dir=scratch_folder(scan.cache))  # noqa: SIM115
         self._places: dict[tuple[int, str], tuple[int, int, Any]] = {}
         weakref.finalize(self, self._file.close)
+        scan.resources.callback(self._file.close)  # on Windows it has a name, and keeps its folder from being removed
 
     def keep(self, index: int, sample: Sample) -> Sample:
         for name, content in sample.inputs.items():

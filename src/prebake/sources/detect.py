@@ -19,6 +19,7 @@ from prebake.sources.fields import names_a_picture
 from prebake.sources.folder.source import Folder
 from prebake.sources.parquet import Parquet, picture_rows
 from prebake.sources.paths import Place, place_at, read_range
+from prebake.sources.patterns import with_slashes
 from prebake.sources.sniffing import SURELY_MEDIA
 from prebake.sources.tars import member_names
 from prebake.sources.trainers.dataset_toml import DatasetToml
@@ -120,7 +121,8 @@ def _layout_of_folder(folder: Place, options: Set[str]) -> str:
     if not pictures and len(present) == 1:
         return present[0]
     for layout in present:
-        if options <= _options(layout) and _holds_more(layout, sorted(shards[layout]), pictures, loose):
+        in_order = sorted(shards[layout], key=with_slashes)
+        if options <= _options(layout) and _holds_more(layout, in_order, pictures, loose):
             return layout
     return present[0] if present and not pictures else "folder"
 

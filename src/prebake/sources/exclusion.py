@@ -34,15 +34,16 @@ class Exclusion:
         self._names: dict[str, list[str]] = {}  # the patterns that spell each
         self._globs: dict[str, re.Pattern[str]] = {}
         # A pattern that is an id stands for that alone, or else `photo [2].jpg` would also be `photo 2.jpg`.
-        bracketed = {match_key(pattern) for pattern in self.patterns if "[" in pattern}
+        spellings = {pattern: {match_key(pattern), _as_id(pattern)} for pattern in self.patterns}
+        bracketed = {name for names in spellings.values() for name in names if "[" in name}
         literal = bracketed.intersection(map(match_key, ids())) if bracketed else set()
-        for pattern in self.patterns:
-            spelled = match_key(pattern.replace("\\", "/")).removeprefix("./").rstrip("/")
-            names = {match_key(pattern), spelled}
-            if match_key(pattern) not in literal and re.search(r"[*?[]", _ESCAPED.sub("", spelled)):
-                self._globs[pattern] = re.compile(f"{translate(spelled)}|{translate(spelled + '/*')}")
-            elif match_key(pattern) not in literal:
-                names |= {_ESCAPED.sub(r"\1", name) for name in names}
+        for pattern, names in spellings.items():
+            if names.isdisjoint(literal):
+                spelled = _as_id(pattern)
+                if re.search(r"[*?[]", _ESCAPED.sub("", spelled)):
+                    self._globs[pattern] = re.compile(f"{translate(spelled)}|{translate(spelled + '/*')}")
+                else:
+                    names |= {_ESCAPED.sub(r"\1", name) for name in names}
             for name in names:
                 self._names.setdefault(name, []).append(pattern)
 
@@ -71,6 +72,10 @@ class Exclusion:
         is_excluded = self.matches(id)
         scan.excluded += is_excluded
         return is_excluded
+
+
+def _as_id(pattern: str) -> str:
+    return match_key(pattern.replace("\\", "/")).removeprefix("./").rstrip("/")
 
 
 def _within(pattern: str, root: Place | None) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -197,7 +198,8 @@ class Parquet(Source):
             first += count
 
     def _linked(self, folder: Place, name: str) -> Input:
-        path = os.path.join(folder, tidy(name))
+        join = posixpath.join if is_remote(folder) else os.path.join
+        path = join(folder, tidy(name))
         if not self.allow_outside and inside(folder, path) is None:
             raise Outside
         return file_at(place_at(name, full_name(path)))

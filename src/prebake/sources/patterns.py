@@ -60,20 +60,25 @@ def find_shards(paths: Paths, endings: tuple[str, ...], scan: Scan) -> Shards:
             sources += 1
             if path.is_dir():
                 names = {file.path: relative for *_, relative, file in Tree(path, scan)}
-                inner = sorted(file for file in names if file.lower().endswith(endings))
+                inner = sorted((file for file in names if file.lower().endswith(endings)), key=with_slashes)
                 relatives += map(names.pop, inner)
                 others |= names
             else:
-                inner = [os.fspath(path)] if path.exists() else sorted(_matches(path))
+                inner = [os.fspath(path)] if path.exists() else sorted(_matches(path), key=with_slashes)
             if not inner:
                 raise NotFoundError(f"{path} is not a {endings[0]} file, and holds or matches none. Check the path.")
             found += (place_at("The source", each).absolute() for each in inner)
     if not found:
         raise InputError("No files were given.")
-    spellings = [os.fspath(path).replace(os.sep, "/") for path in found]
+    spellings = [with_slashes(path) for path in found]
     shared = shared_folder(spellings)
     files = {name.removeprefix(shared): path for name, path in zip(spellings, found, strict=True)}
     return Shards(files, shared_folder(relatives) if sources == 1 and relatives else None, others)
+
+
+def with_slashes(path: PathLike) -> str:
+    """Paths are sorted in this spelling, since a backslash comes after the digits and a slash before them."""
+    return os.fspath(path).replace(os.sep, "/")
 
 
 def _matches(pattern: Place) -> list[str]:

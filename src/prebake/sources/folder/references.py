@@ -108,7 +108,7 @@ def found_at(listing: Listing, place: Place) -> Matches:
 
 
 def is_root(listing: Listing, place: Place) -> bool:
-    return full_name(place) == full_name(listing.root)
+    return os.path.normcase(full_name(place)) == os.path.normcase(full_name(listing.root))
 
 
 def attach(listing: Listing, found: Sequence[tuple[Place, Matches]]) -> None:

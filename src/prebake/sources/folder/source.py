@@ -1,5 +1,6 @@
 """A folder of pictures."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.folder import companions, references
 from prebake.sources.folder.listing import Listing
-from prebake.sources.paths import Place, place_at
+from prebake.sources.paths import Place, Remote, place_at
 from prebake.sources.references import checked_columns
 from prebake.sources.rules import Rule, applied, metadata_key, unchanged
 from prebake.sources.splits import SplitFolders, split_column, split_folders, split_names
@@ -176,7 +177,8 @@ class Folder(Source):
         self, listing: Listing, given: Place | None, lines: str | None, lists: list[Place], texts: Sidecars
     ) -> None:
         """`lines` is the text of `given`, if it has one for each picture, and `lists` name their files."""
-        scan, tables = listing.scan, sorted(listing.tables)
+        scan = listing.scan
+        tables = sorted(listing.tables, key=_order_of)
         if self.captions is not None:
             scan.warn_all((path.name for path in tables), "ignored: other captions were asked for")
             tables = [given] if given and not given.is_dir() else []
@@ -220,6 +222,11 @@ class Folder(Source):
         bare = listing.describe(described())
         if labels:
             listing.warn_of_missing_rows(bare, labels)
+
+
+def _order_of(table: Place) -> tuple[str, ...]:
+    """The same on every system. Windows' own paths compare without regard to case."""
+    return (os.fspath(table),) if isinstance(table, Remote) else table.parts
 
 
 def _is_mostly_described(items: Items) -> bool:

@@ -87,7 +87,8 @@ class Table:
         if not name:
             return None
         given = place_at(name, tidy(name) or ".")
-        for path in [given] if isinstance(given, Remote) else (self.file.parent / given, given):
+        candidates = [given] if isinstance(given, Remote) else [self.file.parent / given.as_posix(), given]
+        for path in candidates:
             if path.exists():
                 return place_at(name, full_name(path))
         raise NotFoundError(f"{self.file}: {name} does not exist. Check the path.")

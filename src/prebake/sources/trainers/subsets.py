@@ -21,6 +21,7 @@ from prebake.sources.folder import companions, references
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Input, VideoFile
 from prebake.sources.paths import Outside, Place, Remote, full_name, inside, place_at, tidy
+from prebake.sources.patterns import with_slashes
 from prebake.sources.walk import Found, Tree, existing_folder, file_at
 
 
@@ -179,7 +180,10 @@ class Subset:
     def _id_of(self, path: Place) -> str:
         if isinstance(path, Remote):
             return str(path).removeprefix(f"{self.folder}/")
-        return inside(self.folder, str(path)) or os.path.relpath(path, self.folder).replace(os.sep, "/")
+        try:
+            return inside(self.folder, str(path)) or with_slashes(os.path.relpath(path, self.folder))
+        except ValueError:  # it is on another drive
+            return with_slashes(path)
 
     def _name_of(self, folder: Place) -> str:
         return inside(self._config.parent, str(folder)) or folder.absolute().name
