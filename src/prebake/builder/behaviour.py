@@ -85,7 +85,8 @@ class Behaviours:
         return None
 
     def _settle_model(self, own: EncoderPlan) -> str | None:
-        memo, key = self._plan.scan.memo, bytes.fromhex(digest_of(["checked", own.encoder.name]))
+        memo = self._plan.scan.memo
+        key = bytes.fromhex(digest_of(["checked", own.encoder.name]))
         will_load = not self._dry_run and len(self._plan.needs_model(own))
         told_by_files = own.encoder.named and not own.encoder.runs_outside_code
         vouched = told_by_files and not will_load and memo.get(key) == self._voucher(own, writes=False)

@@ -19,34 +19,37 @@ _NO_RULES = CaptionRules()
 class Captioner:
     def __init__(self, rules: CaptionRules | None, seed: int, encoders: Sequence[PreparedEncoder], scan: Scan) -> None:
         self._seed, self._scan = seed, scan
-        self._ways = [_joined(rules or _NO_RULES, own) for own in scan.treatments or [Treatment()]]
-        self._changes_nothing = all(way == (_NO_RULES, Marks()) for way in self._ways)
+        self._by_treatment = [_joined(rules or _NO_RULES, own) for own in scan.treatments or [Treatment()]]
+        self._changes_nothing = all(pair == (_NO_RULES, Marks()) for pair in self._by_treatment)
         self._bare: list[str] = []  # that had no caption until the rules gave them one
         self._any_captioned = False
         self._has_trigger = bool(rules and (rules.prefix or rules.suffix))
-        self._regularisation = 0  # pictures that get it
+        self._regularisation = 0  # how many such pictures get the trigger
         self.dropout_caption: Literal["empty", "trigger"] | None = None
         if rules and rules.keep_trigger:
-            if not any(own.prefix or own.suffix or own.keep or marks.fixed for own, marks in self._ways):
+            if not any(own.prefix or own.suffix or own.keep or marks.fixed for own, marks in self._by_treatment):
                 raise InputError("There is no trigger to keep. Give one with --caption-prefix or --keep-tags.")
             self.dropout_caption = "trigger"
         elif any(encoder.varies == "both" and encoder.references for encoder in encoders):
             self.dropout_caption = "empty"
-        if rules and len(self._ways) == 1:
-            _warn_if_idle(self._ways[0][0], scan)
+        if rules and len(self._by_treatment) == 1:
+            _warn_if_idle(self._by_treatment[0][0], scan)
 
     def apply(self, batch: ItemBatch) -> tuple[ItemBatch, Any, dict[int, str]]:
         """The batch with its variants, what caption dropout gives each item if that is stored, and the faults."""
-        varied, triggers, faults = [], [""] * len(batch), {}
+        varied = []
+        triggers = [""] * len(batch)
+        faults = {}
         if not self._changes_nothing:
-            ways = [self._ways[number] for number in batch.treatment_numbers().tolist()]
-            for item, (captions, (rules, marks)) in enumerate(zip(batch.caption_lists(), ways, strict=True)):
+            by_item = [self._by_treatment[number] for number in batch.treatment_numbers().tolist()]
+            for item, (captions, (rules, marks)) in enumerate(zip(batch.caption_lists(), by_item, strict=True)):
                 try:
                     texts = variants_of(captions, rules, marks, self._seed)
                     if rules.keep_trigger:
                         triggers[item] = trigger_of(captions[0] if captions else "", rules, marks, self._seed)
                 except Unusable as error:
-                    texts, faults[item] = captions, str(error)
+                    texts = captions
+                    faults[item] = str(error)
                 self._any_captioned |= bool(captions)
                 if not captions and any(texts):
                     self._bare.append(batch.ids[item].as_py())

@@ -1,5 +1,6 @@
 """Choosing the cases of a spot check, and decoding their inputs."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,7 +18,8 @@ from prebake.store.tensor import Array
 
 def stored_slots(own: EncoderPlan) -> dict[str, Array]:
     """The slots that have an entry, grouped by what their shards say about the encoder that wrote them."""
-    slots, shards = own.real_slots(np.flatnonzero(own.entries >= 0)), own.stored.shards
+    slots = own.real_slots(np.flatnonzero(own.entries >= 0))
+    shards = own.stored.shards
     names, groups = np.unique([digest_of(shard.about) for shard in shards], return_inverse=True)
     by_slot = np.repeat(groups, [len(shard.keys) for shard in shards])[own.entries[slots]] if shards else slots
     return {str(names[group]): slots[by_slot == group] for group in np.unique(by_slot).tolist()}
@@ -32,9 +34,9 @@ def stored_cases(plan: Plan, own: EncoderPlan, storage: Storage, count: int) -> 
     """About `count` cases from all over the rows, and at least one from each group of `stored_slots`."""
     for reused in reused_plans(plan, own):
         groups = [slots for whole in stored_slots(reused).values() if len(slots := plan.ready(own, whole))]
-        chosen = [_spread(reused, slots, -(-count // len(groups))) for slots in groups]
-        if not chosen:
+        if not groups:
             continue
+        chosen = [_spread(reused, slots, math.ceil(count / len(groups))) for slots in groups]
         for slot, case in _loaded(plan, reused, np.sort(np.concatenate(chosen))):
             try:
                 stored = read_entry(storage, *reused.stored.place(int(reused.entries[slot])))

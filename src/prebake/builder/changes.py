@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from prebake._problems import Kind, Problem
 from prebake.builder.plan import EncoderPlan, Plan, entry_keys
 from prebake.builder.rows import RowPart, id_hashes
+from prebake.builder.splits import TRAIN
 from prebake.encoders.base import InputSpec
 from prebake.errors import CorruptCacheError, IncompleteCacheError, NotFoundError, counted, listed, printable
 from prebake.media.traits import CORRECTIONS, KEYED, Trait
@@ -92,7 +93,8 @@ class Changes:
     def _predecessors(self) -> Array:
         """The last snapshot's row of each row's id, or -1."""
         assert self._last is not None
-        old, new = self._last.id_hashes, self._plan.rows.column(lambda part: id_hashes(part.items.ids))
+        old = self._last.id_hashes
+        new = self._plan.rows.column(lambda part: id_hashes(part.items.ids))
         if np.array_equal(old, new):
             return np.arange(len(new), dtype=narrowest_index(len(new)))
         order = np.argsort(old).astype(narrowest_index(len(old)))
@@ -106,29 +108,35 @@ class Changes:
     def losses(self) -> Losses:
         if (last := self._last) is None:
             return Losses()
-        columns, rows, reasons = self._dropped_columns(last), [], {}
+        warnings = []
+
+        def warn(about: str, reason: str) -> None:
+            warnings.append(Problem(about, reason, Kind.LOSS))
+
         kept = f"The last snapshot, {last.snapshot.id[:12]}, stays whole until `gc --keep` drops it"
-        if columns:
-            reasons[f"this build drops {listed(columns, len(columns))}. {kept}"] = "columns"
+        if columns := self._dropped_columns(last):
+            warn("columns", f"this build drops {listed(columns, len(columns))}. {kept}")
         classes = set(self._plan.scan.classes)
         if lost := [name for name in last.content.classes if name not in classes]:
-            reasons[f"this build loses {counted(len(lost), 'class', 'classes')}: {listed(lost)}"] = "label"
+            warn("label", f"this build loses {counted(len(lost), 'class', 'classes')}: {listed(lost)}")
+        rows = []
         # A dry run holds no lock, so a gc may drop the last snapshot meanwhile.
         with suppress(NotFoundError):
             if rows := last.ids(self._removed_rows(last)):
                 total = counted(len(last.splits), "row")
-                reasons[f"this build removes {len(rows):,} of {total}: {listed(rows)}. {kept}"] = "rows"
+                warn("rows", f"this build removes {len(rows):,} of {total}: {listed(rows)}. {kept}")
         for name, had, has in (
             ("label", last.labelled, self._plan.rows.labelled),
             ("caption", last.captioned, lambda: self._plan.rows.caption_counts > 0),
         ):
             if had.any() and len(bare := np.flatnonzero(self._continuing() & had[self._predecessors] & ~has())):
                 ids = listed(self._plan.rows.ids(bare))
-                reasons[f"this build leaves {counted(len(bare), 'row')} without the {name}: {ids}"] = name
-        return Losses(columns, rows, [Problem(about, reason, Kind.LOSS) for reason, about in reasons.items()])
+                warn(name, f"this build leaves {counted(len(bare), 'row')} without the {name}: {ids}")
+        return Losses(columns, rows, warnings)
 
     def _dropped_columns(self, last: LastSnapshot) -> list[str]:
-        content, encoders = last.content, {own.encoder.name: own for own in self._plan.encoders}
+        content = last.content
+        encoders = {own.encoder.name: own for own in self._plan.encoders}
         names = [column.name for column in content.columns if not _survives(column, encoders.get(column.encoder))]
         if content.classes and not self._plan.scan.classes:
             names.append("label")
@@ -140,7 +148,8 @@ class Changes:
         """A row whose input has turned up under a new id was only renamed."""
         is_gone = np.ones(len(last.splits), bool)
         is_gone[self._predecessors[self._continuing()]] = False
-        gone, rows = np.flatnonzero(is_gone), self._plan.rows
+        gone = np.flatnonzero(is_gone)
+        rows = self._plan.rows
         arrivals: KeyTable | None = None
         for places, table in last.take(gone):
             name = next((name for name in rows.part(0).inputs if f"digest:{name}" in table.schema.names), None)
@@ -164,13 +173,13 @@ class Changes:
             numbers = part.items.repeats[rows].tolist(), part.items.splits[rows].tolist()
             return list(zip(part.captions().take(rows).to_pylist(), *numbers, strict=True))
 
-        now, differing = self._plan.rows.pick(sample, described), 0
+        now = self._plan.rows.pick(sample, described)
+        differing = 0
         for places, table in self._last.take(self._predecessors[sample]):
-            for place, row in zip(
-                places.tolist(), table.select(["captions", "repeats", "split"]).to_pylist(), strict=True
-            ):
+            before = table.select(["captions", "repeats", "split"]).to_pylist()
+            for place, row in zip(places.tolist(), before, strict=True):
                 captions, repeats, split = now[place]
-                is_trained_otherwise = row["split"] == 0 and (repeats, split) != (row["repeats"], 0)
+                is_trained_otherwise = row["split"] == TRAIN and (repeats, split) != (row["repeats"], TRAIN)
                 differing += captions != row["captions"] or is_trained_otherwise
         return gone, differing / max(len(sample), 1)
 
@@ -214,7 +223,8 @@ class Changes:
         if own.parents:
             reasons[:] = f"{' or '.join(own.parents)} changed"
         for spec in reversed([spec for spec in own.encoder.reads if not spec.parent]):
-            now, before = self._contents(spec, rows), np.zeros(len(rows), KEY)
+            now = self._contents(spec, rows)
+            before = np.zeros(len(rows), KEY)
             for places, table in last.take(olds):
                 if spec.form == "caption":
                     before[places] = _caption_digests(table["captions"])

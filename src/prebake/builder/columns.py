@@ -48,7 +48,8 @@ class Sizes(NamedTuple):
 
 
 def describe_column(shapes: Shapes, sizes: Sizes | None, has_dropout_captions: bool) -> Column:
-    encoder, name = shapes.encoder, shapes.encoder.column(shapes.field)
+    encoder = shapes.encoder
+    name = shapes.encoder.column(shapes.field)
     spec = encoder.traits.get(shapes.field) or encoder.traits[MAIN]
     padding = _padding(shapes, spec, sizes)
     shape = [int(sides[0]) if (sides == sides[0]).all() else None for sides in shapes.distinct.T]
@@ -77,7 +78,8 @@ def describe_column(shapes: Shapes, sizes: Sizes | None, has_dropout_captions: b
 
 
 def _padding(shapes: Shapes, spec: ColumnSpec, sizes: Sizes | None) -> Padding | None:
-    distinct, mask = shapes.distinct, f"{shapes.encoder.column(shapes.field)}_mask"
+    distinct = shapes.distinct
+    mask = f"{shapes.encoder.column(shapes.field)}_mask"
     if spec.trimmed:
         length = spec.pad_to or int(distinct[:, 0].max())
         return Padding(length, spec.pad_to is not None, mask if spec.masked else None)

@@ -76,7 +76,8 @@ def commit(
 
 
 def _write_index(plan: Plan, own: EncoderPlan, storage: Storage) -> tuple[EncoderRecord, list[Shapes]]:
-    encoder, used = own.encoder, own.slots_of(plan.alive)
+    encoder = own.encoder
+    used = own.slots_of(plan.alive)
     has_empty = encoder.encodes_empty and own.entries[-1] >= 0
     if encoder.encodes_empty:
         used[-1] = has_empty

@@ -1,6 +1,7 @@
 """Making an encoder's entries from those that it stored without its codec, which takes no model."""
 
 import json
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -13,11 +14,14 @@ from prebake.store.format.writer import ShardWriter, read_entry
 from prebake.store.storage.base import Storage
 from prebake.store.tensor import Array
 
+_AT_ONCE = 4096  # entries whose places are held as Python objects
+
 
 def convert(plan: Plan, own: EncoderPlan, slots: Array, storage: Storage, shard_bytes: int) -> None:
     """Store these slots, all of which `own.plain` has, and tell the plan."""
     assert own.plain is not None
-    encoder, writers = own.encoder, dict[str, ShardWriter]()
+    encoder = own.encoder
+    writers: dict[str, ShardWriter] = {}
 
     def writer_for(shard: Shard) -> ShardWriter:
         """Entries keep their lineage, so that a spot check still samples each."""
@@ -48,7 +52,7 @@ def _write(
     # They would go with the plain shards, and only the model could then find them again.
     for slot, reason in plain.refusals().items():
         writer_for(plain.stored.place(int(plain.entries[slots[0]]))[0]).reject(own.keys[slot].tobytes(), reason)
-    for some in np.array_split(slots, -(-len(slots) // 4096)):
+    for some in np.array_split(slots, math.ceil(len(slots) / _AT_ONCE)):
         places = plain.stored.places(plain.entries[some])
         for slot, (shard, number) in zip(some.tolist(), places, strict=True):
             entry = packed_entry(own.encoder, read_entry(storage, shard, number))

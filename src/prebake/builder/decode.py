@@ -66,7 +66,8 @@ class Work:
     def cut(self, start: int, stop: int) -> "Work":
         if start == 0 and stop >= len(self):
             return self
-        rows, wanted = np.arange(start, min(stop, len(self))), {}
+        rows = np.arange(start, min(stop, len(self)))
+        wanted = {}
         for name, whole in self.wanted.items():
             if len(entries := np.arange(*np.searchsorted(whole.rows, [start, stop]))):
                 part = whole.take(entries)
@@ -151,7 +152,8 @@ def batch_shape(arguments: Arguments) -> object:
 
 
 def decode(work: Work) -> Decoded:
-    loaded, decoded = _Loaded(work), Decoded(int(work.rows[0]))
+    loaded = _Loaded(work)
+    decoded = Decoded(int(work.rows[0]))
     for name, wanted in work.wanted.items():
         groups, decoded.faults[name] = loaded.sort(wanted)
         decoded.batches[name] = [loaded.batch(wanted.take(entries)) for entries in groups]
@@ -180,7 +182,8 @@ class _Loaded:
         for row, spec in sorted(variants, key=lambda pair: pair[0]):
             if (row, spec) not in variants:
                 continue
-            known, places = work.inputs[spec.input].under(spec.sizing), {row: list(variants.pop((row, spec)))}
+            known = work.inputs[spec.input].under(spec.sizing)
+            places = {row: list(variants.pop((row, spec)))}
             other = row + 1
             while (other, spec) in variants and spec.form == "picture" and _is_other_size(known, other - 1, other):
                 places[other] = list(variants.pop((other, spec)))
@@ -207,8 +210,8 @@ class _Loaded:
             id = printable(self._work.ids[row])
             raise EncoderError(f"{id}: memory ran out while decoding it. Scale it down, or free memory.") from error
         else:
-            each = [(row, variant) for row, variants in places.items() for variant in variants]
-            self._values[spec].update(zip(each, values, strict=True))
+            pairs = [(row, variant) for row, variants in places.items() for variant in variants]
+            self._values[spec].update(zip(pairs, values, strict=True))
             if note:
                 self._notes[spec, row] = note
 
@@ -217,7 +220,8 @@ class _Loaded:
         specs = [spec for spec in wanted.specs if spec in self._values]
         if not specs and not wanted.columns:
             return [np.arange(len(wanted.keys))], []
-        groups, faults = defaultdict(list), []
+        groups = defaultdict(list)
+        faults = []
         for entry, (row, variant) in enumerate(zip(wanted.rows.tolist(), wanted.variants.tolist(), strict=True)):
             fault = _first(self._faults, specs, row) if self._faults else None
             for name, stored in wanted.columns.items():
@@ -232,7 +236,8 @@ class _Loaded:
         return [np.array(entries) for entries in groups.values()], faults
 
     def batch(self, wanted: Wanted) -> Batch:
-        work, rows = self._work, wanted.rows.tolist()
+        work = self._work
+        rows = wanted.rows.tolist()
         framed = (work.inputs[spec.input].under(spec.sizing) for spec in wanted.specs if spec.framed)
         placements = next((known.placements for known in framed), None)
         return Batch(
@@ -309,7 +314,8 @@ def _decode(
     turn = int(known.turns[row]) or None
     if content is None and spec.sizing:
         return [np.zeros((1, 0, 0, 3) if placements[0].clip else (0, 0, 3), np.uint8)] * len(placements), ""
-    background, traits = known.placements.background, Trait(int(known.traits[row]))
+    background = known.placements.background
+    traits = Trait(int(known.traits[row]))
     if isinstance(content := as_video(content) or content, Video):
         if spec.form == "mask" or placements[0].clip is None:
             raise Unusable("it is a video, where a still is needed")
@@ -325,4 +331,6 @@ def _decode(
     if Trait.ANIMATED in traits and isinstance(content, bytes):
         return decode_animation(content, placements, background, turn), ""
     pictures = decode_picture(content, placements, background, turn)
-    return [picture[None] for picture in pictures] if placements[0].clip else pictures, ""
+    if placements[0].clip:
+        pictures = [picture[None] for picture in pictures]
+    return pictures, ""

@@ -23,7 +23,8 @@ def link(encoders: Sequence[PreparedEncoder], item_inputs: Collection[str]) -> l
             reads = list(encoder.reads)
             for number, spec in enumerate(reads):
                 if found := _column(encoder, spec, encoders, item_inputs):
-                    reads[number] = _reading(spec.input, visit(found[0], (*path, encoder.name)), found[1])
+                    parent, field = found
+                    reads[number] = _reading(spec.input, visit(parent, (*path, encoder.name)), field)
             linked[encoder.name] = replace(encoder, reads=tuple(reads))
         return linked[encoder.name]
 
@@ -59,6 +60,5 @@ def _column(
 
 def _reading(column: str, encoder: PreparedEncoder, field: str) -> InputSpec:
     unpacked = encoder.unpacked_dtype if encoder.codec == "int8" else None
-    return InputSpec(
-        column, "column", parent=Parent(encoder.name, field, encoder.varies, encoder.encodes_empty, unpacked)
-    )
+    parent = Parent(encoder.name, field, encoder.varies, encoder.encodes_empty, unpacked)
+    return InputSpec(column, "column", parent=parent)

@@ -45,7 +45,8 @@ class Metadata:
 
     def stored_names(self, taken: Collection[str]) -> dict[str, str]:
         """What each name is stored as."""
-        stored, given = {}, set(self._names)
+        stored = {}
+        given = set(self._names)
         for name in self._names:
             free = storable(name)
             while free in taken or (free != name and free in given):

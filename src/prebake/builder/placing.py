@@ -172,7 +172,8 @@ class Placer:
 
     def _codes(self, records: Records, item: int, framing: Framing) -> list[bytes]:
         record = records.values[item]
-        size, digest = tuple(record["size"].tolist()), record["digest"].tobytes()
+        size = tuple(record["size"].tolist())
+        digest = record["digest"].tobytes()
         return [
             b"".join(placement.code() for placement in framing.place(size, digest, clip))
             for clip in self._clips(records.timing(item), records.traits(item))

@@ -57,9 +57,8 @@ def entry_keys(encoder: PreparedEncoder, part: RowPart) -> Array:
 
 def _codes(encoder: PreparedEncoder, part: RowPart) -> list[list[bytes]]:
     """Of each row's variants. References come first, with their number, and those that a row lacks play no part."""
-    shared = next(
-        (part.inputs[spec.input].placements for spec in encoder.reads if spec.framed and not spec.sizing), None
-    )
+    framed = [spec.input for spec in encoder.reads if spec.framed and not spec.sizing]
+    shared = part.inputs[framed[0]].placements if framed else None
     if shared and not encoder.references:
         return shared.codes()
     assert part.placements is not None
@@ -161,7 +160,8 @@ class Plan:
         retry: bool,
         prompts: Sequence[str] = (),
     ) -> None:
-        self.prompts, self._rowless_texts = list(prompts), [*prompts, ""]
+        self.prompts = list(prompts)
+        self._rowless_texts = [*prompts, ""]
         self.rows, self.scan, self._storage, self._retry = rows, scan, storage, retry
         self.alive = np.ones(len(rows), bool)
         self._dropped: list[Problem] = []
@@ -293,7 +293,8 @@ class Plan:
     def drop_rejected(self, encoders: Iterable[EncoderPlan]) -> None:
         for own in encoders:
             refusals = own.refusals()
-            found = list(zip(own.owners(np.array(list(refusals), np.int64)).tolist(), refusals.values(), strict=True))
+            rows = own.owners(np.array(list(refusals), np.int64)).tolist()
+            found = list(zip(rows, refusals.values(), strict=True))
             if own.failed:
                 lacking = np.unique(own.owners(np.flatnonzero(own.entries[: own.starts[-1]] < 0)))
                 pairs = zip(lacking.tolist(), self.rows.ids(lacking), strict=True)
@@ -370,7 +371,8 @@ class Plan:
     def _rowless_work(self, own: EncoderPlan, numbers: Array) -> Work:
         texts = [self._rowless_texts[number] for number in numbers.tolist()]
         ids = [prompt_id(number) if number < len(self.prompts) else EMPTY_CAPTION for number in numbers.tolist()]
-        keys, places = own.keys[own.starts[-1] + numbers], np.arange(len(numbers))
+        keys = own.keys[own.starts[-1] + numbers]
+        places = np.arange(len(numbers))
         columns = self._columns(own, own.starts[-1] + numbers)
         wanted = Wanted(own.encoder.reads, keys, places, np.zeros_like(places), texts, columns)
         storage = self._storage if columns else None
@@ -393,7 +395,8 @@ class Plan:
         return columns
 
     def _work_of_part(self, number: int, missing: Missing) -> Work:
-        part, first = self.rows.part(number), self.rows.starts[number]
+        part = self.rows.part(number)
+        first = self.rows.starts[number]
         located = {own: self.rows.slots.locate(own.encoder.varies, slots) for own, slots in missing.items()}
         rows = np.unique(np.concatenate([owners for owners, _, _ in located.values()]))
         wanted = {}
@@ -402,7 +405,8 @@ class Plan:
             if own.encoder.varies in ("caption", "both"):
                 captions = part.captions()
                 texts = captions.values.take(captions.offsets.to_numpy()[owners - first] + caption_numbers).to_pylist()
-            keys, places = own.keys[missing[own]], np.searchsorted(rows, owners)
+            keys = own.keys[missing[own]]
+            places = np.searchsorted(rows, owners)
             columns = self._columns(own, missing[own])
             wanted[own.encoder.name] = Wanted(own.encoder.reads, keys, places, variants, texts, columns)
         names = {spec.input for own in missing for spec in own.encoder.reads if spec.from_source}
@@ -428,13 +432,11 @@ class Plan:
             complete = np.ones(len(rows), bool)
             for name in names:
                 complete &= is_set(part.inputs[name].digests[rows])
-            return [
-                id if whole else None for id, whole in zip(part.items.ids.take(rows).to_pylist(), complete, strict=True)
-            ]
+            ids = part.items.ids.take(rows).to_pylist()
+            return [id if whole else None for id, whole in zip(ids, complete, strict=True)]
 
-        found = [
-            *zip(self.rows.pick(own.owners(slots), ids_of_complete_rows), own.entries[slots].tolist(), strict=True)
-        ]
+        ids = self.rows.pick(own.owners(slots), ids_of_complete_rows)
+        found = list(zip(ids, own.entries[slots].tolist(), strict=True))
         of_prompts = enumerate(own.entries[own.starts[-1] : -1].tolist())
         found += [(prompt_id(number), entry) for number, entry in of_prompts if entry in notes]
         return [Problem(id, notes[entry], _kind(own.encoder, notes[entry])) for id, entry in found if id is not None]

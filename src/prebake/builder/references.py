@@ -29,7 +29,10 @@ _placed = lru_cache(maxsize=1 << 12)(place_reference)
 
 def reference_count(items: Items, scan: Scan) -> int:
     """The most that any item has."""
-    names, count = () if scan.has_own_names else items.input_names.keys() - scan.stored, 0
+    if scan.has_own_names:
+        return 0
+    names = items.input_names.keys() - scan.stored
+    count = 0
     while count < limits.REFERENCES and reference_name(count) in names:
         count += 1
     return count
@@ -92,7 +95,8 @@ class ReferencePlacer:
         self, name: str, values: Array, targets: Placements, framings: Array, treatments: Array, faults: dict[int, str]
     ) -> RowInput:
         """All arrays have a value for each row. A row that lacks this reference gets a placement of zeros."""
-        sizes, placed = values["size"].tolist(), {}
+        sizes = values["size"].tolist()
+        placed = {}
         variants = list(range(targets.numbers.shape[1]))
         clips = None if targets.clips is None else still_clips(len(values))
         for sizing in self.sizings[name]:

@@ -39,7 +39,8 @@ def describe_request(
 
 
 def options_as_data(options: Options) -> dict[str, Any]:
-    described, defaults = {}, Options()
+    described = {}
+    defaults = Options()
     for name in REMEMBERED:
         if (value := getattr(options, name)) == getattr(defaults, name):
             continue

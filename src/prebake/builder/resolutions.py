@@ -46,7 +46,8 @@ class Resolutions:
 
     def spread(self, batch: ItemBatch, pictures: Records, faulty: Container[int]) -> tuple[ItemBatch, Array, Array]:
         """Each sound item once for each of its sizes; and for each of those, its place in `batch` and its framing."""
-        ids, sizes = batch.id_list(), pictures.values["size"].tolist()
+        ids = batch.id_list()
+        sizes = pictures.values["size"].tolist()
         treatments = batch.treatment_numbers().tolist() if len(self.chosen) > 1 else [0] * len(batch)
         items: list[int] = []
         numbers: list[int] = []
@@ -59,7 +60,8 @@ class Resolutions:
                 if not has_row or self.framings[number].is_filled_by(tuple(sizes[item])):
                     items.append(item)
                     numbers.append(number)
-        labels, places = self.labels(), np.array(items, np.int64)
+        labels = self.labels()
+        places = np.array(items, np.int64)
         named = [f"{ids[item]}@{labels[number]}" for item, number in zip(items, numbers, strict=True)]
         batch = replace(batch.take(places), ids=pa.array(named, pa.large_string()))
         return batch, places, np.array(numbers, np.int64)

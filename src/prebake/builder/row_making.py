@@ -36,6 +36,10 @@ from prebake.store.memo import Memo
 from prebake.store.tensor import Array
 
 _log = logging.getLogger("prebake")
+_HINTS = {
+    "mask": " Give the source masks: --masks for a folder, and otherwise as its layout names them.",
+    "control": " Give the source controls: --control for a folder, and otherwise as its layout names them.",
+}
 _WARNINGS = {
     Trait.HDR: "is HDR, which is not tone-mapped and will look pale",
     Trait.ODD_COLOURS: "states colours that are not converted, so they will be off. Convert it to sRGB or BT.709",
@@ -71,16 +75,12 @@ def wanted_inputs(items: Items, encoders: Sequence[PreparedEncoder]) -> dict[str
     specs = {"image": InputSpec("image", "picture")} if "image" in items.input_names and not is_tensor else {}
     for encoder, spec in sorted(wanted, key=lambda pair: ("picture", "mask", "tensor").index(pair[1].form)):
         if spec.input not in items.input_names:
-            hint = {
-                "mask": " Give the source masks: --masks for a folder, and otherwise as its layout names them.",
-                "control": " Give the source controls: --control for a folder, and otherwise as its layout names them.",
-            }
             have = listed(list(items.input_names)) or "text"
             if encoder.kind == "module":
                 columns = [own.column(field) for own in encoders if own is not encoder for field in own.traits]
                 have += f", and the other columns are {listed(columns, 20)}" if columns else ""
             raise InputError(
-                f"{encoder.name} reads {spec.input!r}, but the items have only {have}.{hint.get(spec.input, '')}"
+                f"{encoder.name} reads {spec.input!r}, but the items have only {have}.{_HINTS.get(spec.input, '')}"
             )
         if spec.sizing and "image" not in specs:
             raise InputError("The items have references, but no picture that those are for. Name its column.")
@@ -101,7 +101,9 @@ def make_rows(
     maker = _RowMaker(specs, encoders, options, resolutions, scan)
 
     def parts(progress: Progress) -> Iterator[tuple[RowPart, Mapping[str, InputColumn]]]:
-        for batch in _without_videos(items, scan) if resolutions and not resolutions.first.clips else items:
+        takes_only_stills = resolutions and not resolutions.first.clips
+        batches = _without_videos(items, scan) if takes_only_stills else iter(items)
+        for batch in batches:
             records, sources = {}, {}
             for name in specs:
                 column = batch.inputs[name] if name in batch.inputs else Inputs([None] * len(batch))
@@ -188,7 +190,8 @@ class _RowMaker:
         self._needed_references = {spec.input for spec in reads if spec.sizing and not spec.sizing.optional}
         self.captioner = Captioner(options.caption_rules, options.seed, encoders, scan)
         if resolutions:
-            self._framing, self._placer = resolutions.first, Placer(resolutions.framings)
+            self._framing = resolutions.first
+            self._placer = Placer(resolutions.framings)
             self._references = ReferencePlacer(encoders, resolutions, options.reference_size, scan)
         self._first: tuple[str, Size] | None = None  # the first row's id and size
         self._clip_ids: set[str] = set()
@@ -222,12 +225,14 @@ class _RowMaker:
         self, resolutions: Resolutions, batch: ItemBatch, records: Mapping[str, Records], faults: _Faults
     ) -> tuple[ItemBatch, Array, dict[str, RowInput]]:
         """The rows, the place of each one's item in `batch`, and their inputs."""
-        picture, turns = self._framed[0], {name: np.zeros(len(batch), np.uint8) for name in self._framed}
+        picture = self._framed[0]
+        turns = {name: np.zeros(len(batch), np.uint8) for name in self._framed}
         for name in self._framed[1:]:
             misshapen = dict(faults.reasons)
             turns[name] = self._turns(batch, name, records, misshapen)
             faults.add(misshapen, Kind.MISSHAPEN)
-        items, framings = np.arange(len(batch)), np.zeros(len(batch), np.int64)
+        items = np.arange(len(batch))
+        framings = np.zeros(len(batch), np.int64)
         if resolutions.named:
             faulty = set(faults.reasons)
             faults.reject(batch, self._scan)  # once, under the id that has no size
@@ -264,7 +269,8 @@ class _RowMaker:
         faults: dict[int, str],
     ) -> tuple[Array, Placements, dict[str, RowInput]]:
         """Without the rows of an item whose reference cannot be placed. That is added to `faults`."""
-        treatments, of_rows = batch.treatment_numbers()[owners], dict[int, str]()
+        treatments = batch.treatment_numbers()[owners]
+        of_rows: dict[int, str] = {}
         references = {
             name: self._references.place(
                 name, records[name].values[owners], placements, framings[owners], treatments, of_rows
@@ -310,10 +316,12 @@ class _RowMaker:
         """Why some items cannot be used, by their place in the batch."""
         faults: dict[int, str] = {}
         for number, (name, spec) in enumerate(self._specs.items()):
-            present, reasons = batch.inputs[name].present(), records[name].reasons
+            present = batch.inputs[name].present()
+            reasons = records[name].reasons
             # That something is no picture does not matter for a tensor.
             unloaded = np.flatnonzero(present & ~is_set(records[name].values["digest"])).tolist()
-            for item in reasons if spec.framed else unloaded:
+            faulty = list(reasons) if spec.framed else unloaded
+            for item in faulty:
                 reason = reasons[item]
                 if number:
                     (source,) = batch.inputs[name].take(np.array([item])).inputs()

@@ -54,7 +54,8 @@ class RowPart:
         drawn = self._drawn_captions()
         if self.dropout_captions is None:
             return drawn
-        texts, starts = drawn.flatten(), drawn.offsets.to_numpy() - drawn.offsets[0].as_py()
+        texts = drawn.flatten()
+        starts = drawn.offsets.to_numpy() - drawn.offsets[0].as_py()
         order = np.insert(np.arange(len(texts)), starts[1:], len(texts) + np.arange(len(self)))
         joined = pa.concat_arrays([texts, self.dropout_captions]).take(order)
         return pa.LargeListArray.from_arrays(starts + np.arange(len(starts)), joined)

@@ -67,7 +67,8 @@ def spot_check(encoder: PreparedEncoder, encode: Encode, cases: Sequence[Case], 
         fresh = run(batch_size)
         found = differences([case.stored for case in cases], fresh)
         tolerances = _least_tolerances(encoder, cases[0].stored)
-        worst, finite = _worst(cases, found, tolerances), [entry for entry in fresh if entry is not None]
+        worst = _worst(cases, found, tolerances)
+        finite = [entry for entry in fresh if entry is not None]
         if worst.agrees or len(finite) < len(fresh):
             return worst
         if encoder.models and max(max(errors.values()) for errors in differences(finite, run(batch_size))) > _RANDOM:
@@ -91,7 +92,7 @@ def fresh_cases(encoder: PreparedEncoder, encode: Encode, inputs: Sequence[Case]
 def _least_tolerances(encoder: PreparedEncoder, entry: Entry) -> dict[str, float]:
     tolerances: dict[str, float] = defaultdict(lambda: _ALWAYS_ALIKE)
     tolerances |= {name: 0.0 for name, tensor in entry.items() if is_code(tensor)}
-    tolerances |= {name: _ALIKE_FOR_A_STD for name, traits in encoder.traits.items() if traits.role == "latents_std"}
+    tolerances |= {name: _ALIKE_FOR_A_STD for name, column in encoder.traits.items() if column.role == "latents_std"}
     return tolerances
 
 
@@ -132,7 +133,8 @@ def _encoded(encoder: PreparedEncoder, encode: Encode, cases: Sequence[Case], ba
     found: dict[int, Entry | None] = {}
     uploader = Uploader(encoder.device)
     for numbers in alike.values():
-        for batch in (numbers[start : start + batch_size] for start in range(0, len(numbers), batch_size)):
+        for start in range(0, len(numbers), batch_size):
+            batch = numbers[start : start + batch_size]
             results = _results(encoder, encode, uploader, [cases[number] for number in batch])
             found |= {
                 number: entry and unpacked_entry(encoder, entry)
@@ -173,9 +175,8 @@ class _OtherRounding(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if getattr(func, "__name__", "") not in _PRODUCTS or not (
-            torch.is_tensor(result) and result.is_floating_point()
-        ):
+        is_product = getattr(func, "__name__", "") in _PRODUCTS
+        if not (is_product and torch.is_tensor(result) and result.is_floating_point()):
             return result
         step = max(torch.finfo(result.dtype).eps, self._least_step)
         noise = torch.rand_like(result, dtype=torch.float32).sub_(0.5).mul_(step)
@@ -189,14 +190,15 @@ def _random_state() -> object:
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
     """A seeded program draws the same numbers after a build, whether or not that had anything to check."""
-    ours, numpys = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
-        random.setstate(ours)
-        np.random.set_state(numpys)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def differences(known: Sequence[Entry], fresh: Sequence[Entry | None]) -> list[dict[str, float]]:

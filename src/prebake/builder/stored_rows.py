@@ -51,7 +51,8 @@ class StoredRows:
 
     def items(self, scan: Scan) -> Items:
         """An empty list, which has the names of the inputs that the items had."""
-        scan.root, scan.classes = self.root, list(self.snapshot.content.classes)
+        scan.root = self.root
+        scan.classes = list(self.snapshot.content.classes)
         scan.reference_places = list(Hints(self.snapshot.storage).reference_places())
         items = Items((), None)
         items.input_names = dict.fromkeys(self.request.inputs)
@@ -191,7 +192,8 @@ class _RowMaker:
 
     def _recaptioned(self, part: RowPart) -> tuple[RowPart, dict[int, str]]:
         """Rules can go only over captions as they were written: a table's, or those that no rule has touched."""
-        ids, captions = list(map(self._content.picture_id, part.items.id_list())), part.items.caption_lists()
+        ids = list(map(self._content.picture_id, part.items.id_list()))
+        captions = part.items.caption_lists()
         are_written = not self._stored.options.stated_rules
         rows = [row for row, id in enumerate(ids) if id in self._replaced or (self._has_new_rules and are_written)]
         if self._content.recipe.get("as_trainer"):
@@ -208,9 +210,8 @@ class _RowMaker:
             captions[row] = texts
         dropouts = part.dropout_captions
         if new_dropouts is not None:
-            texts_by_row = dict(enumerate(dropouts.to_pylist())) | dict(
-                zip(rows, new_dropouts.to_pylist(), strict=True)
-            )
+            texts_by_row = dict(enumerate(dropouts.to_pylist()))
+            texts_by_row.update(zip(rows, new_dropouts.to_pylist(), strict=True))
             dropouts = pa.array(list(texts_by_row.values()), pa.large_string())
         identities = part.identities.copy()
         if not part.inputs:
@@ -221,7 +222,8 @@ class _RowMaker:
         return changed, {rows[item]: reason for item, reason in faults.items()}
 
     def _as_stored(self, table: Any) -> RowPart:
-        content, lists = self._content, table["captions"].to_pylist()
+        content = self._content
+        lists = table["captions"].to_pylist()
         dropouts = [texts.pop() if content.dropout_caption else "" for texts in lists]
         if content.dropout_caption != self._captioner.dropout_caption:
             dropouts = [""] * len(table)
@@ -260,7 +262,8 @@ class _RowMaker:
         return inputs
 
     def _placements(self, table: Any) -> Placements:
-        buckets, flips = self._content.buckets, np.array(self._content.flips)
+        buckets = self._content.buckets
+        flips = np.array(self._content.flips)
         of_rows = table["bucket"].to_numpy()
         resized = _matrix(table["resized_size"])[:, ::-1]
         target = np.array([bucket.size for bucket in buckets])[of_rows][:, ::-1]

@@ -164,7 +164,8 @@ def _expanded(text: str, random: Random) -> str:
     levels = [[""]]  # the text so far, and then the choices so far of each open wildcard
     pieces = deque(filter(None, _BRACES.split(text)))
     while pieces:
-        piece, is_inside = pieces.popleft(), len(levels) > 1
+        piece = pieces.popleft()
+        is_inside = len(levels) > 1
         if piece in "{}" and not is_inside and pieces and pieces[0] == piece:
             levels[0][0] += pieces.popleft()
         elif piece == "{":

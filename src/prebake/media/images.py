@@ -152,7 +152,8 @@ def _decoded(content: bytes, image: Image.Image, orientation: int, background: C
     elif (decoded := jpeg.decode_jpeg(content, image)) is not None:
         if orientation == 1 and is_srgb(image):
             return decoded
-        info, image = image.info, Image.fromarray(decoded)
+        info = image.info
+        image = Image.fromarray(decoded)
         image.info = info
     return decode_upright(image, orientation, background)
 

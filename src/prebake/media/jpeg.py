@@ -23,9 +23,16 @@ def decode_jpeg(content: bytes, image: Image.Image) -> Array | None:
     """Pillow's very pixels at the size that `image` has been drafted to, or None for a file that is left to Pillow."""
     width, height = image.size
     if image.mode in _SPACES:
-        exactly = {"fastdct": False, "fastupsample": False, "min_width": width, "min_height": height}
         try:
-            pixels: Array = simplejpeg.decode_jpeg(content, _SPACES[image.mode], strict=True, **exactly)
+            pixels: Array = simplejpeg.decode_jpeg(
+                content,
+                _SPACES[image.mode],
+                strict=True,
+                fastdct=False,
+                fastupsample=False,
+                min_width=width,
+                min_height=height,
+            )
         except ValueError:  # it refuses any flaw
             pass
         else:

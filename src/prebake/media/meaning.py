@@ -32,8 +32,9 @@ def parse_meaning(values: str, background: Any) -> Meaning | None:
     if values == "weights":
         raise InputError("A mask's background goes with labels. Among weights, 0 is the background.")
     numbers, colours = set(), set()
+    given = background if isinstance(background, list | tuple | set | range) else [background]
     with suppress(TypeError, InputError):
-        for value in background if isinstance(background, list | tuple | set | range) else [background]:
+        for value in given:
             if isinstance(value, str) and not value.strip().removeprefix("-").isdecimal():
                 colours.add(parse_colour(value.strip()))
             else:
@@ -52,7 +53,9 @@ def level_shares(levels: Array, meaning: Meaning) -> Array:
     if meaning.is_labels:
         greys = [red for red, green, blue in meaning.colours if red == green == blue]
         return np.isin(levels, [*meaning.numbers, *greys], invert=True).astype(np.float32)
-    full = 1 if levels.dtype.kind in "fb" else 65535 if levels.dtype.name == "uint16" else 255
+    full = 65535 if levels.dtype.name == "uint16" else 255
+    if levels.dtype.kind in "fb":  # floats and booleans
+        full = 1
     if not 0 <= levels.min() <= levels.max() <= full:
         raise Unusable(f"its values run from {levels.min()} to {levels.max()}, and its weights must be 0 to {full}")
     return levels.astype(np.float32) / full
@@ -77,7 +80,8 @@ def picture_shares(image: Image.Image, meaning: Meaning) -> Array:
 
 def _covered(image: Image.Image, pixels: Array, meaning: Meaning) -> Array:
     """A class's number is its index in a palette, and elsewhere its grey."""
-    colours, is_background = list(meaning.colours), np.zeros(pixels.shape[:2], bool)
+    colours = list(meaning.colours)
+    is_background = np.zeros(pixels.shape[:2], bool)
     # A palette of distinct greys is only a way to store them, in any order.
     is_grey = not np.ptp(pixels, axis=2).any()
     if image.mode == "P" and not (is_grey and len(np.unique(pixels)) == len(image.getcolors() or ())):

@@ -40,7 +40,8 @@ RECORD = np.dtype(
 )
 _AFTER_DIGEST = struct.Struct("<2IBHI2d2f")
 _MEMO_SALT = halves(np.frombuffer(xxhash.xxh3_128_digest(b"record %d" % RECORD_VERSION), KEY))
-DIGEST, REASON = slice(16), slice(RECORD.itemsize, None)
+DIGEST = slice(16)
+REASON = slice(RECORD.itemsize, None)
 ABSENT = bytes(RECORD.itemsize)
 
 
@@ -61,8 +62,10 @@ class Records:
         return cls(np.frombuffer(heads.buffers()[2], RECORD, len(heads)).copy(), reasons)
 
     def take(self, positions: Array) -> "Records":
-        pairs = enumerate(positions.tolist()) if self.reasons else ()
-        return Records(self.values[positions], {new: self.reasons[old] for new, old in pairs if old in self.reasons})
+        reasons = {}
+        if self.reasons:
+            reasons = {new: self.reasons[old] for new, old in enumerate(positions.tolist()) if old in self.reasons}
+        return Records(self.values[positions], reasons)
 
     def timing(self, position: int) -> Timing:
         record = self.values[position]
@@ -100,9 +103,12 @@ def make_record(content: Content | Video, digest: bytes, thorough: bool = False)
         with opened(content) as (image, orientation):
             if thorough:
                 check_whole(content, image)
-            size, tags = turned(image.size, orientation), picture_tags(content, image)
+            size = turned(image.size, orientation)
+            tags = picture_tags(content, image)
             timing, traits = animation_timing(content, image)
-        return digest + _packed(size, orientation, timing, traits | tags.traits if tags else traits)
+        if tags:
+            traits |= tags.traits
+        return digest + _packed(size, orientation, timing, traits)
     except Unusable as error:
         head = ABSENT if isinstance(error, Unavailable) else digest.ljust(len(ABSENT), b"\0")
         return head + str(error).encode(errors="replace")

@@ -44,16 +44,16 @@ def class_folders(items: Items, splits: SplitFolders, scan: Scan, classes: Any) 
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(scan.classes)}
 
     def label(batch: ItemBatch) -> ItemBatch:
-        ids = batch.id_list()
-        folders = [names[id[: id.rfind("/") + 1]] for id in ids]
+        folders = [names[folder] for folder in batch.folders()]
         labels = np.array([numbers.get(folder, NO_LABEL) for folder in folders], np.int64)
         rejected = []
         for row in np.flatnonzero(labels == NO_LABEL).tolist():
+            id = batch.ids[row].as_py()
             if folders[row] or not found:
-                scan.reject(ids[row], "it is in no class's folder")
+                scan.reject(id, "it is in no class's folder")
                 rejected.append(row)
             else:
-                scan.warn(ids[row], "it is in no class's folder, so its label is -1")
+                scan.warn(id, "it is in no class's folder, so its label is -1")
         return replace(batch, labels=labels).without(rejected)
 
     return label
@@ -68,7 +68,8 @@ def repeat_folders(items: Items, root: str, scan: Scan, wanted: bool) -> Rule:
     scan.note("repeats and fallback captions from folders such as 10_name")
 
     def repeat(batch: ItemBatch) -> ItemBatch:
-        repeats, captions = batch.repeats.copy(), batch.caption_lists()
+        repeats = batch.repeats.copy()
+        captions = batch.caption_lists()
         for row, id in enumerate(batch.id_list()):
             if found := _REPEATS.search(id) or _REPEATS.search(f"{storable(root)}/"):
                 repeats[row] = int(found[1])

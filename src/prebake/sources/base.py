@@ -110,6 +110,10 @@ class ItemBatch:
     def id_list(self) -> list[str]:
         return list(self.ids.to_numpy(zero_copy_only=False))
 
+    def folders(self) -> list[str]:
+        """Each item's. It ends in a slash, or is empty."""
+        return [id[: id.rfind("/") + 1] for id in self.id_list()]
+
     def treatment_numbers(self) -> Array:
         return np.zeros(len(self), np.int64) if self.treatments is None else self.treatments
 
@@ -206,7 +210,7 @@ class Items:
         return (replace(batch, inputs=inputs) for batch, inputs in zip(self._batches, self._inputs, strict=True))
 
     def without_inputs(self) -> Iterator[ItemBatch]:
-        """Which is quicker."""
+        """Quicker than the whole batches, for a reader that needs no inputs."""
         return iter(self._batches)
 
     def ids(self) -> Iterator[str]:
@@ -268,6 +272,9 @@ class Scan:
 class Source(ABC):
     _made_by: Call | None = None  # what a cache remembers of it, where its fields do not tell
 
+    def _remember(self, call: Call) -> None:
+        object.__setattr__(self, "_made_by", call)  # most sources are frozen
+
     @abstractmethod
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
         """The items, in the order that the rows will have."""
@@ -295,6 +302,11 @@ class UniqueIds:
             id = f"{id} ({self._counts[id]})"
         self._counts[id] = 1
         return id
+
+
+def as_list(given: Any) -> list[Any]:
+    """For an argument that may be one value or several."""
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def derived_stamp(stamp: bytes | None, *parts: object) -> bytes | None:

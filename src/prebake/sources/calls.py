@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prebake.errors import InputError, listed, one_of
-from prebake.sources.base import Source
+from prebake.sources.base import Source, as_list
 from prebake.sources.detect import LAYOUTS, detect_source
 from prebake.store.format.request import DETECTED, PLACES, Call, as_data, holds_secret
 from prebake.store.storage.base import local_path
@@ -24,8 +24,8 @@ def call_of_source(source: Source) -> Call | None:
         kind, given = source._made_by.type, source._made_by.arguments
     elif kind := next((name for name, layout in LAYOUTS.items() if type(source) is layout), ""):
         declared: Any = source
-        values = ((own, getattr(source, own.name)) for own in fields(declared))
-        given = {own.name: value for own, value in values if own.default is MISSING or value != own.default}
+        values = ((field, getattr(source, field.name)) for field in fields(declared))
+        given = {field.name: value for field, value in values if field.default is MISSING or value != field.default}
     else:
         return None
     try:
@@ -51,8 +51,7 @@ def _place(value: Any) -> Any:
 def check_urls(call: Call) -> None:
     """Before anything is opened on a cache's word, which may be a stranger's."""
     for name in _PATHS:
-        value = call.arguments.get(name)
-        for place in value if isinstance(value, list) else [value]:
+        for place in as_list(call.arguments.get(name)):
             check_url(place, "--source")
 
 
@@ -65,7 +64,7 @@ def source_of_call(call: Call, layout: str | None = None) -> Source:
     """`layout` is what a detected source must have, unless the call names one."""
     arguments = {name: value for name, value in call.arguments.items() if name not in _DOWNLOADING}
     source = _detected(arguments, layout) if call.type == DETECTED else _of_layout(call.type, arguments)
-    object.__setattr__(source, "_made_by", call)
+    source._remember(call)
     return source
 
 
@@ -76,7 +75,7 @@ def _detected(arguments: dict[str, Any], layout: str | None) -> Source:
 
 def _of_layout(layout: str, arguments: dict[str, Any]) -> Source:
     kind = LAYOUTS[one_of("The layout", layout, LAYOUTS)]
-    if unknown := sorted(arguments.keys() - {own.name for own in fields(kind)}):
+    if unknown := sorted(arguments.keys() - {field.name for field in fields(kind)}):
         raise InputError(f"The source is read as {layout}, which takes no {listed(unknown)}.")
     source: Source = kind(**arguments)
     return source

@@ -40,7 +40,8 @@ class _Layout(NamedTuple):
 
 
 _TEN = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
-_TEN_BINARY, _HUNDRED_BINARY = tuple(f"{name}.bin" for name in _TEN), ("train.bin", "test.bin")
+_TEN_BINARY = tuple(f"{name}.bin" for name in _TEN)
+_HUNDRED_BINARY = ("train.bin", "test.bin")
 _LAYOUTS = (
     _Layout("cifar10", "cifar-10-batches-bin", "cifar-10-binary.tar.gz", "batches.meta.txt", _TEN_BINARY),
     _Layout("cifar10", "cifar-10-batches-py", "cifar-10-python.tar.gz", "batches.meta", _TEN),
@@ -56,8 +57,9 @@ def is_cifar(path: Path) -> bool:
 
 def _place(root: Path, layout: _Layout) -> Path | None:
     """A folder that was only half unpacked gives way to the archive."""
-    folders = [each for each in (root, root / layout.folder) if (each / layout.batches[0]).is_file()]
-    whole = [each for each in folders if all((each / name).is_file() for name in (layout.names, *layout.batches))]
+    needed = (layout.names, *layout.batches)
+    folders = [folder for folder in (root, root / layout.folder) if (folder / layout.batches[0]).is_file()]
+    whole = [folder for folder in folders if all((folder / name).is_file() for name in needed)]
     archives = [root / layout.archive] if (root / layout.archive).is_file() else []
     return next(iter(whole + archives + folders), None)
 
@@ -88,7 +90,7 @@ class Cifar(Source):
         layouts = [layout for layout in _LAYOUTS if self.dataset in (None, layout.dataset)]
         place = self._find(layouts)
         files = _read_files(place)
-        layout = next((each for each in layouts if each.batches[0] in files), layouts[0])
+        layout = next((layout for layout in layouts if layout.batches[0] in files), layouts[0])
         if missing := [name for name in (layout.names, *layout.batches) if name not in files]:
             raise InputError(f"{place} lacks {listed(missing)}. Download or unpack it again.")
         name = layout.names
@@ -107,7 +109,7 @@ class Cifar(Source):
             raise InputError(f"{place / name}: not a CIFAR file ({gist(error)}). Download it again.") from error
         scan.warn_all(self._others(place), "ignored: not a file of CIFAR's")
         scan.pixels_by_default = True
-        scan.notes.append(f"{layout.dataset}, in the {'binary' if layout.binary else 'Python'} layout")
+        scan.note(f"{layout.dataset}, in the {'binary' if layout.binary else 'Python'} layout")
 
     def _others(self, place: Path) -> list[str]:
         """Folders are not entered, since a root often holds other data sets."""
@@ -122,7 +124,7 @@ class Cifar(Source):
         root = local_path("root", self.root)
         if root.is_file():
             return root
-        found = {each.dataset: place for each in layouts[::-1] if (place := _place(root, each))}
+        found = {layout.dataset: place for layout in layouts[::-1] if (place := _place(root, layout))}
         if len(found) > 1:
             raise InputError(f"{root} holds both CIFAR-10 and CIFAR-100. Choose with dataset=, or give one's path.")
         if found:

@@ -10,7 +10,7 @@ import xxhash
 from prebake.errors import InputError, listed
 from prebake.media.limits import Unusable
 from prebake.media.segments import draw_segments
-from prebake.sources.base import ItemBatch, Items, Scan, Source
+from prebake.sources.base import ItemBatch, Items, Scan, Source, as_list
 from prebake.sources.captions.entries import Entry
 from prebake.sources.captions.files import coco_captions, fitting_memory, is_coco, read_text
 from prebake.sources.captions.json_text import parse_json
@@ -98,19 +98,19 @@ class Coco(Source):
             for image in parsed["images"]:
                 drawing = [found.pop(str(image["id"]), []), int(image["height"]), int(image["width"])]
                 entries.append(Entry(image["file_name"], companions={"mask": _Segments(json.dumps(drawing))}))
+        except InputError:  # which is a ValueError too
+            raise
         except (KeyError, TypeError, ValueError) as error:
-            if isinstance(error, InputError):
-                raise
             raise Unusable(f"it is not a COCO instances file ({type(error).__name__}: {error})") from error
         return entries + [Entry(f"image_id {id}") for id in found]
 
     def _category_ids(self, parsed: dict[str, Any]) -> set[Any] | None:
         if self.categories is None:
             return None
-        known = {str(each[key]): each["id"] for each in parsed["categories"] for key in ("id", "name")}
-        asked = [str(each) for each in ([self.categories] if isinstance(self.categories, str) else self.categories)]
+        known = {str(category[key]): category["id"] for category in parsed["categories"] for key in ("id", "name")}
+        asked = [self.categories] if isinstance(self.categories, str) else list(map(str, self.categories))
         if unknown := [name for name in asked if name not in known]:
-            names = [each["name"] for each in parsed["categories"]]
+            names = [category["name"] for category in parsed["categories"]]
             raise InputError(f"There is no category {listed(unknown)}. There are {listed(names, 100)}.")
         return {known[name] for name in asked}
 
@@ -139,8 +139,7 @@ def _box(box: list[float]) -> list[list[float]]:
 
 
 def _paths(files: Files) -> list[Place]:
-    several = files if isinstance(files, list | tuple) else [] if files is None else [files]
-    return [place_at("A COCO file", each) for each in several]  # type: ignore[arg-type]
+    return [] if files is None else [place_at("A COCO file", file) for file in as_list(files)]
 
 
 def _entries(path: Place, scan: Scan, read: Any) -> list[Entry]:

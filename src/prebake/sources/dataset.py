@@ -138,11 +138,12 @@ class Dataset(Source):
         self._splits = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
         if unknown := [str(name) for name in self._splits if name and not split_of(str(name))]:
             raise InputError(f"A dict of data sets has the keys train, validation and test, not {listed(unknown)}.")
-        if not all(hasattr(each, "__iter__") or hasattr(each, "__len__") for each in self._splits.values()):
+        if not all(hasattr(part, "__iter__") or hasattr(part, "__len__") for part in self._splits.values()):
             raise InputError(f"A data set needs a length or must be iterable, unlike {type(dataset).__name__}.")
         columns = {"image": image_column, "mask": mask_column, "control": control_column}
         self._sort = partial(sort_sample, names=names, columns=columns)
-        self._caption_column, self._label = caption_column, type(dataset).__name__
+        self._caption_column = caption_column
+        self._label = type(dataset).__name__
         self._reads_splits = splits
         self._references = checked_columns(reference_columns)
         self._version = None if version is None else repr((version, names, columns))
@@ -254,7 +255,8 @@ def _summary(sample: Sample, thorough: bool) -> bytes:
 
 
 def _as_text(name: str, noted: dict[tuple[str, str], None], value: object) -> str:
-    kind, text = type(value).__name__, str(value)
+    kind = type(value).__name__
+    text = str(value)
     if _ADDRESS.search(text):  # which tells nothing, and differs in every run
         raise Unusable(f"its {name} has an object of type {kind}, which a cache cannot hold. Convert or remove it")
     noted[name, kind] = None

@@ -53,7 +53,7 @@ def as_source(source: Source | PathLike) -> Source:
 
 def detect_source(source: PathLike, layout: str | None = None, **options: Any) -> Source:
     found = _detected(source, layout, options)
-    object.__setattr__(found, "_made_by", Call(DETECTED, {"source": source, "layout": layout, **options}))
+    found._remember(Call(DETECTED, {"source": source, "layout": layout, **options}))
     return found
 
 
@@ -104,7 +104,8 @@ def _shard_layout(name: str) -> str | None:
 
 def _layout_of_folder(folder: Place, options: Set[str]) -> str:
     """Whichever holds more pictures: the folder itself, or one kind of shard."""
-    pictures, texts = [], set()
+    pictures = []
+    texts = set()
     shards: dict[str, list[str]] = {layout: [] for layout in _SHARDS}
     for stem, extension, relative, path, _ in Tree(folder, Scan()).found():
         if extension in SURELY_MEDIA:

@@ -59,7 +59,7 @@ def picture_columns(names: Sequence[str], asked: Mapping[str, str | None]) -> di
     for role, known in (*COMPANION_COLUMNS.items(), ("image", IMAGE_COLUMNS)):
         free = [name for name in names if name not in roles.values()]
         roles[role] = roles.get(role) or find_column(free, known) or (free[0] if free and role == "image" else None)
-    if names and not roles["image"] and len(names) == 1:
+    if not roles["image"] and len(names) == 1:
         return {"image": names[0]}
     return {role: name for role, name in roles.items() if name}
 
@@ -69,9 +69,11 @@ def caption_tuple(value: Any) -> tuple[str, ...]:
     if isinstance(value, dict) and value:  # a structured caption
         value = json.dumps(value, ensure_ascii=False, default=str)
     texts = []
-    for each in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(each, bool) or not isinstance(each, str | int | float | None):
+    captions = value if isinstance(value, list | tuple) else [value]
+    for caption in captions:
+        if isinstance(caption, bool) or not isinstance(caption, str | int | float | None):
             raise Unusable(f"its caption must be text or a list of texts, not {value!r:.60}")
-        if each is not None and not (isinstance(each, float) and math.isnan(each)):  # pandas writes NaN for none
-            texts.append(clean_caption(str(each)))
+        # pandas writes NaN for none.
+        if caption is not None and not (isinstance(caption, float) and math.isnan(caption)):
+            texts.append(clean_caption(str(caption)))
     return tuple(filter(None, texts))

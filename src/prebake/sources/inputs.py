@@ -292,7 +292,8 @@ class Files(InputColumn):
         return [VideoFile(path, stamp) if video else File(path, stamp, kept) for path, stamp, kept, video in facts]
 
     def take(self, rows: Array) -> "Files":
-        names, odd_paths = self.names.take(rows), {}
+        names = self.names.take(rows)
+        odd_paths = {}
         if self.odd_paths:
             odd_paths = {name: self.odd_paths[name] for name in names.to_pylist() if name in self.odd_paths}
         kept = self.kept and [self.kept[row] for row in rows.tolist()]

@@ -108,10 +108,11 @@ class Parquet(Source):
 
     def _all_items(self, scan: Scan, classes: list[str]) -> Iterator[Item]:
         """Fills `classes` with the names that the files give their labels."""
-        shards, ids = find_shards(self.paths, (".parquet",), scan), UniqueIds()
-        files, splits = shards.files, shard_splits(shards, scan) if self.splits else {}
-        scan.note(f"Parquet, in {counted(len(files), 'file')}")
-        for name, path in files.items():
+        shards = find_shards(self.paths, (".parquet",), scan)
+        splits = shard_splits(shards, scan) if self.splits else {}
+        ids = UniqueIds()
+        scan.note(f"Parquet, in {counted(len(shards.files), 'file')}")
+        for name, path in shards.files.items():
             try:
                 stamp = stamp_of(path, settled=True)
                 with _opened(os.fspath(path)) as file:
@@ -123,7 +124,8 @@ class Parquet(Source):
                 scan.reject(name, f"it cannot be read as Parquet ({gist(error)}). Replace it")
                 continue
             for item, fault in found:
-                item.id, item.split = ids.claim(item.id, name), splits.get(name, "train")
+                item.id = ids.claim(item.id, name)
+                item.split = splits.get(name, "train")
                 for source in item.inputs.values():
                     if isinstance(source, File | VideoFile):
                         shards.others.pop(source.path, None)
@@ -147,9 +149,9 @@ class Parquet(Source):
 
     def _roles(self, schema: Any, name: str, scan: Scan) -> tuple[dict[str, str], list[str], str | None, list[str]]:
         """The picture columns by role, the references' columns, the caption column, and the rest."""
-        binary = [each.name for each in schema if _leaf(each)]
+        binary = [column.name for column in schema if _leaf(column)]
         asked = {"image": self.image_column, "mask": self.mask_column, "control": self.control_column}
-        lists = [each.name for each in schema if _is_list(each.type) and _leaf(each.type.value_field)]
+        lists = [column.name for column in schema if _is_list(column.type) and _leaf(column.type.value_field)]
         candidates = unclaimed(binary + lists, asked)
         references = reference_columns(
             candidates, scan.references, self.reference_columns, has_target=bool(self.image_column)
@@ -160,7 +162,7 @@ class Parquet(Source):
                 f"{name} has no column of pictures, only {listed(schema.names, 20)}. "
                 "If it describes loose files, give their folder as the source and this file as --captions."
             )
-        rest = [each.name for each in schema if "binary" not in str(each.type)]
+        rest = [column.name for column in schema if "binary" not in str(column.type)]
         caption = fields.find_column(rest, fields.CAPTION_COLUMNS, self.caption_column)
         unused = [column for column in schema.names if column not in (*rest, *roles.values(), *references)]
         scan.warn_all(unused, "ignored: a column of bytes that has no role")
@@ -173,7 +175,8 @@ class Parquet(Source):
     ) -> Iterator[tuple[Item, str | None]]:
         roles, references, caption, rest = self._roles(file.schema_arrow, name, scan)
         leaves = {role: _leaf(file.schema_arrow.field(column)) for role, column in roles.items()}
-        first, location = 0, os.fspath(path)
+        first = 0
+        location = os.fspath(path)
         for group in range(file.num_row_groups):
             count = file.metadata.row_group(group).num_rows
             records: list[dict[Any, Any]]
@@ -209,21 +212,23 @@ def _reference_cells(
     file: Any, path: Place, stamp: bytes | None, group: int, column: str, scan: Scan
 ) -> list[list[Input | str | None]]:
     """Each row's pictures in one column, or the names of their files."""
-    location, described = os.fspath(path), file.schema_arrow.field(column)
+    location = os.fspath(path)
+    described = file.schema_arrow.field(column)
     if leaf := _leaf(described):
-        count, empty = file.metadata.row_group(group).num_rows, _nulls(file, path, stamp, group, leaf, scan)
+        count = file.metadata.row_group(group).num_rows
+        empty = _nulls(file, path, stamp, group, leaf, scan)
         names = _paths(file, group, column) or [None] * count
         return [[names[row] if row in empty else _Cell(location, leaf, group, row, stamp)] for row in range(count)]
 
     def outline() -> bytes:
         lists = file.read_row_group(group, columns=[column]).column(0)
-        pictures, lengths = pc.list_flatten(lists), pc.list_value_length(lists).fill_null(0).to_pylist()
+        pictures = pc.list_flatten(lists)
+        lengths = pc.list_value_length(lists).fill_null(0).to_pylist()
         is_named = pa.types.is_struct(pictures.type) and pictures.type.get_field_index("path") >= 0
         names = pc.struct_field(pictures, "path").to_pylist() if is_named else [None] * len(pictures)
         has_bytes = _cells(location, column, group, stamp).is_valid().to_pylist()
-        return json.dumps(
-            [lengths, [True if own else name for own, name in zip(has_bytes, names, strict=True)]]
-        ).encode()
+        kinds = [True if is_inside else name for is_inside, name in zip(has_bytes, names, strict=True)]
+        return json.dumps([lengths, kinds]).encode()
 
     lengths, kinds = json.loads(scan.memo.recall(derived_stamp(stamp, column, group, "lists"), outline))
     cells = [
@@ -247,7 +252,8 @@ def _leaf(column: Any) -> str:
     """The path of a column's bytes, or "" if it is not one of pictures."""
     kind, leaf = column.type, column.name
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        kind, leaf = kind.field("bytes").type, f"{leaf}.bytes"
+        kind = kind.field("bytes").type
+        leaf = f"{leaf}.bytes"
     return str(leaf) if str(kind) in ("binary", "large_binary", "binary_view") else ""
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from braceexpand import braceexpand
 
 from prebake.errors import InputError, NotFoundError
-from prebake.sources.base import Scan
+from prebake.sources.base import Scan, as_list
 from prebake.sources.paths import Place, Remote, place_at
 from prebake.sources.walk import Tree, shared_folder
 from prebake.store.storage.base import PathLike
@@ -53,10 +53,10 @@ def find_shards(paths: Paths, endings: tuple[str, ...], scan: Scan) -> Shards:
     others: dict[str, str] = {}
     relatives: list[str] = []
     sources = 0
-    for given in paths if isinstance(paths, list | tuple) else [paths]:
-        whole = place_at("The source", given)  # type: ignore[arg-type]
+    for given in as_list(paths):
+        whole = place_at("The source", given)
         spelled = [os.fspath(whole)] if whole.exists() else expand_braces(os.fspath(whole))
-        for path in (place_at("The source", each) for each in spelled):
+        for path in (place_at("The source", name) for name in spelled):
             sources += 1
             if path.is_dir():
                 names = {file.path: relative for *_, relative, file in Tree(path, scan)}
@@ -67,7 +67,7 @@ def find_shards(paths: Paths, endings: tuple[str, ...], scan: Scan) -> Shards:
                 inner = [os.fspath(path)] if path.exists() else sorted(_matches(path), key=with_slashes)
             if not inner:
                 raise NotFoundError(f"{path} is not a {endings[0]} file, and holds or matches none. Check the path.")
-            found += (place_at("The source", each).absolute() for each in inner)
+            found += (place_at("The source", file).absolute() for file in inner)
     if not found:
         raise InputError("No files were given.")
     spellings = [with_slashes(path) for path in found]

@@ -60,6 +60,6 @@ def load_dict(content: bytes) -> dict[str, Any]:
     """Raises ValueError."""
     try:
         loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
-        return {_text(key): each.values if isinstance(each, _Array) else each for key, each in loaded.items()}
+        return {_text(key): value.values if isinstance(value, _Array) else value for key, value in loaded.items()}
     except Exception as error:  # a damaged pickle raises errors of every kind
         raise ValueError(str(error) or "it is not a pickle") from error

@@ -25,7 +25,7 @@ def folder_counts(items: Items) -> Counter[str]:
     """How many items each folder has. Its name ends in a slash, or is empty."""
     counts: Counter[str] = Counter()
     for batch in items.without_inputs():
-        counts.update([id[: id.rfind("/") + 1] for id in batch.id_list()])
+        counts.update(batch.folders())
     return counts
 
 

@@ -14,7 +14,7 @@ from prebake.media.limits import Unavailable, Unusable
 from prebake.media.masks import mask_levels
 from prebake.media.video import as_video
 from prebake.sources import fields
-from prebake.sources.base import References
+from prebake.sources.base import References, as_list
 from prebake.sources.inputs import File
 from prebake.sources.references import by_input, is_empty, reference_columns, roles_beside, unclaimed
 from prebake.sources.tensors import raw_tensor
@@ -35,7 +35,7 @@ def _is_picture(value: Any) -> bool:
 
 def _may_be_references(value: Any) -> bool:
     """A sample may have none, one or several."""
-    return all(is_empty(own) or _is_picture(own) for own in (value if isinstance(value, list | tuple) else [value]))
+    return all(is_empty(member) or _is_picture(member) for member in as_list(value))
 
 
 def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
@@ -48,10 +48,11 @@ def _named(sample: Any, names: Sequence[str] | None) -> dict[str, Any]:
     for at, part in enumerate(parts):
         if _is_picture(part) or (not at and getattr(part, "ndim", 0) == 3):
             name = "mask" if "image" in named else "image"
-        elif isinstance(part, str) or (isinstance(part, list) and all(isinstance(each, str) for each in part)):
+        elif isinstance(part, str) or (isinstance(part, list) and all(isinstance(text, str) for text in part)):
             name = "caption"
         elif at and (isinstance(part, int) or (getattr(part, "ndim", 1) == 0 and isinstance(part.item(), int))):
-            name, part = "label", int(part)
+            name = "label"
+            part = int(part)
         else:
             name = "y" if at else "x"
         named[name if name not in named else f"{name}{at}"] = part

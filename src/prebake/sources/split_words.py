@@ -77,10 +77,12 @@ def find_splits(folders: Iterable[str], classes: Collection[str] = (), are_shard
         for name in folder.split("/")[:-1]:
             children[parent].add(name)
             parent += f"{name}/"
-    found, pending = FoundSplits({}, []), [""]
+    found = FoundSplits({}, [])
+    pending = [""]
     while pending:
         parent = pending.pop()
-        siblings, outer = children[parent], found.splits.get(parent)
+        siblings = children[parent]
+        outer = found.splits.get(parent)
         named = {} if siblings.issubset(classes) else _splits_among(siblings, are_shards)
         if not named and not outer and [name for name in siblings if children.get(f"{parent}{name}/")] == ["train"]:
             named = {"train": "train"}  # no vehicle, since it alone has folders

@@ -50,7 +50,7 @@ class SplitFolders:
     def __call__(self, batch: ItemBatch) -> ItemBatch:
         if set(self.splits.values()) <= {"train"}:
             return batch
-        folders = [id[: id.rfind("/") + 1] for id in batch.id_list()]
+        folders = batch.folders()
         numbers = {folder: SPLITS.index(self.place(folder)[0]) for folder in set(folders)}
         return replace(batch, splits=np.array([numbers[folder] for folder in folders], np.uint8))
 
@@ -122,7 +122,8 @@ def split_column(items: Items, scan: Scan) -> Rule:
 
 def _with_splits(batch: ItemBatch, names: list[str]) -> ItemBatch:
     """An item whose name is no split's keeps its own."""
-    named, splits = {name: parse_name(name).split for name in set(names)}, batch.splits.copy()
+    named = {name: parse_name(name).split for name in set(names)}
+    splits = batch.splits.copy()
     for row, name in enumerate(names):
         if split := named[name]:
             splits[row] = SPLITS.index(split)

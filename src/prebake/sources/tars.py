@@ -31,7 +31,8 @@ class GzipRanges:
     """Keeps the inflater's state every megabyte, so that a read starts near its offset."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._marks: list[tuple[int, int, Any]] = [(0, 0, zlib.decompressobj(_GZIP))]  # unpacked, packed, state
 
     def read(self, start: int, size: int) -> bytes:
@@ -49,7 +50,8 @@ class GzipRanges:
                         inflater = zlib.decompressobj(_GZIP)
                     plain = inflater.decompress(data)
                     pieces.append(plain[max(start - at, 0) : start + size - at])
-                    at, data = at + len(plain), inflater.unused_data
+                    at = at + len(plain)
+                    data = inflater.unused_data
                 with self._lock:
                     if not data and at >= self._marks[-1][0] + _SPACING:
                         self._marks.append((at, file.tell(), inflater.copy()))
@@ -142,7 +144,8 @@ def read_tars(paths: Sequence[Place], scan: Scan, is_text: Callable[[str], bool]
             stamp = None
             with suppress(OSError):  # listing it will say why
                 stamp = stamp_of(path, settled=True)
-            listing, processes = scan.memo.get(_listing_key(stamp)), 0
+            listing = scan.memo.get(_listing_key(stamp))
+            processes = 0
             if listing is None and home_of_path(os.fspath(path)) == Home.DISK:
                 new += 1
                 processes = scan.cores.processes_for(_expected_seconds(path) * len(paths) * new / (number + 1))

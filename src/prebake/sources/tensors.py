@@ -90,7 +90,8 @@ class Tensors(Source):
             lengths[name] = len(values)
         if len(set(lengths.values())) > 1:
             raise InputError(f"The tensors must agree in their first axis, but have {lengths}.")
-        self._tensors, self._count = dict(tensors), max(lengths.values())
+        self._tensors = dict(tensors)
+        self._count = max(lengths.values())
 
     def __str__(self) -> str:
         return f"Tensors({', '.join(map(str, self._tensors))})"

@@ -63,8 +63,10 @@ class WebDataset(Source):
         return arrangement.with_labels(batched(self._items(scan)), scan, (), self.splits)
 
     def _items(self, scan: Scan) -> Iterator[Item]:
-        shards, ids = find_shards(self.paths, ENDINGS, scan), UniqueIds()
-        files, splits = shards.files, shard_splits(shards, scan) if self.splits else {}
+        shards = find_shards(self.paths, ENDINGS, scan)
+        ids = UniqueIds()
+        files = shards.files
+        splits = shard_splits(shards, scan) if self.splits else {}
         scan.warn_all(
             shards.others.values(), "ignored: the source is read as WebDataset, and this is not a tar (see --layout)"
         )
@@ -83,9 +85,8 @@ class WebDataset(Source):
                     if references:
                         _take_references(item, tar, members, references)
                     for suffix in _spare_pictures(members):
-                        scan.reject(
-                            ids.claim(members.pop(suffix).name, name), _SHARED_KEY.format(key), Kind.BADLY_DESCRIBED
-                        )
+                        spare = members.pop(suffix)
+                        scan.reject(ids.claim(spare.name, name), _SHARED_KEY.format(key), Kind.BADLY_DESCRIBED)
                     if tar.fault and is_last:
                         raise Unusable(f"{name} breaks off in or just after it")
                     unread.update(self._fill(item, tar, members, scan))
@@ -132,9 +133,8 @@ class WebDataset(Source):
             item.captions = split_captions(texts[captions.pop(0)], self.lines)
         else:
             known = [fields.column_key(self.caption_column)] if self.caption_column else fields.CAPTION_COLUMNS
-            item.captions = fields.caption_tuple(
-                item.metadata.pop(fields.find_column(item.metadata, known) or "", None)
-            )
+            column = fields.find_column(item.metadata, known) or ""
+            item.captions = fields.caption_tuple(item.metadata.pop(column, None))
         item.captions = item.captions or fields.caption_tuple(self.default_caption)
         if label := texts.get("cls", "").strip():
             item.metadata["label"] = int(label) if label.removeprefix("-").isdecimal() and len(label) < 19 else label

@@ -121,8 +121,8 @@ class _Painter:
 
 
 def _converted(scaler: Any, frame: Any, size: Size, format: str) -> Array:
-    options = {"interpolation": _SCALING, "src_color_range": frame.color_range, "threads": 1}
-    pixels: Array = scaler.reformat(frame, *size, format, **options).to_ndarray()
+    scaled = scaler.reformat(frame, *size, format, interpolation=_SCALING, src_color_range=frame.color_range, threads=1)
+    pixels: Array = scaled.to_ndarray()
     return pixels
 
 

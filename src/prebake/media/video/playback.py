@@ -45,9 +45,8 @@ class Shown(NamedTuple):
     @property
     def shape(self) -> float:
         """Upright, width over height."""
-        width, height = turned(
-            (max(1, round(self.frame.width * self.pixel_shape)), self.frame.height), self.orientation
-        )
+        in_square_pixels = max(1, round(self.frame.width * self.pixel_shape)), self.frame.height
+        width, height = turned(in_square_pixels, self.orientation)
         return width / height
 
     def widening(self, first: "Shown") -> float:

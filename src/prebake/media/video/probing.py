@@ -86,12 +86,14 @@ def probe(video: Video) -> Probed:
 
 
 def _survey(player: Player) -> _Survey:
-    survey, keyframes = _Survey(), Keyframes(player)
+    survey = _Survey()
+    keyframes = Keyframes(player)
     is_vp8 = player.decoder.name == "vp8"
-    last = None
+    last_stamp = None
+    last_is_corrupt = False
     place = 0
     for packet in player.packets():
-        last = packet.pts, packet.is_corrupt
+        last_stamp, last_is_corrupt = packet.pts, packet.is_corrupt
         place = packet.pos or place
         if packet.is_corrupt and player.demuxer not in _BROADCAST:
             raise Unusable(CUT)
@@ -106,8 +108,8 @@ def _survey(player: Player) -> _Survey:
     survey.traits, survey.since = keyframes.traits, keyframes.since
     if player.stitched:
         survey.traits |= Trait.STITCHED
-    if last and (last[1] or _stops_within_a_packet(player, place)):
-        survey.end = last[0]
+    if last_stamp is not None and (last_is_corrupt or _stops_within_a_packet(player, place)):
+        survey.end = last_stamp
     return survey
 
 

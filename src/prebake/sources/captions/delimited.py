@@ -56,7 +56,8 @@ def _rows(text: str, delimiter: str, strict: bool, quoted: bool = True) -> Itera
                     raise csv.Error
                 as_typed = text[start : lines.tell()]
                 yield _Row(line, row, first_cell.sub("", as_typed, count=1).rstrip("\n"))
-            line, start = reader.line_num + 1, lines.tell()
+            line = reader.line_num + 1
+            start = lines.tell()
     except csv.Error as error:
         if "field limit" in str(error):
             raise Unusable(f"line {line} has a value of more than {limits.CAPTION_BYTES:,} characters") from error

@@ -65,14 +65,15 @@ def entries_of(
 ) -> list[Entry]:
     if not records:
         raise Unusable("it has no rows")
-    spellings = {name: fields.column_key(name) for name in dict.fromkeys(name for each in records for name in each)}
+    every_name = dict.fromkeys(name for record in records for name in record)
+    spellings = {name: fields.column_key(name) for name in every_name}
     first = {key: name for name, key in reversed(spellings.items()) if name != fields.FAULT}
     if len(first) < len(spellings.keys() - {fields.FAULT}):  # rows that spell a column in different ways
-        records = [{first.get(spellings[name], name): value for name, value in each.items()} for each in records]
+        records = [{first.get(spellings[name], name): value for name, value in record.items()} for record in records]
     rare = _rare_names(records, caption_column)
     columns = {name: [record.get(name) for record in records] for name in reversed(first.values()) if name not in rare}
     references = _take_references(columns, scan, asked_references)
-    texts = [name for name, values in columns.items() if all(isinstance(each, str | None) for each in values)]
+    texts = [name for name, values in columns.items() if all(isinstance(value, str | None) for value in values)]
     paths = _path_columns({name: columns[name] for name in texts})
     companions = {
         role: columns.pop(name)
@@ -88,7 +89,7 @@ def entries_of(
     caption = fields.find_column(columns, fields.CAPTION_COLUMNS, caption_column)
     free = [name for name in texts if name in columns and name not in paths]
     free = [name for name in free if fields.column_key(name) not in ("label", "split", "is_reg")]
-    free = [name for name in free if any(isinstance(each, str) for each in typed(columns[name]))]
+    free = [name for name in free if any(isinstance(value, str) for value in typed(columns[name]))]
     if caption is None and free and not guess:
         scan.note(f"{path.name}: the pictures' own caption files are used, not {listed(free)} (see --caption-column)")
     elif caption is None and len(free) == 1:
@@ -151,7 +152,7 @@ def _rare_names(records: list[dict[str, Any]], caption_column: str | None) -> se
         *fields.CAPTION_COLUMNS,
         "label",
         "split",
-        "fault",
+        fields.column_key(fields.FAULT),
         fields.column_key(caption_column),
     }
     known.update(*fields.COMPANION_COLUMNS.values())

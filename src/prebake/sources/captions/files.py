@@ -116,6 +116,6 @@ def _records(parsed: Any) -> list[dict[str, Any]]:
                 {**(value if isinstance(value, Mapping) else {"caption": value}), "file_name": name}
                 for name, value in parsed.items()
             ]
-    if not isinstance(parsed, list) or not all(isinstance(each, dict) for each in parsed):
+    if not isinstance(parsed, list) or not all(isinstance(record, dict) for record in parsed):
         raise Unusable('it must map names to captions, or list records such as {"file_name": ..., "caption": ...}')
     return parsed

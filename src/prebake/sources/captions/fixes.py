@@ -8,7 +8,7 @@ from typing import Any
 
 from prebake.errors import InputError, NotFoundError, counted, listed
 from prebake.media.limits import Unusable
-from prebake.sources.base import ItemBatch, Items, Scan
+from prebake.sources.base import ItemBatch, Items, Scan, as_list
 from prebake.sources.captions.entries import Entry, Pairings
 from prebake.sources.captions.files import read_entries
 from prebake.sources.fields import caption_tuple
@@ -84,7 +84,7 @@ class CaptionFix:
 def parse_fixes(given: Any) -> tuple[CaptionFix, ...]:
     """A table that is given twice counts where it comes last."""
     by_path: dict[Path | str, CaptionFix] = {}
-    for table in given if isinstance(given, list | tuple) else [given]:
+    for table in as_list(given):
         fix = table if isinstance(table, CaptionFix) else CaptionFix.at(table)
         by_path.pop(fix.path, None)
         by_path[fix.path] = fix

@@ -1,9 +1,9 @@
 """Captions in text files that share a picture's stem."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,10 +84,12 @@ class Sidecars:
 
     def caption(self, batch: ItemBatch, numbers: Array) -> tuple[ItemBatch, dict[int, str]]:
         """The batch with the captions of these files, and the rows whose file is unusable, with the reasons."""
-        rows, faults = np.flatnonzero(numbers >= 0).tolist(), {}
+        rows = np.flatnonzero(numbers >= 0).tolist()
+        faults = {}
         if not rows:
             return batch, {}
-        ids, captions = batch.ids, batch.caption_lists()
+        ids = batch.ids
+        captions = batch.caption_lists()
         for row, value in zip(rows, self._texts(self._files.take(numbers[rows])), strict=True):
             warning, separator, text = value.partition("\0")
             if warning:
@@ -123,26 +125,28 @@ class Sidecars:
         self._unread -= len(files)
         return [value.decode(errors="replace") for value in values]
 
-    def _read_all(self, files: Files, rows: Array) -> Any:
+    def _read_all(self, files: Files, rows: Array) -> Generator[tuple[Array, list[bytes]], None, None]:
         cores = self._scan.cores
 
         def read(some: Array) -> tuple[Array, list[bytes]]:
-            return some, reader(files.take(some))
+            return some, _read(files.take(some))
+
+        def read_elsewhere(some: Array) -> tuple[Array, list[bytes]]:
+            return some, cores.call(_read, files.take(some))
 
         def runs(length: int) -> Iterator[Array]:
             return (rows[start : start + length] for start in range(0, len(rows), length))
 
-        reader: Any = _read
         if files.home != Home.DISK:
             return ahead(read, runs(1), 0, threads=REQUESTS)
         if processes := cores.processes_for(self._unread * len(rows) / len(files) * _SECONDS_A_FILE):
-            reader = partial(cores.call, _read)
-            return ahead(read, runs(-(-len(files) // (2 * processes))), processes, threads=processes)
+            return ahead(read_elsewhere, runs(math.ceil(len(files) / (2 * processes))), processes, threads=processes)
         return (read(some) for some in runs(512))  # threads would only slow small local files
 
     def finish(self, ids: Any, numbers: Array) -> None:
         """Tell of what was odd. The arguments are those of `match`, and its result."""
-        scan, matched = self._scan, np.flatnonzero(numbers >= 0)
+        scan = self._scan
+        matched = np.flatnonzero(numbers >= 0)
         first_readers = np.full(len(self._files), len(numbers))
         np.minimum.at(first_readers, numbers[matched], matched)
         for row in matched[first_readers[numbers[matched]] != matched].tolist():

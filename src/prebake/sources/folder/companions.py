@@ -73,15 +73,19 @@ class Everything(_FromPicture):
 
 def attach_folder(listing: Listing, role: str, root: Place, numbered: bool = False) -> None:
     """By relative stem, with or without the folder that all the pictures share. With `numbered`, a_0.png is a's too."""
-    owners, shared = defaultdict(list), shared_folder(listing.stems.values())
+    owners = defaultdict(list)
+    shared = shared_folder(listing.stems.values())
     for id, stem in listing.stems.items():
         for spelling in {stem, stem.removeprefix(shared)}:
             owners[spelling].append(listing.items[id])
     candidates = defaultdict(list)
     for stem, extension, relative, file in Tree(root, listing.scan):
-        stem, number = stem if stem in owners else stem.removesuffix(_SUFFIXES[role]), -1
+        number = -1
+        if stem not in owners:
+            stem = stem.removesuffix(_SUFFIXES[role])
         if numbered and stem not in owners and (found := NUMBERED_STEM.fullmatch(stem)):
-            stem, number = found[1], int(found[2])
+            stem = found[1]
+            number = int(found[2])
         if extension in MEDIA and stem in owners:
             candidates[stem].append(_Candidate(number, relative, as_input(file, extension)))
         else:
@@ -132,7 +136,8 @@ def _in_folders(listing: Listing, role: str) -> dict[str, str]:
         roots |= {"/".join(parts[: at + 1]) for at, part in enumerate(parts) if part.lower() in _FOLDERS[role]}
     found: dict[str, str] = {}
     for root in sorted(roots):
-        stems, parent = set(listing.stems.values()), root[: root.rfind("/") + 1]
+        stems = set(listing.stems.values())
+        parent = root[: root.rfind("/") + 1]
         tails = {id: stem[len(root) + 1 :] for id, stem in listing.stems.items() if id.startswith(f"{root}/")}
         hits, beside = max(
             (sum(parent + folder + tail in stems for tail in tails.values()), folder) for folder in _BESIDE

@@ -45,16 +45,17 @@ class Listing:
 
     def walk(self, skip: Iterable[Place | None], sidecars: Sidecars | None, named: Iterable[Place]) -> None:
         """`named` are files that the user gave, which are therefore not strays."""
-        lists: list[Found] = []
+        lists: dict[Place, Found] = {}
 
         def claim(found: Found) -> bool:
-            name = found[2].rpartition("/")[2].lower()
+            _, _, relative, _, _ = found
+            name = relative.rpartition("/")[2].lower()
             if name in _LISTS:
-                lists.append(found)
+                lists[self.root / relative] = found
             elif sidecars is None or not sidecars.claim(found):
                 if name not in DETECTED:
                     return False
-                self.tables.append(self.root / found[2])
+                self.tables.append(self.root / relative)
             return True
 
         others = self.take_pictures(Tree(self.root, self.scan, skip).found(), named, claim)
@@ -66,7 +67,9 @@ class Listing:
         self, files: Iterable[Found], named: Iterable[Place], claim: Callable[[Found], bool]
     ) -> list[Found]:
         """Other files are offered to `claim`. Returns those that it leaves, and that are no pictures after all."""
-        known, pictures, others = {full_name(path) for path in named}, FileList(self.root), []
+        known = {full_name(path) for path in named}
+        pictures = FileList(self.root)
+        others = []
         for found in files:
             stem, extension, relative, path, stamp = found
             if extension in SURELY_MEDIA:
@@ -88,9 +91,10 @@ class Listing:
         self._order = pc.sort_indices(self._files.names).to_numpy()
         return others
 
-    def _unpaired(self, lists: list[Found]) -> list[Found]:
+    def _unpaired(self, lists: dict[Place, Found]) -> list[Found]:
         """prompts.txt beside videos.txt is a table. Gives the files of such names that are not."""
-        rest, folders = {self.root / found[2]: found for found in lists}, set()
+        rest = dict(lists)
+        folders = set()
         for name in CAPTION_LISTS:
             for path in [path for path in rest if path.name == name and path.parent not in folders]:
                 if (paired := name_lists([path.parent])) and go_together(path, paired[0]):
@@ -137,7 +141,8 @@ class Listing:
     def captioned(self, sidecars: Sidecars) -> Iterator[tuple[ItemBatch, Array]]:
         """The batches with their caption files' captions, and which of the items have such a file."""
         ids, stems = self.columns()
-        numbers, start = sidecars.match(ids, stems), 0
+        numbers = sidecars.match(ids, stems)
+        start = 0
         for batch in self.batches():
             own = numbers[start : start + len(batch)]
             batch, faults = sidecars.caption(batch, own)
@@ -169,8 +174,11 @@ class Listing:
 
     def describe(self, files: Iterable[tuple[str, Place, list[Entry]]]) -> list[str]:
         """Apply the entries of some files, each given with its label and its folder. Returns the ids that have none."""
-        names, described, helpers = Names(self.root, self.items), set[str](), set()
-        mentions, pairings = [], Pairings()
+        names = Names(self.root, self.items)
+        described: set[str] = set()
+        helpers = set()
+        mentions = []
+        pairings = Pairings()
         for label, folder, entries in files:
             names.compare_origins((entry.name for entry in entries), folder)
             for entry in entries:
@@ -183,7 +191,7 @@ class Listing:
                     mentions.append((label, folder, entry.mentions))
             if entries and self.items and not described and not self._faults:
                 raise InputError(
-                    f"{label} names no picture in {self.root}: it has {listed([each.name for each in entries], 2)}, "
+                    f"{label} names no picture in {self.root}: it has {listed([entry.name for entry in entries], 2)}, "
                     f"and the folder has {listed(list(self.items), 2)}."
                 )
         for id in helpers - described:
@@ -199,7 +207,8 @@ class Listing:
     def _row_for(self, id: str, entry: Entry, pairings: Pairings) -> str:
         own = pairings.id_for(id, entry)
         if own not in self.items:
-            self.items[own], self.stems[own] = Item(own, {"image": self.items[id].inputs["image"]}), self.stems[id]
+            self.items[own] = Item(own, {"image": self.items[id].inputs["image"]})
+            self.stems[own] = self.stems[id]
         return own
 
     def _take_inputs(
@@ -238,7 +247,7 @@ class Listing:
             item.captions += fields.caption_tuple(entry.captions)
         except Unusable as error:
             self.reject(item.id, f"in {label}, {error}")
-        item.metadata = entry.metadata | (item.metadata or {}) or None
+        item.metadata = (entry.metadata | (item.metadata or {})) or None
 
     def _attach(self, item: Item, entry: Entry, names: Names, folder: Place) -> set[str]:
         used = set()
@@ -261,7 +270,8 @@ class Listing:
         return used
 
     def caption_by_line(self, text: str, label: str, order: str) -> None:
-        lines, plain = one_line_each(text, label, len(self.items)), sorted(self.items)
+        lines = one_line_each(text, label, len(self.items))
+        plain = sorted(self.items)
         natural = sorted(plain, key=natural_key)
         ids, other = (natural, "string") if order == "natural" else (plain, "natural")
         if natural != plain:

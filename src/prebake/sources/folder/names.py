@@ -15,7 +15,8 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 class Names:
     def __init__(self, root: Place, ids: Iterable[str]) -> None:
-        self._root, self._ids = root, dict.fromkeys(ids)
+        self._root = root
+        self._ids = dict.fromkeys(ids)
         self._strangers: set[str] = set()
         self._rivals: dict[str, str] = {}
 
@@ -27,7 +28,8 @@ class Names:
             if origin:
                 for id in ids:
                     claims[id].add(origin)
-        origins, here = set().union(*claims.values()), match_key(folder.resolve().name).casefold()
+        origins = set().union(*claims.values())
+        here = match_key(folder.resolve().name).casefold()
         namesakes = {origin for origin in origins if origin.rpartition("/")[2] == here}
         self._strangers = origins - namesakes if namesakes else set()
         self._rivals = {}
@@ -66,7 +68,8 @@ class Names:
 
     def _moved(self, name: str, folder: Place) -> tuple[list[str], str]:
         """The ids whose whole path, from the root or from `folder`, ends `name`; and what `folder` was called there."""
-        parts, within = name.split("/"), (inside(self._root, os.path.join(folder, "_")) or "_")[:-1]
+        parts = name.split("/")
+        within = (inside(self._root, os.path.join(folder, "_")) or "_")[:-1]
         for at in range(1, len(parts)):
             for base in dict.fromkeys((within, "")):
                 if found := self._at(base + "/".join(parts[at:])):
@@ -75,7 +78,8 @@ class Names:
         return [], ""
 
     def _ending(self, tail: str, place: str | None = None) -> list[str]:
-        tail, within = f"/{match_key(tail)}", (place or "").rpartition("/")[0]
+        tail = f"/{match_key(tail)}"
+        within = (place or "").rpartition("/")[0]
         found = [
             id
             for id in self._by_last_part.get(tail.rpartition("/")[2], ())

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from prebake.errors import InputError, NotFoundError, counted
+from prebake.sources.base import as_list
 from prebake.sources.fields import MEDIA, names_a_picture
 from prebake.sources.folder.companions import NUMBERED_STEM
 from prebake.sources.folder.listing import Listing
@@ -30,7 +31,7 @@ Matches: TypeAlias = dict[str, list[tuple[int, _File]]]  # by the picture's stem
 
 def reference_places(given: Any) -> list[Place]:
     """A folder's `references`."""
-    places = [place_at("references", name) for name in (given if isinstance(given, list | tuple) else [given])]
+    places = [place_at("references", name) for name in as_list(given)]
     for place in places:
         if not place.exists():
             raise NotFoundError(f"The references, {place}, do not exist. Check the path.")
@@ -58,7 +59,8 @@ def _match(stems: Iterable[str], files: Iterable[_File]) -> tuple[Matches, list[
 
 def take_numbered(listing: Listing) -> Matches:
     """For references that lie among their pictures, where a_0.png is no picture of its own if there is an a.png."""
-    stems, files = set(listing.stems.values()), []
+    stems = set(listing.stems.values())
+    files = []
     for id, stem in list(listing.stems.items()):
         if (found := NUMBERED_STEM.fullmatch(stem)) and found[1] in stems:
             files.append(_File(stem, id, listing.take(id)))
@@ -134,7 +136,8 @@ def _usual_numbers(matches: Matches) -> set[int]:
 
 def _warn_if_ambiguous(listing: Listing, id: str, matches: Matches) -> None:
     """cat_1.png is the picture cat_1's, though it could be the second of cat's."""
-    found, own = NUMBERED_STEM.fullmatch(listing.stems[id]), matches.get(listing.stems[id], [])
+    found = NUMBERED_STEM.fullmatch(listing.stems[id])
+    own = matches.get(listing.stems[id], [])
     if found and own and own[0][0] < 0 and any(number >= 0 for number, _ in matches.get(found[1], [])):
         listing.scan.warn(
             id, f"its reference {own[0][1].name} could also be one of {found[1]}'s. Rename one of the two"

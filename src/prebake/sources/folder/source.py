@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import filterfalse
 from typing import Any, Literal
 
 import numpy as np
@@ -132,7 +133,7 @@ class Folder(Source):
         among = references.take_numbered(listing) if len(elsewhere) < len(places) else {}
         usual = references.take_usual_folder(listing) if needs_references and not places else {}
         if apart:
-            strays = [found[2] for found in Tree(apart, scan).found() if not texts.claim(found)]
+            strays = [relative for _, _, relative, _, _ in filterfalse(texts.claim, Tree(apart, scan).found())]
             scan.warn_all(strays, "ignored: in the captions folder, but not a caption file (see --caption-extension)")
         for role, asked in (("mask", self.masks), ("control", self.control)):
             companions.detect(listing, role, attach=asked is None)
@@ -140,7 +141,7 @@ class Folder(Source):
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
         if places:
-            found = [(own, references.found_at(listing, own) if own in elsewhere else among) for own in places]
+            found = [(place, references.found_at(listing, place) if place in elsewhere else among) for place in places]
             references.attach(listing, found)
         elif usual:
             references.attach(listing, [(root, usual)])
@@ -199,7 +200,8 @@ class Folder(Source):
             raise InputError(f"{self.path} has no table with such columns. Name one (--captions).")
 
     def _describe_by_tables(self, listing: Listing, tables: list[Place], texts: Sidecars, are_given: bool) -> None:
-        scan, (ids, stems) = listing.scan, listing.columns()
+        scan = listing.scan
+        ids, stems = listing.columns()
         captioned = [listing.root / id for id in ids.filter(texts.match(ids, stems) >= 0).to_pylist()]
         folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
         labels = []
@@ -251,7 +253,9 @@ def plain_lines(path: Place, scan: Scan) -> str | None:
         header = find_header(text.strip().partition("\n")[0][:4096])
     except Unusable as error:
         raise InputError(f"{path}: {error}.") from error
-    return None if header and len(header[2]) > 1 and (header[1] == 0 or _is_table(text, header[0])) else text
+    if header and len(header.names) > 1 and (header.skip == 0 or _is_table(text, header.delimiter)):
+        return None
+    return text
 
 
 def _is_table(text: str, delimiter: str) -> bool:

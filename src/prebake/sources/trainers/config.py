@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from prebake.errors import InputError, NotFoundError, gist, printable
+from prebake.errors import InputError, NotFoundError, gist
 from prebake.media.limits import Unusable
 from prebake.sources.base import Scan
 from prebake.sources.captions.files import read_text
@@ -14,6 +14,10 @@ from prebake.sources.paths import Place, Remote, full_name, place_at, tidy
 
 _Value = TypeVar("_Value", str, bool, int, float)
 _KINDS = {str: "text in quotes", bool: "true or false", int: "a whole number", float: "a number"}
+
+
+class _NamedError(InputError):
+    """It names its config already."""
 
 
 class Table:
@@ -43,22 +47,26 @@ class Table:
     def own(self, key: str, default: _Value) -> _Value:
         """One that the trainer does not let a table inherit."""
         self._read.add(key)
-        value, kind = self._values.get(key, default), type(default)
+        value = self._values.get(key, default)
+        kind = type(default)
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind:
-            raise InputError(f"{self.file}: {key} must be {_KINDS[kind]}, not {value!r}.")
+            raise self.error(f"{key} must be {_KINDS[kind]}, not {value!r}.")
         return value
+
+    def error(self, reason: str) -> InputError:
+        return _NamedError(f"{self.file}: {reason}")
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
         """For checks that do not know which file their values are from."""
         try:
             yield
+        except _NamedError:
+            raise
         except InputError as error:
-            if str(error).startswith(printable(str(self.file))):
-                raise
-            raise InputError(f"{self.file}: {error}") from error
+            raise self.error(str(error)) from error
 
     def table(self, key: str) -> "Table":
         return self._adopt(key, [self._values.get(key, {})], None)[0]
@@ -70,7 +78,7 @@ class Table:
         name = f"{self._name}.{key}".lstrip(".")
         if not isinstance(found, list) or not all(isinstance(values, dict) for values in found):
             header = f"[{name}]" if parent is None else f"[[{name}]]"
-            raise InputError(f"{self.file}: not a dataset config, since {name} is not written as {header}.")
+            raise self.error(f"not a dataset config, since {name} is not written as {header}.")
         self._read.add(key)
         tables = [Table(self.file, name, values, parent) for values in found]
         self._inner += tables

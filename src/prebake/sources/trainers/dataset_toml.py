@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from prebake.errors import InputError, counted, listed
+from prebake.errors import counted, listed
 from prebake.sources.base import Item, ItemBatch, Scan, Source, batched
 from prebake.sources.folder.companions import Everything
 from prebake.sources.paths import place_at
@@ -13,12 +13,12 @@ from prebake.sources.trainers.config import Table, read_config
 from prebake.sources.trainers.subsets import Subset, join
 from prebake.store.storage.base import PathLike
 
-# What does a key's job here.
+# The keys that --as-trainer reads.
+_AS_TRAINER = {"resolution", "resolutions", "control_resolution", "no_resize_control"}
+_AS_TRAINER |= {"shuffle_caption", "keep_tokens", "caption_tag_dropout_rate", "shuffle_tags", "cache_shuffle_num"}
+# What else does a key's job here.
 _INSTEAD = {
-    **dict.fromkeys(("resolution", "resolutions"), "--size or --as-trainer"),
-    **dict.fromkeys(("shuffle_caption", "keep_tokens", "caption_tag_dropout_rate"), "--as-trainer"),
-    **dict.fromkeys(("shuffle_tags", "cache_shuffle_num", "control_resolution", "no_resize_control"), "--as-trainer"),
-    "size_buckets": "--size",
+    **dict.fromkeys(("resolution", "resolutions", "size_buckets"), "--size"),
     "caption_dropout_rate": "the Loader's caption_dropout",
     **dict.fromkeys(("enable_bucket", "enable_ar_bucket"), "--buckets"),
     **dict.fromkeys(("target_frames", "frame_buckets"), "--frames"),
@@ -52,9 +52,7 @@ class DatasetToml(Source):
             scan.warn(config.file.name, f"these keys are not used: {listed(unread, len(unread))}")
         if self.as_trainer:
             if len({bool(subset.treatment.sizes) for subset in subsets}) > 1:
-                raise InputError(
-                    f"{config.file}: only some of its data sets have a resolution. Give each one, or --size."
-                )
+                raise config.error("only some of its data sets have a resolution. Give each one, or --size.")
             scan.treatments = [subset.treatment for subset in subsets]
         items = join(subsets, scan)
         _fill_masks(items)
@@ -77,16 +75,17 @@ class DatasetToml(Source):
             subsets.append(diffusion_pipe.read_directory(directory, subset_at))
             trainers.add("diffusion-pipe")
         if not trainers:
-            raise InputError(f"{config.file}: it has no [[datasets]] and no [[directory]]. {_what_instead(config)}")
+            raise config.error(f"it has no [[datasets]] and no [[directory]]. {_what_instead(config)}")
         scan.note(f"a dataset config of {' and '.join(sorted(trainers))}, with {counted(len(subsets), 'subset')}")
         return subsets
 
 
 def _with_hint(key: str, as_trainer: bool) -> str:
-    instead = _INSTEAD.get(key.rpartition(".")[2], "")
-    if as_trainer:
-        instead = instead.removesuffix("--as-trainer").removesuffix(" or ")
-    return f"{key} (see {instead})" if instead else key
+    name = key.rpartition(".")[2]
+    options = [_INSTEAD[name]] if name in _INSTEAD else []
+    if name in _AS_TRAINER and not as_trainer:
+        options.append("--as-trainer")
+    return f"{key} (see {' or '.join(options)})" if options else key
 
 
 def _what_instead(config: Table) -> str:

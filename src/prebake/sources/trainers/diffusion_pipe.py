@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from prebake.errors import InputError
 from prebake.media.caption_rules import CaptionRules, Marks
 from prebake.media.limits import Unusable
 from prebake.media.sizing import Buckets, Size, side_of
@@ -26,7 +25,7 @@ def read_directory(directory: Table, subset_at: Callable[[Place], Subset]) -> Su
     keys = ("path", "mask_path", "control_path", "default_mask_file")
     folder, masks, control, default_mask = (directory.place(directory.own(key, "")) for key in keys)
     if folder is None:
-        raise InputError(f"{directory.file}: each [[directory]] needs a path.")
+        raise directory.error("each [[directory]] needs a path.")
     subset = subset_at(folder)
     # With this table, no caption file is read.
     table = folder / _CAPTIONS if (folder / _CAPTIONS).is_file() else None
@@ -36,8 +35,9 @@ def read_directory(directory: Table, subset_at: Callable[[Place], Subset]) -> Su
     subset.attach("mask", masks)
     subset.expect_references(control is not None and not any(map(is_video, subset.listing.items.values())))
     subset.attach_controls(control)
-    members = _members(subset, sorted(found[2] for found in others if found[1] == "tar"))
-    bare = _describe(subset, table, members) if table else subset.gather(sidecars) | {item.id for _, item in members}
+    members = _members(subset, sorted(relative for _, extension, relative, _, _ in others if extension == "tar"))
+    packed = {item.id for _, item in members}
+    bare = _describe(subset, table, members) if table else (subset.gather(sidecars) | packed)
     subset.items += (item for _, item in members if not subset.listing.is_rejected(item.id))
     if directory.get("skip_empty_caption", True):
         subset.drop(bare, "it has no caption, so diffusion-pipe leaves it out (see its skip_empty_caption)")
@@ -60,21 +60,23 @@ def _sizes(directory: Table) -> tuple[Size | Buckets, ...]:
         return ()
     given = directory.any("resolutions")
     if not isinstance(given, list) or not given:
-        raise InputError(f"{directory.file}: resolutions must be a list, such as [512, 768], not {given!r}.")
+        raise directory.error(f"resolutions must be a list, such as [512, 768], not {given!r}.")
     sides = [side_of(as_size(directory, "each of resolutions", value)) for value in given]
     if directory.get("enable_ar_bucket", False):
         return tuple(map(Buckets, sides))
-    return tuple((side, side) for side in (max(round(side / _STEP), 1) * _STEP for side in sides))
+    rounded = [max(round(side / _STEP), 1) * _STEP for side in sides]
+    return tuple((side, side) for side in rounded)
 
 
 def _caption_rules(directory: Table, prefix: str) -> tuple[CaptionRules | None, Marks]:
-    count, shuffles = directory.get("cache_shuffle_num", 0), directory.get("shuffle_tags", False)
+    count = directory.get("cache_shuffle_num", 0)
+    shuffles = directory.get("shuffle_tags", False)
     if not (count or shuffles):
         return None, Marks()
     delimiter = directory.get("cache_shuffle_delimiter", ", ") or ", "
-    return CaptionRules(prefix, variants=count or 1, shuffle=True), Marks(
-        delimiter, delimiter, gap=prefix[len(prefix.rstrip()) :] if prefix else " "
-    )
+    gap = prefix[len(prefix.rstrip()) :] if prefix else " "
+    rules = CaptionRules(prefix, variants=count or 1, shuffle=True)
+    return rules, Marks(separator=delimiter, joiner=delimiter, gap=gap)
 
 
 def _members(subset: Subset, names: Sequence[str]) -> list[tuple[str, Item]]:
@@ -98,7 +100,8 @@ def _members(subset: Subset, names: Sequence[str]) -> list[tuple[str, Item]]:
 def _describe(subset: Subset, table: Place, members: list[tuple[str, Item]]) -> set[str]:
     """Returns the ids that have no entry."""
     entries = {entry.name: entry for entry in subset.entries(table)}
-    packed, bare = {name for name, _ in members}, set()
+    packed = {name for name, _ in members}
+    bare = set()
     for name, item in members:
         try:
             item.captions = caption_tuple(entries[name].captions)
@@ -116,5 +119,5 @@ def _repeats(directory: Table, count: int) -> list[int]:
     """A fraction is spread over the items, so that an epoch has as many draws as the trainer's."""
     repeats = directory.get("num_repeats", 1.0)
     if not 0 < repeats < math.inf:
-        raise InputError(f"{directory.file}: num_repeats must be above 0, not {repeats:g}.")
+        raise directory.error(f"num_repeats must be above 0, not {repeats:g}.")
     return [int((number + 1) * repeats) - int(number * repeats) for number in range(count)]

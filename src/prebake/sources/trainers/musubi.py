@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prebake.errors import InputError, listed, whole_number
+from prebake.errors import listed, whole_number
 from prebake.media.references import ReferenceSize
 from prebake.media.sizing import side_of
 from prebake.sources.base import Treatment
@@ -19,9 +19,8 @@ _PLACES = ("image_directory", "image_jsonl_file", "video_directory", "video_json
 def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset]) -> Subset:
     key = next((key for key in _PLACES if dataset.peek(key)), None)
     if key is None or (place := dataset.place(dataset.get(key, ""))) is None:
-        raise InputError(
-            f"{dataset.file}: each [[datasets]] needs one of {listed(_PLACES)} (musubi-tuner), "
-            "or [[datasets.subsets]] (sd-scripts)."
+        raise dataset.error(
+            f"each [[datasets]] needs one of {listed(_PLACES)} (musubi-tuner), or [[datasets.subsets]] (sd-scripts)."
         )
     subset = subset_at(place if key.endswith("_directory") else place.parent)
     subset.expect_references(key.startswith("image"))
@@ -47,7 +46,8 @@ def _control_size(dataset: Table) -> ReferenceSize:
 
 
 def _read_folder(subset: Subset, dataset: Table, takes_videos: bool) -> None:
-    extension, control = dataset.get("caption_extension", ""), dataset.place(dataset.get("control_directory", ""))
+    extension = dataset.get("caption_extension", "")
+    control = dataset.place(dataset.get("control_directory", ""))
     sidecars = Sidecars(subset.folder, subset.scan, "whole", endings_for(extension))
     subset.pass_over_all(subset.walk(sidecars, [control]))
     subset.attach_controls(control, numbered=True)

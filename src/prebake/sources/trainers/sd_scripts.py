@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import Callable, Iterator
 
-from prebake.errors import InputError
 from prebake.media.caption_rules import CaptionRules, Marks
 from prebake.media.text import split_captions
 from prebake.sources.base import Item, Scan, Treatment
@@ -30,7 +29,7 @@ def read_dataset(dataset: Table, subset_at: Callable[[Place], Subset], scan: Sca
         keys = ("image_dir", "metadata_file", "conditioning_data_dir")
         folder, metadata, control = (table.place(table.get(key, "")) for key in keys)
         if (named := metadata or folder) is None:
-            raise InputError(f"{table.file}: each [[datasets.subsets]] needs an image_dir or a metadata_file.")
+            raise table.error("each [[datasets.subsets]] needs an image_dir or a metadata_file.")
         repeats = table.get("num_repeats", 1)
         if repeats < 1 or (named, control) in seen:
             cause = "its num_repeats is below 1" if repeats < 1 else "an earlier subset of its dataset names it too"
@@ -85,7 +84,8 @@ def _read_folder(subset: Subset, table: Table, control: Place | None) -> None:
     sidecars = Sidecars(subset.folder, subset.scan, lines, endings)
     subset.pass_over_all(subset.walk(sidecars, [control]))
     subset.attach_controls(control)
-    bare, class_tokens = subset.gather(sidecars), table.get("class_tokens", "")
+    bare = subset.gather(sidecars)
+    class_tokens = table.get("class_tokens", "")
     subset.drop({item.id for item in subset.items if is_video(item)}, "sd-scripts reads no videos")
     for item in subset.items:
         item.captions = (class_tokens if item.id in bare else "\n".join(item.captions),)
@@ -102,7 +102,8 @@ def _read_metadata(subset: Subset, table: Table, metadata: Place, control: Place
         subset.drop(set(unlisted), f"it has no entry in {metadata.name}")
     else:
         subset.gather_named(entries, metadata.name)
-    separator, has_alternatives = table.get("caption_separator", ", "), table.get("enable_wildcard", False)
+    separator = table.get("caption_separator", ", ")
+    has_alternatives = table.get("enable_wildcard", False)
     for item in subset.items:
         tags = (item.metadata or {}).get("tags") or ""
         tags = separator.join(map(str, tags)) if isinstance(tags, list) else str(tags)
@@ -113,7 +114,8 @@ def _read_metadata(subset: Subset, table: Table, metadata: Place, control: Place
 def _with_tags(caption: str, tags: str, separator: str, has_alternatives: bool) -> str:
     lines: tuple[str, ...] = (caption,)
     if has_alternatives:
-        lines, tags = split_captions(caption, "every") or lines, tags.replace("\n", separator)
+        lines = split_captions(caption, "every") or lines
+        tags = tags.replace("\n", separator)
     return "\n".join(separator.join(filter(None, (line, tags))) for line in lines)
 
 
@@ -147,9 +149,10 @@ def _finish_captions(subset: Subset, table: Table) -> None:
 
 def _hold_out(items: list[Item], dataset: Table) -> None:
     """The trainer shuffles the sorted paths with Python's generator, and trains on the first of them."""
-    share, seed = dataset.get("validation_split", 0.0), dataset.get("validation_seed", 0)
+    share = dataset.get("validation_split", 0.0)
+    seed = dataset.get("validation_seed", 0)
     if not 0 <= share <= 1:
-        raise InputError(f"{dataset.file}: validation_split must be from 0 to 1, not {share}.")
+        raise dataset.error(f"validation_split must be from 0 to 1, not {share}.")
     if share:
         shuffled = sorted(items, key=lambda item: item.id)
         random.Random(seed).shuffle(shuffled)

@@ -29,7 +29,8 @@ class Subset:
     """One folder or list of a config. Ids are relative to `folder` until the subsets are joined."""
 
     def __init__(self, config: Place, folder: Place, outer: Scan, allow_outside: bool, as_trainer: bool) -> None:
-        self.as_trainer, self.reads_sizes = as_trainer, as_trainer and not outer.has_size
+        self.as_trainer = as_trainer
+        self.reads_sizes = as_trainer and not outer.has_size
         self.treatment = Treatment()
         self.model_takes = outer.references
         self._config, self._allow_outside = config, allow_outside
@@ -56,15 +57,17 @@ class Subset:
 
     def _own_files(self, files: Iterator[Found]) -> Iterator[Found]:
         for found in files:
-            if "/" in found[2]:
-                self.pass_over(found[2], "the trainer reads no folder below the one that is named")
+            _, _, relative, _, _ = found
+            if "/" in relative:
+                self.pass_over(relative, "the trainer reads no folder below the one that is named")
             else:
                 yield found
 
     def _is_caption(self, sidecars: Sidecars | None, found: Found) -> bool:
         if sidecars is None or not sidecars.claim(found):
             return False
-        self.files.append(found[3])
+        _, _, _, path, _ = found
+        self.files.append(path)
         return True
 
     def pass_over(self, name: str, reason: str) -> None:
@@ -72,8 +75,8 @@ class Subset:
         self.passed[full_name(self.folder / name)] = name, f"ignored: {reason}"
 
     def pass_over_all(self, others: Iterable[Found]) -> None:
-        for found in others:
-            self.pass_over(found[2], "the trainer reads it as neither a picture nor a caption")
+        for _, _, relative, _, _ in others:
+            self.pass_over(relative, "the trainer reads it as neither a picture nor a caption")
 
     def attach(self, role: str, folder: Place | None, numbered: bool = False) -> None:
         if folder is not None:
@@ -202,7 +205,9 @@ def _under(prefix: str, problems: Iterable[Problem]) -> list[Problem]:
 
 def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
     """All the items, under ids that start with their folders' names. Their problems go to `scan`."""
-    ids, items, used = UniqueIds(), [], set()
+    ids = UniqueIds()
+    items = []
+    used = set()
     sized: dict[str, list[Item]] = defaultdict(list)  # the items of one file at different sizes, which share an id
     for number, subset in enumerate(subsets, 1):
         used.update(subset.files)
