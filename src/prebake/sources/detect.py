@@ -19,6 +19,7 @@ from prebake.sources.fields import names_a_picture
 from prebake.sources.folder.source import Folder
 from prebake.sources.parquet import Parquet, picture_rows
 from prebake.sources.paths import Place, place_at, read_range
+from prebake.sources.patterns import with_slashes
 from prebake.sources.sniffing import SURELY_MEDIA
 from prebake.sources.tars import member_names
 from prebake.sources.trainers.dataset_toml import DatasetToml
@@ -52,7 +53,7 @@ def as_source(source: Source | PathLike) -> Source:
 
 def detect_source(source: PathLike, layout: str | None = None, **options: Any) -> Source:
     found = _detected(source, layout, options)
-    object.__setattr__(found, "_made_by", Call(DETECTED, {"source": source, "layout": layout, **options}))
+    found._remember(Call(DETECTED, {"source": source, "layout": layout, **options}))
     return found
 
 
@@ -103,7 +104,8 @@ def _shard_layout(name: str) -> str | None:
 
 def _layout_of_folder(folder: Place, options: Set[str]) -> str:
     """Whichever holds more pictures: the folder itself, or one kind of shard."""
-    pictures, texts = [], set()
+    pictures = []
+    texts = set()
     shards: dict[str, list[str]] = {layout: [] for layout in _SHARDS}
     for stem, extension, relative, path, _ in Tree(folder, Scan()).found():
         if extension in SURELY_MEDIA:
@@ -120,7 +122,8 @@ def _layout_of_folder(folder: Place, options: Set[str]) -> str:
     if not pictures and len(present) == 1:
         return present[0]
     for layout in present:
-        if options <= _options(layout) and _holds_more(layout, sorted(shards[layout]), pictures, loose):
+        in_order = sorted(shards[layout], key=with_slashes)
+        if options <= _options(layout) and _holds_more(layout, in_order, pictures, loose):
             return layout
     return present[0] if present and not pictures else "folder"
 

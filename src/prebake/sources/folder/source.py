@@ -1,7 +1,9 @@
 """A folder of pictures."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import filterfalse
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +21,7 @@ from prebake.sources.captions.sidecars import Sidecars, endings_for
 from prebake.sources.fields import caption_tuple, names_a_picture
 from prebake.sources.folder import companions, references
 from prebake.sources.folder.listing import Listing
-from prebake.sources.paths import Place, place_at
+from prebake.sources.paths import Place, Remote, place_at
 from prebake.sources.references import checked_columns
 from prebake.sources.rules import Rule, applied, metadata_key, unchanged
 from prebake.sources.splits import SplitFolders, split_column, split_folders, split_names
@@ -131,7 +133,7 @@ class Folder(Source):
         among = references.take_numbered(listing) if len(elsewhere) < len(places) else {}
         usual = references.take_usual_folder(listing) if needs_references and not places else {}
         if apart:
-            strays = [found[2] for found in Tree(apart, scan).found() if not texts.claim(found)]
+            strays = [relative for _, _, relative, _, _ in filterfalse(texts.claim, Tree(apart, scan).found())]
             scan.warn_all(strays, "ignored: in the captions folder, but not a caption file (see --caption-extension)")
         for role, asked in (("mask", self.masks), ("control", self.control)):
             companions.detect(listing, role, attach=asked is None)
@@ -139,7 +141,7 @@ class Folder(Source):
         for role, folder in beside.items():
             companions.attach_folder(listing, role, folder)
         if places:
-            found = [(own, references.found_at(listing, own) if own in elsewhere else among) for own in places]
+            found = [(place, references.found_at(listing, place) if place in elsewhere else among) for place in places]
             references.attach(listing, found)
         elif usual:
             references.attach(listing, [(root, usual)])
@@ -176,7 +178,8 @@ class Folder(Source):
         self, listing: Listing, given: Place | None, lines: str | None, lists: list[Place], texts: Sidecars
     ) -> None:
         """`lines` is the text of `given`, if it has one for each picture, and `lists` name their files."""
-        scan, tables = listing.scan, sorted(listing.tables)
+        scan = listing.scan
+        tables = sorted(listing.tables, key=_order_of)
         if self.captions is not None:
             scan.warn_all((path.name for path in tables), "ignored: other captions were asked for")
             tables = [given] if given and not given.is_dir() else []
@@ -197,7 +200,8 @@ class Folder(Source):
             raise InputError(f"{self.path} has no table with such columns. Name one (--captions).")
 
     def _describe_by_tables(self, listing: Listing, tables: list[Place], texts: Sidecars, are_given: bool) -> None:
-        scan, (ids, stems) = listing.scan, listing.columns()
+        scan = listing.scan
+        ids, stems = listing.columns()
         captioned = [listing.root / id for id in ids.filter(texts.match(ids, stems) >= 0).to_pylist()]
         folders = {folder for parent in {path.parent for path in captioned} for folder in (parent, *parent.parents)}
         labels = []
@@ -222,6 +226,11 @@ class Folder(Source):
             listing.warn_of_missing_rows(bare, labels)
 
 
+def _order_of(table: Place) -> tuple[str, ...]:
+    """The same on every system. Windows' own paths compare without regard to case."""
+    return (os.fspath(table),) if isinstance(table, Remote) else table.parts
+
+
 def _is_mostly_described(items: Items) -> bool:
     """Then folders only keep the pictures in order."""
     described = 0
@@ -244,7 +253,9 @@ def plain_lines(path: Place, scan: Scan) -> str | None:
         header = find_header(text.strip().partition("\n")[0][:4096])
     except Unusable as error:
         raise InputError(f"{path}: {error}.") from error
-    return None if header and len(header[2]) > 1 and (header[1] == 0 or _is_table(text, header[0])) else text
+    if header and len(header.names) > 1 and (header.skip == 0 or _is_table(text, header.delimiter)):
+        return None
+    return text
 
 
 def _is_table(text: str, delimiter: str) -> bool:

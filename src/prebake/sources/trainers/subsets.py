@@ -21,6 +21,7 @@ from prebake.sources.folder import companions, references
 from prebake.sources.folder.listing import Listing
 from prebake.sources.inputs import Input, VideoFile
 from prebake.sources.paths import Outside, Place, Remote, full_name, inside, place_at, tidy
+from prebake.sources.patterns import with_slashes
 from prebake.sources.walk import Found, Tree, existing_folder, file_at
 
 
@@ -28,7 +29,8 @@ class Subset:
     """One folder or list of a config. Ids are relative to `folder` until the subsets are joined."""
 
     def __init__(self, config: Place, folder: Place, outer: Scan, allow_outside: bool, as_trainer: bool) -> None:
-        self.as_trainer, self.reads_sizes = as_trainer, as_trainer and not outer.has_size
+        self.as_trainer = as_trainer
+        self.reads_sizes = as_trainer and not outer.has_size
         self.treatment = Treatment()
         self.model_takes = outer.references
         self._config, self._allow_outside = config, allow_outside
@@ -55,15 +57,17 @@ class Subset:
 
     def _own_files(self, files: Iterator[Found]) -> Iterator[Found]:
         for found in files:
-            if "/" in found[2]:
-                self.pass_over(found[2], "the trainer reads no folder below the one that is named")
+            _, _, relative, _, _ = found
+            if "/" in relative:
+                self.pass_over(relative, "the trainer reads no folder below the one that is named")
             else:
                 yield found
 
     def _is_caption(self, sidecars: Sidecars | None, found: Found) -> bool:
         if sidecars is None or not sidecars.claim(found):
             return False
-        self.files.append(found[3])
+        _, _, _, path, _ = found
+        self.files.append(path)
         return True
 
     def pass_over(self, name: str, reason: str) -> None:
@@ -71,8 +75,8 @@ class Subset:
         self.passed[full_name(self.folder / name)] = name, f"ignored: {reason}"
 
     def pass_over_all(self, others: Iterable[Found]) -> None:
-        for found in others:
-            self.pass_over(found[2], "the trainer reads it as neither a picture nor a caption")
+        for _, _, relative, _, _ in others:
+            self.pass_over(relative, "the trainer reads it as neither a picture nor a caption")
 
     def attach(self, role: str, folder: Place | None, numbered: bool = False) -> None:
         if folder is not None:
@@ -179,7 +183,10 @@ class Subset:
     def _id_of(self, path: Place) -> str:
         if isinstance(path, Remote):
             return str(path).removeprefix(f"{self.folder}/")
-        return inside(self.folder, str(path)) or os.path.relpath(path, self.folder).replace(os.sep, "/")
+        try:
+            return inside(self.folder, str(path)) or with_slashes(os.path.relpath(path, self.folder))
+        except ValueError:  # it is on another drive
+            return with_slashes(path)
 
     def _name_of(self, folder: Place) -> str:
         return inside(self._config.parent, str(folder)) or folder.absolute().name
@@ -198,7 +205,9 @@ def _under(prefix: str, problems: Iterable[Problem]) -> list[Problem]:
 
 def join(subsets: Sequence[Subset], scan: Scan) -> list[Item]:
     """All the items, under ids that start with their folders' names. Their problems go to `scan`."""
-    ids, items, used = UniqueIds(), [], set()
+    ids = UniqueIds()
+    items = []
+    used = set()
     sized: dict[str, list[Item]] = defaultdict(list)  # the items of one file at different sizes, which share an id
     for number, subset in enumerate(subsets, 1):
         used.update(subset.files)
