@@ -19,7 +19,6 @@ from prebake.sources.base import References
 from prebake.sources.inputs import InputSpec as InputSpec
 from prebake.sources.inputs import Parent
 from prebake.store.format.documents import digest_of
-from prebake.store.format.request import Asked
 from prebake.store.format.schema import RESERVED, Normalisation, Varies
 from prebake.store.format.shard import MAIN, NAME
 from prebake.store.memo import Memo
@@ -199,15 +198,20 @@ class Encoder(ABC):
     """Encoders only describe the work, so making one is cheap and one may serve many builds."""
 
     name: str
-    # What a cache remembers of it, where its fields do not tell. `dataclasses.replace` leaves both behind.
-    _made_by: dict[str, Any] | None = None  # the arguments of `from_pipeline`
-    _asked: Asked | None = None
+    # The arguments of `from_pipeline`, for a cache to remember. `dataclasses.replace` leaves them behind.
+    _made_by: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)
 
     @abstractmethod
     def _prepare(self, environment: Environment) -> PreparedEncoder: ...
+
+    @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        """As far as that is known without its model. By default the picture named `input`, or else the caption."""
+        input = getattr(self, "input", None)
+        return (InputSpec(input, "picture") if input else InputSpec("caption", "caption"),)
 
     @property
     def _references(self) -> References:
@@ -217,6 +221,24 @@ class Encoder(ABC):
     def _for_references(self, count: int) -> list["Encoder"]:
         """What takes its place in a build whose rows have up to `count` references."""
         return [self]
+
+
+@dataclass(frozen=True)
+class Wrapper(Encoder):
+    """Another encoder under its own name, with something added."""
+
+    encoder: Encoder
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.encoder.name
+
+    def _prepare(self, environment: Environment) -> PreparedEncoder:
+        return self.encoder._prepare(environment)
+
+    @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        return self.encoder._reads
 
 
 def check_name(name: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prebake.encoders.base import Encoder, Environment, InputSpec, Output, PreparedEncoder
+from prebake.encoders.base import Environment, InputSpec, Output, PreparedEncoder, Wrapper
 from prebake.errors import EncoderError, InputError
 from prebake.media.references import Sizing
 from prebake.store.format.schema import is_reference
@@ -33,16 +33,12 @@ def input_specs(names: Sequence[str]) -> tuple[InputSpec, ...]:
 
 
 @dataclass(frozen=True)
-class ReadingReferences(Encoder):
-    """Without references, such a name is a tensor's."""
-
-    encoder: Encoder
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.encoder.name)
+class ReadingReferences(Wrapper):
+    """Takes inputs such as `reference_0` for pictures. In a build without references, such a name is a tensor's."""
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
-        prepared, sizing = self.encoder._prepare(environment), Sizing(optional=False)
+        prepared = self.encoder._prepare(environment)
+        sizing = Sizing(optional=False)
         reads = [
             InputSpec(spec.input, "picture", sizing=sizing) if is_reference(spec.input) else spec
             for spec in prepared.reads

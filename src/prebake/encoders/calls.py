@@ -1,20 +1,23 @@
 """An encoder as data, for a cache to remember, and that data as an encoder again. Only these types are ever made."""
 
+import inspect
 import os
-from dataclasses import MISSING, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from prebake.encoders.base import Encoder
+from prebake.encoders.base import Encoder, Wrapper
 from prebake.encoders.features import Features
+from prebake.encoders.kept import Kept
 from prebake.encoders.latents import Latents
 from prebake.encoders.models.finding import Location
 from prebake.encoders.pipelines.from_pipeline import from_files, from_pipeline
 from prebake.encoders.simple import IfPresent, Mask, Pixels, Pyramid
 from prebake.encoders.text import Text
 from prebake.errors import InputError, gist, one_of
+from prebake.sources.base import References
 from prebake.store.format.request import Asked, Call, as_data
 
 # By the `type` of a call, or of a config's [[encoders]] table.
@@ -32,6 +35,25 @@ _VERSION = ("revision", "variant")
 _NOT_REMEMBERED = ("device", "text_device", "codec")  # the first two are one machine's, and `Asked` has the last
 
 
+@dataclass(frozen=True)
+class _Recalled(Wrapper):
+    """An encoder with what a cache is to remember of it, where its own fields would tell another call or none."""
+
+    asked: Asked
+
+    @property
+    def _references(self) -> References:
+        return self.encoder._references
+
+    def _for_references(self, count: int) -> list[Encoder]:
+        return self.encoder._for_references(count)
+
+
+def declared(encoder: Encoder) -> Any:
+    """The one that has its options as fields."""
+    return encoder.encoder if isinstance(encoder, _Recalled) else encoder
+
+
 def made_by(call: Call) -> list[Encoder]:
     arguments = dict(call.arguments)
     make = TYPES[one_of("The type of an [[encoders]] table", call.type, TYPES)]
@@ -40,32 +62,35 @@ def made_by(call: Call) -> list[Encoder]:
         version = {name: arguments.pop(name) for name in _VERSION if name in arguments}
         arguments[model] = Location(arguments[model], **version)
     try:
+        inspect.signature(make).bind(**arguments)  # whose errors, unlike the call's, name no function
         made = make(**arguments)
     except TypeError as error:
-        cause = gist(error).partition("() ")[2] or error  # without the function's name
-        raise InputError(f"The [[encoders]] table of type {call.type}: {cause}.") from error
+        raise InputError(f"The [[encoders]] table of type {call.type}: {gist(error)}.") from error
     return made if isinstance(made, list) else [made]
 
 
 def asked_for(encoder: Encoder) -> Asked:
     if isinstance(encoder, IfPresent):
         return replace(asked_for(encoder.encoder), if_present=encoder.input)
-    if encoder._asked is not None:
-        return encoder._asked
+    if isinstance(encoder, _Recalled | Kept):
+        return encoder.asked
     asked = Asked(encoder.name, codec=getattr(encoder, "codec", "raw"), references=int(encoder._references))
     if encoder._made_by is not None:
         return replace(asked, call=_call("pipeline", encoder._made_by), part=encoder.name)
     kind = next((name for name, make in TYPES.items() if type(encoder) is make), None)
     if kind is None:
         return asked
-    declared: Any = encoder
-    values = ((own, getattr(encoder, own.name)) for own in fields(declared))
-    given = {own.name: value for own, value in values if own.default is MISSING or not _is(value, own.default)}
-    return replace(asked, call=_call(kind, given))
+    return replace(asked, call=_call(kind, _given_fields(encoder)))
 
 
-def _is(value: Any, default: Any) -> bool:
-    return type(value) is type(default) and bool(value == default)
+def _given_fields(encoder: Any) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    given = {}
+    for field in fields(encoder):
+        value = getattr(encoder, field.name)
+        if type(value) is not type(field.default) or value != field.default:
+            given[field.name] = value
+    return given
 
 
 def _call(kind: str, given: dict[str, Any]) -> Call | None:
@@ -97,35 +122,36 @@ def _model(value: Any) -> Any:
 def encoder_for(asked: Asked) -> Encoder:
     """As it was given, but for `if_present`. Raises InputError if its call no longer gives such an encoder."""
     assert asked.call is not None
-    made = made_by(asked.call)
-    encoder: Any = next((own for own in made if asked.part in (None, own.name)), None)
+    encoder: Any = next((made for made in made_by(asked.call) if asked.part in (None, made.name)), None)
     if encoder is None:
         raise InputError(f"The pipeline that {asked.name} came from has no {asked.part} now.")
     if asked.input is not None and hasattr(encoder, "input"):
         encoder = replace(encoder, name=asked.name, input=asked.input)
-    return with_codec(_standing_for(encoder, replace(asked, if_present=None)), asked.codec)
+    return with_codec(_Recalled(encoder, replace(asked, if_present=None)), asked.codec)
 
 
 def with_codec(encoder: Encoder, codec: str) -> Encoder:
-    declared: Any = encoder
-    if getattr(encoder, "codec", codec) == codec:
+    if getattr(declared(encoder), "codec", codec) == codec:
         return encoder
-    return _standing_for(replace(declared, codec=codec), replace(asked_for(encoder), codec=codec))
+    return _changed(encoder, codec=codec)
 
 
 def hub_names(call: Call) -> list[str]:
     """Of the models whose weights it reads."""
-    values = [call.arguments.get(name) for name in ("model", "vae", "text", "pipeline")]
-    return [own for value in values for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)]
+    models = []
+    for name in ("model", "vae", "text", "pipeline"):
+        value = call.arguments.get(name)
+        models += value if isinstance(value, list) else [value]
+    return [model for model in models if isinstance(model, str)]
 
 
-def renamed(encoder: Any, name: str, input: str) -> Encoder:
+def renamed(encoder: Encoder, name: str, input: str) -> Encoder:
     """The same encoder, of another picture or under another name."""
-    if (encoder.name, encoder.input) == (name, input):
-        return cast(Encoder, encoder)
-    return _standing_for(replace(encoder, name=name, input=input), replace(asked_for(encoder), name=name, input=input))
+    if (encoder.name, declared(encoder).input) == (name, input):
+        return encoder
+    return _changed(encoder, name=name, input=input)
 
 
-def _standing_for(encoder: Encoder, asked: Asked) -> Encoder:
-    object.__setattr__(encoder, "_asked", asked)
-    return encoder
+def _changed(encoder: Encoder, **changes: Any) -> Encoder:
+    """In fields that both it and `Asked` have. Its call stays as it was."""
+    return _Recalled(replace(declared(encoder), **changes), replace(asked_for(encoder), **changes))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from prebake.encoders.base import ColumnSpec, Encoder, Environment, Output, PreparedEncoder
+from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.calling import ReadingReferences, as_output, contiguous, input_names, input_specs
 from prebake.encoders.models.precision import storage_dtype
 from prebake.errors import InputError
@@ -40,6 +40,10 @@ class Function(Encoder):
             raise InputError(f"{self.name}: fn must be callable, not {type(self.fn).__name__}.")
         input_names(self.name, self.inputs)
 
+    @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        return input_specs(input_names(self.name, self.inputs))
+
     def _for_references(self, count: int) -> list[Encoder]:
         return [ReadingReferences(self) if count else self]
 
@@ -50,7 +54,7 @@ class Function(Encoder):
             name=self.name,
             kind="function",
             settings={"function": self.name, "version": str(self.version), "inputs": inputs},
-            reads=input_specs(inputs),
+            reads=self._reads,
             open=lambda: nullcontext(self._encode),
             traits={MAIN: column},
             storage=storage_dtype(self.dtype),

@@ -48,9 +48,13 @@ class Kept(Encoder):
     reference_count: int  # of the rows that they were made for
     live: Encoder | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.stored[0].record.name if self.stored else self.asked.name)
-        object.__setattr__(self, "_asked", self.asked)
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.stored[0].record.name if self.stored else self.asked.name
+
+    @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        return tuple(_spec(name, stored) for stored in self.stored for name in stored.record.inputs)
 
     @property
     def _references(self) -> References:

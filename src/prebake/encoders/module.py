@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, Output, PreparedEncoder
+from prebake.encoders.base import ColumnSpec, Encode, Encoder, Environment, InputSpec, Output, PreparedEncoder
 from prebake.encoders.calling import ReadingReferences, as_output, contiguous, input_names, input_specs
 from prebake.encoders.models.identity import module_identity
 from prebake.encoders.models.loading import Description, Model
@@ -75,6 +75,10 @@ class Module(Encoder):
         if not (isinstance(ends, tuple | list) and len(ends) == 2 and all(isinstance(end, Real) for end in ends)):
             raise InputError(f"{self.name}: pixel_range must be two numbers, such as (0, 1), not {ends!r}.")
 
+    @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        return input_specs(input_names(self.name, self.inputs))
+
     def _for_references(self, count: int) -> list[Encoder]:
         return [ReadingReferences(self) if count else self]
 
@@ -95,7 +99,7 @@ class Module(Encoder):
             name=self.name,
             kind="module",
             settings=settings,
-            reads=input_specs(inputs),
+            reads=self._reads,
             open=lambda: self._open(model, placement),
             traits=self._traits(inputs),
             storage=self._storage(placement),

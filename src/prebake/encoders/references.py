@@ -3,20 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prebake.encoders.base import Encoder, Environment, InputSpec, PreparedEncoder
+from prebake.encoders.base import Encoder, Environment, InputSpec, PreparedEncoder, Wrapper
 from prebake.media.references import Rule, Sizing
 from prebake.store.format.schema import reference_name, reference_number
 
 
 @dataclass(frozen=True)
-class OfReference(Encoder):
+class OfReference(Wrapper):
     """An encoder of pictures whose input is a reference, and so has a size of its own."""
 
-    encoder: Encoder
     rule: Rule | None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.encoder.name)
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         prepared = self.encoder._prepare(environment)

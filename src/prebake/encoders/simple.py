@@ -7,7 +7,16 @@ from typing import Any, Literal
 
 import torch
 
-from prebake.encoders.base import ColumnSpec, Encoder, Environment, InputSpec, Output, PreparedEncoder, check_name
+from prebake.encoders.base import (
+    ColumnSpec,
+    Encoder,
+    Environment,
+    InputSpec,
+    Output,
+    PreparedEncoder,
+    Wrapper,
+    check_name,
+)
 from prebake.encoders.models.precision import storage_dtype
 from prebake.encoders.references import with_twins
 from prebake.errors import EncoderError, whole_number
@@ -82,6 +91,9 @@ class Mask(Encoder):
 
 
 def states_meaning(encoder: Encoder) -> bool:
+    """Whether it is a `Mask` that has been told what the masks hold."""
+    if isinstance(encoder, Wrapper):
+        return states_meaning(encoder.encoder)
     return isinstance(encoder, Mask) and parse_meaning(encoder.values, encoder.background) is not None
 
 
@@ -148,14 +160,7 @@ def supplied(name: str, traits: ColumnSpec, row_bytes: int, batch: int, imported
 
 
 @dataclass(frozen=True)
-class IfPresent(Encoder):
+class IfPresent(Wrapper):
     """An encoder that is wanted only if the source turns out to have its input."""
 
-    encoder: Encoder
     input: str
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.encoder.name)
-
-    def _prepare(self, environment: Environment) -> PreparedEncoder:
-        return self.encoder._prepare(environment)

@@ -33,6 +33,11 @@ class SeeingText(PipelineText):
     references: int = 1
 
     @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        pictures = (InputSpec(reference_name(number), "picture") for number in range(self.references))
+        return (*super()._reads, *pictures)
+
+    @property
     def _references(self) -> References:
         return References.ALL
 

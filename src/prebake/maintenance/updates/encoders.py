@@ -9,15 +9,10 @@ from typing import Any
 import torch
 
 from prebake.encoders.base import Encoder, Environment
-from prebake.encoders.calling import input_names
-from prebake.encoders.calls import WITH_MODELS, asked_for, encoder_for, hub_names, with_codec
-from prebake.encoders.function import Function
+from prebake.encoders.calls import WITH_MODELS, asked_for, declared, encoder_for, hub_names, with_codec
 from prebake.encoders.kept import Kept, Stored
 from prebake.encoders.models.finding import in_hub_cache
-from prebake.encoders.module import Module
-from prebake.encoders.pipelines.prompts import PipelineText
 from prebake.encoders.simple import SUPPLIED, IfPresent
-from prebake.encoders.text import Text
 from prebake.errors import InputError, PrebakeError, gist, listed, one_of, printable
 from prebake.maintenance.remembered import Remembered
 from prebake.store.format.codecs import CODECS
@@ -69,13 +64,15 @@ class LastEncoders:
         """Of one that is new, whether it may."""
         if stored := self._stored_of(asked_for(encoder)):
             return any(own.record.varies in ("picture", "both") for own in stored)
-        return not isinstance(encoder, Text | IfPresent) and _inputs(encoder) != {"caption"}
+        if asked_for(encoder).if_present:  # it may be left out
+            return False
+        return any(spec.framed or is_reference(spec.input) for spec in encoder._reads)
 
     def reads_prompts(self, encoder: Encoder) -> bool:
         """Of one that is new, whether it may."""
         if stored := self._stored_of(asked_for(encoder)):
             return any(own.record.prompt_keys for own in stored)
-        return isinstance(encoder, Text | PipelineText) or bool(_inputs(encoder) - {"image", "mask", "control"})
+        return any(not spec.framed for spec in encoder._reads)  # a column that it reads may be of text
 
     def _stored_of(self, asked: Asked) -> list[Stored]:
         return [self._stored[name] for name in asked.became]
@@ -117,7 +114,7 @@ class LastEncoders:
             return {}
         kinds = {name: self._stored[name].record.kind for name in staying if name in self._stored}
         able = [name for name, kind in kinds.items() if kind in _WITH_CODECS]
-        able += [name for name, encoder in new.items() if hasattr(encoder, "codec")]
+        able += [name for name, encoder in new.items() if hasattr(declared(encoder), "codec")]
         if not isinstance(codec, Mapping):
             chosen = [name for name in able if self._has_tokens(name, new.get(name))]
             if not chosen:
@@ -132,7 +129,8 @@ class LastEncoders:
     def _has_tokens(self, name: str, given: Encoder | None) -> bool:
         if given is None:
             return any(column.role in _TOKEN_ROLES for column in self._stored[name].columns)
-        return getattr(given, "role", "text") in _TOKEN_ROLES and not hasattr(given, "vae")
+        encoder = declared(given)
+        return getattr(encoder, "role", "text") in _TOKEN_ROLES and not hasattr(encoder, "vae")
 
     def _remembered(self, asked: Asked) -> Encoder:
         if asked.call and asked.call.type not in WITH_MODELS:
@@ -203,11 +201,6 @@ def with_stored_options(snapshot: Snapshot, encoder: Encoder) -> Encoder:
 def _on_cpu(snapshot: Snapshot) -> Environment:
     """For comparing fingerprints."""
     return Environment(torch.device("cpu"), Memo.load(snapshot.storage))
-
-
-def _inputs(encoder: Encoder) -> set[str]:
-    """Of a `Module` or a `Function`."""
-    return set(input_names(encoder.name, encoder.inputs)) if isinstance(encoder, Module | Function) else set()
 
 
 def _if_present(encoder: Encoder, asked: Asked) -> Encoder:
