@@ -9,7 +9,7 @@ from typing import Any
 from prebake import encoders
 from prebake.encoders.base import Encoder, Environment, PreparedEncoder
 from prebake.encoders.calls import renamed
-from prebake.encoders.files.matching import as_file, kinds_in, names_files
+from prebake.encoders.files.matching import as_file, kinds_in, labels_in, names_files
 from prebake.encoders.models.finding import Location, in_hub_cache
 from prebake.encoders.models.variants import variants_among
 from prebake.encoders.pipelines.choosing import family_of
@@ -30,12 +30,22 @@ class ModelChanged(InputError):
     """The place that a model was loaded from now holds another."""
 
 
+class NotAtHand(InputError):
+    """The remedy names `verify`'s flag. Another command gives its own after `cause`."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.cause = cause
+
+
 class Remembered:
-    def __init__(self, snapshot: Snapshot, setup: Environment, given: Sequence[str], only_given: bool = False) -> None:
+    def __init__(
+        self, snapshot: Snapshot, environment: Environment, given: Sequence[str], *, only_given: bool = False
+    ) -> None:
         """`given` are models that the user named, which are tried for every encoder."""
-        # A name from the hub is kept, since only what has been asked for is in its folder.
-        self._setup = setup
+        self._environment = environment
         self._files = {file: kinds_in(file) for file in map(as_file, given) if file}
+        # A name from the hub is kept, since only what has been asked for is in its folder.
         self._names = {Location(name).settings(): name for name in given if not as_file(name)}
         self._origins = snapshot.notes.origins
         hints = Hints(snapshot.storage)
@@ -52,48 +62,54 @@ class Remembered:
         if record.inputs == ["control"]:
             raise InputError("a cache does not record where its control pictures are")
         if record.kind == "pixels":
-            return _as_recorded(encoders.Pixels(name=record.name, input=record.inputs[0]), record)._prepare(self._setup)
+            pixels = encoders.Pixels(name=record.name, input=record.inputs[0])
+            return _as_recorded(pixels, record)._prepare(self._environment)
         return self.find(record, fits)[1]
 
-    def find(self, record: EncoderRecord, fits: Callable[[PreparedEncoder], bool]) -> tuple[Encoder, PreparedEncoder]:
+    def find(
+        self, record: EncoderRecord, fits: Callable[[PreparedEncoder], bool] = lambda _: True
+    ) -> tuple[Encoder, PreparedEncoder]:
         """`encoder`, for one with a model, and what that was prepared from."""
         if record.kind in ("function", "module"):
             raise InputError(f"a cache holds no code. Every build checks a {record.kind}")
         if record.kind not in _OF_MODELS:
             raise InputError(f"this prebake cannot put together an encoder of the kind {record.kind}")
-        home, others, unfit = self._homes.get(record.name), [], None
         origin = self._origins.get(record.name, "")
         in_files = names_files(origin)
-        if in_files:
-            home = None  # it is their configs', and any weights there are beside the point
+        # The home of single files is their configs', and any weights there are beside the point.
+        home = None if in_files else self._homes.get(record.name)
         # Likewise a repository that the user names, whose weights would be a long download.
         places = [place for place, name in self._names.items() if not in_files or Location(name).folder]
         if home is None and not in_files:  # release 1 noted only where the VAE was
             places += [folder for folder in self._pipelines if folder not in places]
+        has_one_home = len(labels_in(origin)) == 1  # or some of its models were never there
+        at_home: list[dict[str, Any]] = []  # the identities of what its home gives now
+        unfit = None
         for place, makers in self._searches(record, [home, *places] if home else places):
             for encoder, prepared in self._candidates(record, makers):
                 if prepared.fingerprint == record.fingerprint:
                     if not prepared.references or fits(prepared):
                         return encoder, prepared
                     unfit = encoder, prepared
-                if home and place == home and ", " not in origin:  # or some of its models were never there
-                    others.append(prepared.identity)
+                if home and place == home and has_one_home:
+                    at_home.append(prepared.identity)
         if unfit:
             return unfit
         for part in ("weights", "config", "tokenizer"):
-            if others and all(identity.get(part) != record.identity.get(part) for identity in others):
+            if at_home and all(identity.get(part) != record.identity.get(part) for identity in at_home):
                 raise ModelChanged(f"the entries were not made with the {part} that {home} has now")
-        if others:
+        if at_home:
             raise InputError("it was built with options that the cache does not record")
         if in_files:
-            raise InputError(self._lacking_files(origin))
-        raise InputError("its model is not at hand. Name it with --model")
+            raise self._lacking_files(origin)
+        raise NotAtHand("its model is not at hand", "Name it with --model")
 
-    def _lacking_files(self, origin: str) -> str:
+    def _lacking_files(self, origin: str) -> InputError:
+        cause = f"it was made from {origin}"
         if self._files and self._pipelines:
-            return f"it was made from {origin}, and the files and configs at hand do not give the same encoder"
+            return InputError(f"{cause}, and the files and configs at hand do not give the same encoder")
         configs = "" if self._pipelines else ", and also the repository or folder of the configs"
-        return f"it was made from {origin}. Name each file with --model{configs}"
+        return NotAtHand(cause, f"Name each file with --model{configs}")
 
     def _searches(self, record: EncoderRecord, places: list[Path]) -> Iterator[tuple[Path | None, Iterator[_Maker]]]:
         """Where to look, with None for the user's files, and what to try there."""
@@ -109,7 +125,7 @@ class Remembered:
                     if record.kind == "latents" and encoder.name == "latents":
                         encoder = renamed(encoder, record.name, record.inputs[0])
                     if encoder.name == record.name:
-                        prepared = _as_recorded(encoder, record)._prepare(self._setup)
+                        prepared = _as_recorded(encoder, record)._prepare(self._environment)
                         yield encoder, prepared.behaving(record.identity.get("behaviour", 0))
 
     def _makers(self, record: EncoderRecord, place: Path, family: str | None) -> Iterator[_Maker]:
@@ -131,7 +147,7 @@ class Remembered:
 
     def _makers_with_files(self, record: EncoderRecord, family: str | None) -> Iterator[_Maker]:
         text = [file for file, kinds in self._files.items() if "text" in kinds]
-        only_files = all(map(names_files, self._origins.get(record.name, "").split(", ")))
+        only_files = all(map(names_files, labels_in(self._origins.get(record.name, ""))))
         for folder in self._pipelines:
             pipeline = self._names.get(folder, folder)
             if record.kind in ("latents", "condition", "image_embeds"):
@@ -165,13 +181,14 @@ def _home(name: str, origin: str, hints: Hints) -> Path | None:
     return in_hub_cache(origin)
 
 
-def _numbers(record: EncoderRecord) -> dict[str, Any]:
-    numbers = {key: record.identity[key] for key in ("dtype", "precision")}
-    numbers |= {key: record.identity[key] for key in ("quantize", "codec") if key in record.identity}
+def _common_options(record: EncoderRecord) -> dict[str, Any]:
+    """The options that an encoder takes alike, whether it is alone or a pipeline's."""
+    options = {key: record.identity[key] for key in ("dtype", "precision")}
+    options |= {key: record.identity[key] for key in ("quantize", "codec") if key in record.identity}
     if "tiling" in record.identity:
-        numbers["tiling"] = record.identity["tiling"]["tiled"]
-        numbers["posterior"] = "mean" if record.identity["posterior"] == "mean" else "moments"
-    return numbers
+        options["tiling"] = record.identity["tiling"]["tiled"]
+        options["posterior"] = "mean" if record.identity["posterior"] == "mean" else "moments"
+    return options
 
 
 def _lengths(record: EncoderRecord) -> dict[str, Any]:
@@ -179,7 +196,7 @@ def _lengths(record: EncoderRecord) -> dict[str, Any]:
 
 
 def _alone(record: EncoderRecord, model: Location) -> list[Encoder]:
-    identity, options = record.identity, _numbers(record)
+    identity, options = record.identity, _common_options(record)
     if record.kind == "features":
         options |= {key: identity[key] for key in ("size", "layer", "mean", "std")}
         options["tokens"] = identity.get("tokens", True)
@@ -192,8 +209,8 @@ def _alone(record: EncoderRecord, model: Location) -> list[Encoder]:
 
 def _of_files(record: EncoderRecord, config: Path | str, family: str | None, **options: Any) -> list[Encoder]:
     family = family or family_of(Components(config), None).name
-    return encoders.from_files(family, config=config, **_numbers(record), **options)
+    return encoders.from_files(family, config=config, **_common_options(record), **options)
 
 
 def _of_pipeline(record: EncoderRecord, pipeline: Path | str, **options: Any) -> list[Encoder]:
-    return encoders.from_pipeline(pipeline, **_numbers(record), **options)
+    return encoders.from_pipeline(pipeline, **_common_options(record), **options)

@@ -104,7 +104,8 @@ def update_from(
     else:
         origin = own_rows(snapshot, request, last_options, absence, of_source)
 
-    last = LastEncoders(snapshot, request, has_source=absence is None)
+    run = Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
+    last = LastEncoders(snapshot, request, has_source=absence is None, writes=not run.dry_run)
     encoders = last.changed(given, _names(drop), changes.get("codec"))
     if {encoder.name for encoder in given} - {asked.name for asked in request.encoders} and order:
         encoders.sort(key=lambda encoder: order.index(encoder.name) if encoder.name in order else len(order))
@@ -119,7 +120,6 @@ def update_from(
             replace(fix, path=followed(fix.path, request.source, source)) for fix in last_options.caption_fixes
         ]
     options = _changed_options(remembered, changes, replacing)
-    run = Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
     review = Review(
         snapshot=snapshot.id,
         found_source=str(origin) if source is None and absence is None else None,

@@ -47,9 +47,14 @@ def as_file(given: Any) -> Path | None:
     return file_named(given)
 
 
+def labels_in(origin: str) -> list[str]:
+    """A cache's note of where an encoder came from lists the label of each of its models."""
+    return origin.split(", ")
+
+
 def names_files(origin: str) -> bool:
-    """Whether a cache's note of where a model came from names a file of weights."""
-    return any(named_like_weights(label) for label in origin.split(", "))
+    """Whether any of them is a file of weights."""
+    return any(map(named_like_weights, labels_in(origin)))
 
 
 def kinds_in(file: Path) -> set[str]:

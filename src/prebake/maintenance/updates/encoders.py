@@ -1,20 +1,19 @@
 """An update's encoders: those that the user gives, those whose models are here, and those that are only kept."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from prebake.encoders.base import Encoder, Environment
+from prebake.encoders.base import CPU, Encoder, Environment
 from prebake.encoders.calls import WITH_MODELS, asked_for, declared, encoder_for, hub_names, with_codec
+from prebake.encoders.files.matching import labels_in
 from prebake.encoders.kept import Kept, Stored
 from prebake.encoders.models.finding import in_hub_cache
 from prebake.encoders.simple import SUPPLIED, IfPresent
 from prebake.errors import InputError, PrebakeError, gist, listed, one_of, printable
-from prebake.maintenance.remembered import Remembered
+from prebake.maintenance.remembered import NotAtHand, Remembered
 from prebake.store.format.codecs import CODECS
 from prebake.store.format.request import Asked, Needs, Request, paths_in
 from prebake.store.format.schema import is_reference
@@ -28,8 +27,11 @@ _TOKEN_ROLES = ("text", "text_pooled", "features", "features_pooled")
 
 
 class LastEncoders:
-    def __init__(self, snapshot: Snapshot, request: Request, has_source: bool) -> None:
-        self._snapshot, self._has_source = snapshot, has_source
+    def __init__(self, snapshot: Snapshot, request: Request, *, has_source: bool, writes: bool) -> None:
+        """`writes` says whether the cache's memo may be added to."""
+        self._snapshot = snapshot
+        self._has_source = has_source
+        self._writes = writes
         self._asked = {own.name: own for own in request.encoders}
         self._reference_count = sum(map(is_reference, request.inputs))
         hints = Hints(snapshot.storage)
@@ -164,7 +166,7 @@ class LastEncoders:
         except PrebakeError as error:
             flags = _FLAGS.get(name.removeprefix("control_"), "encoders= in Python")
             origin = stored[0].origin if stored and stored[0].origin else "its model"
-            cause = gist(error).partition(". ")[0]  # without the other command's advice
+            cause = error.cause if isinstance(error, NotAtHand) else gist(error)
             raise InputError(
                 f"{name}: {why}, and cannot load {origin}: {cause}. "
                 f"Give the model ({flags}), or leave the column out (--drop {name})."
@@ -174,33 +176,36 @@ class LastEncoders:
         """For a model that came loaded, or a build of release 1: what is at hand and has the very same fingerprint."""
         if not stored:
             raise InputError("the cache does not record it")
-        origin, environment = stored[0].origin, _on_cpu(self._snapshot)
+        origin = stored[0].origin
         on_hub = ["/".join(origin.split("/")[:2])] if "@" not in origin and in_hub_cache(origin) else []
-        encoder = Remembered(self._snapshot, environment, on_hub).find(stored[0].record, lambda _: True)[0]
+        with _fingerprinting(self._snapshot, self._writes) as environment:
+            encoder, _ = Remembered(self._snapshot, environment, on_hub).find(stored[0].record)
         if asked_for(encoder).call is None:
             raise InputError("the cache does not record its options")
         return encoder
 
 
-def with_stored_options(snapshot: Snapshot, encoder: Encoder) -> Encoder:
+def with_stored_options(snapshot: Snapshot, encoder: Encoder, *, writes: bool = False) -> Encoder:
     """For a column whose call is not remembered: this model as the entries were made with it, if they were."""
     call = asked_for(encoder).call
     record = next((record for record in snapshot.content.encoders if record.name == encoder.name), None)
     if call and record:
-        models = [str(call.arguments[name]) for name in ("pipeline", "model", "vae") if name in call.arguments]
-        environment = _on_cpu(snapshot)
-        with suppress(PrebakeError):
+        models = [str(call.arguments[name]) for name in ("pipeline", "model", "vae") if call.arguments.get(name)]
+        with _fingerprinting(snapshot, writes) as environment, suppress(PrebakeError):
             as_given = encoder._prepare(environment).behaving(record.identity.get("behaviour", 0))
             if as_given.fingerprint == record.fingerprint:
                 return encoder
-            found = Remembered(snapshot, environment, models, only_given=True).find(record, lambda _: True)[0]
+            found, _ = Remembered(snapshot, environment, models, only_given=True).find(record)
             return with_codec(found, record.identity.get("codec", "raw"))
     return encoder
 
 
-def _on_cpu(snapshot: Snapshot) -> Environment:
-    """For comparing fingerprints."""
-    return Environment(torch.device("cpu"), Memo.load(snapshot.storage))
+@contextmanager
+def _fingerprinting(snapshot: Snapshot, writes: bool) -> Iterator[Environment]:
+    """If it `writes` what it learns to the cache's memo, the build need not read the same weights again."""
+    memo = Memo.load(snapshot.storage, writes=writes)
+    yield Environment(CPU, memo)
+    memo.flush()
 
 
 def _if_present(encoder: Encoder, asked: Asked) -> Encoder:
@@ -214,7 +219,9 @@ def _is_here(asked: Asked, stored: Stored) -> bool:
         return False
     if stored.folder or not hub_names(asked.call):
         return True
-    folders = map(in_hub_cache, stored.origin.split(", "))
-    return all(
-        folder and any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*")) for folder in folders
-    )
+    return all(map(_is_downloaded, labels_in(stored.origin)))
+
+
+def _is_downloaded(label: str) -> bool:
+    folder = in_hub_cache(label)
+    return folder is not None and any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*"))

@@ -91,7 +91,10 @@ def followed(value: Any, call: Call, place: Any) -> Any:
         return [followed(member, call, place) for member in value]
     if not (isinstance(value, Path) and isinstance(call.place, Path)):
         return value
-    relative = os.path.relpath(value, call.place)
+    try:
+        relative = os.path.relpath(value, call.place)
+    except ValueError:  # on another drive, so it has not moved along
+        return value
     if is_remote(place):
         return f"{place.rstrip('/')}/{Path(relative).as_posix()}" if value.is_relative_to(call.place) else value
     there = Path(os.path.abspath(place_at("The source", place) / relative))
