@@ -117,8 +117,8 @@ def _check_arguments(batch: Any, noisy: Any) -> None:
         given = f"{noisy.dtype} of shape {tuple(noisy.shape)}" if isinstance(noisy, Tensor) else type(noisy).__name__
         raise InputError(f"noisy must be a batch of latents as they are stored, and not packed. It is {given}.")
     if "latents" in batch and batch["latents"].shape != noisy.shape:
-        shapes = tuple(batch["latents"].shape), tuple(noisy.shape)
-        raise InputError(f"noisy must have the shape of the batch's latents, {shapes[0]}, not {shapes[1]}.")
+        stored = tuple(batch["latents"].shape)
+        raise InputError(f"noisy must have the shape of the batch's latents, {stored}, not {tuple(noisy.shape)}.")
     if "text" in batch and len(batch["text"]) != len(noisy):
         raise InputError(f"noisy has {len(noisy)} rows, and the batch's text has {len(batch['text'])}.")
 

@@ -48,7 +48,7 @@ def misfit(needs: Needs, batch: Batch, latents: Tensor) -> str | None:
 
 
 def _fits(actual: tuple[int, ...], shape: Shape) -> bool:
-    return len(actual) == len(shape) and all(side in (None, own) for side, own in zip(shape, actual, strict=True))
+    return len(actual) == len(shape) and all(wanted in (None, side) for wanted, side in zip(shape, actual, strict=True))
 
 
 def _spelled(shape: Shape) -> str:

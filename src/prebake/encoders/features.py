@@ -16,7 +16,6 @@ from prebake.encoders.base import (
     Encoder,
     Environment,
     FrameRule,
-    InputSpec,
     Output,
     PreparedEncoder,
 )
@@ -123,7 +122,7 @@ class Features(Encoder):
             name=self.name,
             kind="features",
             settings=settings,
-            reads=(InputSpec(self.input, "picture"),),
+            reads=self._reads,
             open=open,
             traits={**dict.fromkeys(fields, ColumnSpec("features")), "pooled": ColumnSpec("features_pooled")},
             entry_bytes=entry_bytes,

@@ -54,20 +54,22 @@ class Kept(Encoder):
 
     @property
     def _reads(self) -> tuple[InputSpec, ...]:
-        return tuple(_spec(name, stored) for stored in self.stored for name in stored.record.inputs)
+        return tuple(_input_spec(name, stored) for stored in self.stored for name in stored.record.inputs)
 
     @property
     def _references(self) -> References:
         return References(min(self.asked.references, References.ALL))
 
     def _for_references(self, count: int) -> list[Encoder]:
-        by_name = {own.record.name: own for own in self.stored}
         if self.live:
-            made = self.live._for_references(count)
-            return [replace(self, stored=[by_name[own.name]], live=own) if own.name in by_name else own for own in made]
+            by_name = {stored.record.name: stored for stored in self.stored}
+            return [
+                replace(self, stored=[by_name[live.name]], live=live) if live.name in by_name else live
+                for live in self.live._for_references(count)
+            ]
         if count != self.reference_count and any(map(_follows_references, self.stored)):
             raise ModelNeeded({self.asked.name: "the rows have another number of references"})
-        return [replace(self, stored=[own]) for own in self.stored]
+        return [replace(self, stored=[stored]) for stored in self.stored]
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         if self.live:
@@ -82,10 +84,11 @@ class Kept(Encoder):
 
 
 def needs_of(encoder: PreparedEncoder) -> Needs:
-    sizing = None
-    if encoder.references and (own := encoder.references[0].sizing):
-        sizing = (own.rule.__name__ if own.rule else None, own.multiple, own.area, own.optional)
-    return Needs(encoder.multiple, encoder.native_size, encoder.frames, encoder.takes, sizing)
+    needs = Needs(encoder.multiple, encoder.native_size, encoder.frames, encoder.takes)
+    if encoder.references and (sizing := encoder.references[0].sizing):
+        rule = sizing.rule.__name__ if sizing.rule else None
+        return replace(needs, sizing=(rule, sizing.multiple, sizing.area, sizing.optional))
+    return needs
 
 
 def _follows_references(stored: Stored) -> bool:
@@ -104,9 +107,9 @@ def _prepared(stored: Stored, asked: Asked) -> PreparedEncoder:
         name=record.name,
         kind=record.kind,
         settings={name: value for name, value in record.identity.items() if name not in ("behaviour", "codec")},
-        reads=tuple(_spec(name, stored) for name in record.inputs),
+        reads=tuple(_input_spec(name, stored) for name in record.inputs),
         open=open,
-        traits={column.field: _traits(column, record) for column in stored.columns},
+        traits={column.field: _column_spec(column, record) for column in stored.columns},
         storage=dtype if isinstance(dtype, torch.dtype) else None,
         codec=asked.codec,
         multiple=needs.multiple or 1,
@@ -119,7 +122,7 @@ def _prepared(stored: Stored, asked: Asked) -> PreparedEncoder:
     )
 
 
-def _spec(name: str, stored: Stored) -> InputSpec:
+def _input_spec(name: str, stored: Stored) -> InputSpec:
     record, sizing = stored.record, stored.needs.sizing
     if sizing and is_reference(name):
         rule, multiple, area, optional = sizing
@@ -129,7 +132,7 @@ def _spec(name: str, stored: Stored) -> InputSpec:
     return InputSpec(name, "picture") if record.kind in _OF_PICTURES else input_specs([name])[0]
 
 
-def _traits(column: Column, record: EncoderRecord) -> ColumnSpec:
+def _column_spec(column: Column, record: EncoderRecord) -> ColumnSpec:
     padding = column.padding if record.kind == "text" else None  # the others' is found from their shapes
     return ColumnSpec(
         role=column.role,

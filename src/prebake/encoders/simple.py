@@ -40,15 +40,19 @@ class Pixels(Encoder):
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         return PreparedEncoder(
-            self.name,
-            "pixels",
-            {},
-            (InputSpec(self.input, "picture"),),
-            lambda: nullcontext(lambda pictures: Output({MAIN: pictures})),
-            {MAIN: ColumnSpec("pixels")},
+            name=self.name,
+            kind="pixels",
+            settings={},
+            reads=self._reads,
+            open=lambda: nullcontext(_unchanged),
+            traits={MAIN: ColumnSpec("pixels")},
             entry_bytes=lambda size, frames, _: 3 * frames * size[0] * size[1],
             batch_pixels=1 << 20,
         )
+
+
+def _unchanged(batch: torch.Tensor) -> Output:
+    return Output({MAIN: batch})
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,12 @@ class Mask(Encoder):
             settings["values"] = "labels" if meaning.is_labels else "weights"
             settings["background"] = [*meaning.numbers, *(f"#{bytes(colour).hex()}" for colour in meaning.colours)]
         return PreparedEncoder(
-            self.name,
-            "mask",
-            settings,
-            (InputSpec(self.input, "mask", self.stride, meaning),),
-            lambda: nullcontext(_encode_mask),
-            {MAIN: ColumnSpec("mask")},
+            name=self.name,
+            kind="mask",
+            settings=settings,
+            reads=(InputSpec(self.input, "mask", self.stride, meaning),),
+            open=lambda: nullcontext(_encode_mask),
+            traits={MAIN: ColumnSpec("mask")},
             entry_bytes=lambda size, *_: 4 * size[0] * size[1] // self.stride**2,
             multiple=self.stride,
         )
@@ -120,15 +124,15 @@ class Pyramid(Encoder):
 
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         storage = storage_dtype(self.dtype) or torch.float16
-        values = 3 * storage.itemsize * sum(0.25**level for level in range(self.levels))
+        pixel_bytes = 3 * storage.itemsize * sum(0.25**level for level in range(self.levels))
         return PreparedEncoder(
-            self.name,
-            "pyramid",
-            {"levels": int(self.levels), "laplacian": bool(self.laplacian)},
-            (InputSpec(self.input, "picture"),),
-            lambda: nullcontext(self._encode),
-            {MAIN: ColumnSpec("pyramid")},
-            entry_bytes=lambda size, frames, _: round(values * frames * size[0] * size[1]),
+            name=self.name,
+            kind="pyramid",
+            settings={"levels": int(self.levels), "laplacian": bool(self.laplacian)},
+            reads=self._reads,
+            open=lambda: nullcontext(self._encode),
+            traits={MAIN: ColumnSpec("pyramid")},
+            entry_bytes=lambda size, frames, _: round(pixel_bytes * frames * size[0] * size[1]),
             storage=storage,
             batch_pixels=1 << 20,
         )
@@ -138,21 +142,21 @@ class Pyramid(Encoder):
         if len(levels) < self.levels:
             size = f"{pictures.shape[-1]}x{pictures.shape[-2]}"
             raise EncoderError(f"{self.name}: a picture of {size} has only {len(levels)} levels. Ask for fewer.")
-        return Output({str(at): level for at, level in enumerate(levels)})
+        return Output({str(number): level for number, level in enumerate(levels)})
 
 
-def supplied(name: str, traits: ColumnSpec, row_bytes: int, batch: int, imported: str = "") -> PreparedEncoder:
+def supplied(name: str, column: ColumnSpec, row_bytes: int, batch: int, imported: str = "") -> PreparedEncoder:
     """Stores a source's own tensor as it is."""
     check_name(name)
     return PreparedEncoder(
-        name,
-        SUPPLIED,
+        name=name,
+        kind=SUPPLIED,
         # The type and shape are in each input's digest, so equal tensors under two names could share
         # entries. They do not, because a column's shards then hold that column alone.
-        {"column": name} | ({"imported": imported} if imported else {}),
-        (InputSpec(name, "tensor"),),
-        lambda: nullcontext(lambda batch: Output({MAIN: batch})),
-        {MAIN: traits},
+        settings={"column": name} | ({"imported": imported} if imported else {}),
+        reads=(InputSpec(name, "tensor"),),
+        open=lambda: nullcontext(_unchanged),
+        traits={MAIN: column},
         entry_bytes=lambda *_: row_bytes,
         batch=batch,
         origin=imported and f"imported from {imported}",

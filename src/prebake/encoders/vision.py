@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -51,7 +51,7 @@ class VisionKind:
     statistics: Statistics  # for a model that comes without its preprocessor's file
     preprocessor: str = "preprocessor_config.json"
     # The size that it gets by default: the crop's, its own, or the crop's shape in its own number of patches.
-    sees: str = "crop"
+    sees: Literal["crop", "own", "patches"] = "crop"
     unused: tuple[str, ...] = ()  # how the names of weights that never run begin
 
 

@@ -59,5 +59,6 @@ def copy(
         write_rows(storage, table.batches())
         notes = last.notes if last else write_notes(storage, views, content)
         write_card(storage, content, notes)
-        id = snapshot.commit(storage, content, notes, last, request_json(request_of_copy(views, content), storage))
+        request = request_json(request_of_copy(views, content), storage)
+        id = snapshot.commit(storage, content, notes, last, request)
     return Cache(snapshot.read_snapshot(storage, id), None)

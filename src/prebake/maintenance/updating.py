@@ -30,8 +30,8 @@ from prebake.store.format.snapshot import Snapshot, open_snapshot, snapshot_path
 from prebake.store.storage.base import PathLike, Storage
 from prebake.store.storage.locate import storage_at
 
-_OF_THE_RECIPE = {own.name for own in fields(Options)} - {"multiple"}
-_OF_THE_RUN = {own.name for own in fields(Run)}
+_OF_THE_RECIPE = {field.name for field in fields(Options)} - {"multiple"}
+_OF_THE_RUN = {field.name for field in fields(Run)}
 _OF_SOURCES = {name for layout in LAYOUTS.values() for name in inspect.signature(layout).parameters} - set(PLACES)
 _OF_PICTURES = ("flip", "crops", "clips", "reference_size")
 _OF_CAPTIONS = ("captions", "caption_column", "caption_extension", "caption_fixes", "caption_rules", "default_caption")
@@ -107,7 +107,8 @@ def update_from(
     run = Run(**{name: changes[name] for name in _OF_THE_RUN & changes.keys()})
     last = LastEncoders(snapshot, request, has_source=absence is None, writes=not run.dry_run)
     encoders = last.changed(given, _names(drop), changes.get("codec"))
-    if {encoder.name for encoder in given} - {asked.name for asked in request.encoders} and order:
+    added = {encoder.name for encoder in given} - {asked.name for asked in request.encoders}
+    if added and order:
         encoders.sort(key=lambda encoder: order.index(encoder.name) if encoder.name in order else len(order))
 
     # What only a dropped encoder had a use for goes with it.

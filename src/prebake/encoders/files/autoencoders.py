@@ -94,4 +94,4 @@ def _from_wan(weights: Weights, config: Mapping[str, Any]) -> Weights:
         stage, position = divmod(int(match[1]), resnets + 1)
         return f".up_blocks.{stage}." + (f"resnets.{position}." if position < resnets else "upsamplers.0.")
 
-    return {re.sub(r"\.upsamples\.(\d+)\.", in_stages, renamed(name, _WAN)): each for name, each in weights.items()}
+    return {re.sub(r"\.upsamples\.(\d+)\.", in_stages, renamed(name, _WAN)): weight for name, weight in weights.items()}

@@ -33,8 +33,8 @@ def build_vae(file: WeightsFile, held: Held, model_class: Any, config: Mapping[s
             weights[name] = weight.float() if weight.is_floating_point() else weight
     weights = in_diffusers_names(held.layout, weights, vae.config)
     wanted = vae.state_dict()
-    if counter := {name: each for name, each in wanted.items() if name.endswith("num_batches_tracked")}:
-        weights = counter | weights
+    counters = {name: count for name, count in wanted.items() if name.endswith("num_batches_tracked")}
+    weights = counters | weights
     _check_fit(file.path, vae, _shapes(wanted), _shapes(weights))
     vae.load_state_dict({name: weight.contiguous() for name, weight in weights.items()}, assign=True)
     return vae.eval()
@@ -45,6 +45,7 @@ def build_network(
     held: Held,
     model_class: Any,
     folder: Path,
+    *,
     dtype: torch.dtype | None,
     expand: bool,
     unprojected: bool,
@@ -111,7 +112,7 @@ def _needed(
     if held.layout == "OpenCLIP":  # SD 2 reads the second-last layer, so its config leaves out the last
         unwanted.append(f"encoder.layers.{model.config.num_hidden_layers}.")
     unwanted = [name.removesuffix("weight") for name in unwanted]
-    return {_plain_name(name): each for name, each in held.sources.items() if not name.startswith(tuple(unwanted))}
+    return {_plain_name(name): source for name, source in held.sources.items() if not name.startswith(tuple(unwanted))}
 
 
 def _tied(model: Any) -> dict[str, str]:

@@ -36,12 +36,11 @@ def read_gguf(path: Path) -> WeightsFile:
         if number not in gguf.GGML_QUANT_SIZES:
             raise InputError(f"{path}: {name} is of GGUF's type {number}, which is unknown. Upgrade the gguf package.")
         kind = gguf.GGMLQuantizationType(number)
-        values, size = gguf.GGML_QUANT_SIZES[kind]  # of a block
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         # ComfyUI-GGUF folds the convolutions of some denoisers into rows of whole blocks.
         shape = tuple(metadata.get(f"comfy.gguf.orig_shape.{name}", shape))
-        tensors[name] = Stored(
-            shape, _PLAIN.get(kind.name, kind.name), data + offset, math.prod(shape) // values * size
-        )
+        dtype = _PLAIN.get(kind.name, kind.name)
+        tensors[name] = Stored(shape, dtype, start=data + offset, size=math.prod(shape) // block_values * block_bytes)
     return WeightsFile(path, tensors, metadata)
 
 

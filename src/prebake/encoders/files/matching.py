@@ -104,13 +104,12 @@ def parts_of_files(files: Sequence[Path], places: Mapping[str, Place]) -> dict[s
         opened = open_weights(file)
         _refuse_adapter(opened)
         models = list(models_in(opened))
-        fitting = [_Found(opened, held) for held in models if any(fits(held, each) for each in wanted.values())]
+        fitting = [_Found(opened, held) for held in models if any(fits(held, outline) for outline in wanted.values())]
         if not fitting:
             raise _misfit(opened, models, wanted)
         (bundled if len(fitting) > 1 else alone).extend(fitting)
-    chosen = _assign(alone, wanted, places)
-    taken = set(chosen)
-    chosen = {name: each for name, each in _assign(bundled, wanted, places).items() if name not in taken} | chosen
+    preferred = _assign(alone, wanted, places)
+    chosen = _assign(bundled, wanted, places) | preferred
     return {name: _part(chosen[name], places[name], wanted[name]) for name in places if name in chosen}
 
 

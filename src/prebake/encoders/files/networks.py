@@ -240,7 +240,9 @@ def _kind(names: Sequence[str], layers: int) -> str | None:
         return "CLIP's image encoder" if "embeddings.patch_embedding.weight" in names else "CLIP"
     if count(".SelfAttention."):
         # Each of UMT5's layers has its own table of positions, and T5's share the first's.
-        return "UMT5" if count("relative_attention_bias.weight") > 1 else "T5" if layers > 1 else "T5 or UMT5"
+        if count("relative_attention_bias.weight") > 1:
+            return "UMT5"
+        return "T5" if layers > 1 else "T5 or UMT5"
     if count(".pre_feedforward_layernorm."):
         return "Gemma3" if count(".q_norm.") else "Gemma2"
     if count(".q_norm."):

@@ -7,6 +7,7 @@ import pickle
 import re
 import struct
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,7 @@ def _read_torch(path: Path) -> WeightsFile:
             warnings.simplefilter("ignore")
             loaded = _load_torch(path)
     except Exception as error:  # torch raises errors of every kind
-        if "central directory" in str(error) or isinstance(error, OSError):
+        if isinstance(error, OSError) or not zipfile.is_zipfile(path):  # a zip's list of files is at its end
             raise EOFError from error
         raise InputError(
             f"{path}: it is damaged, or cannot be read without running code in it, which is never done. "
@@ -139,7 +140,7 @@ def _read_torch(path: Path) -> WeightsFile:
     if not isinstance(loaded, dict):
         raise InputError(f"{path}: it holds no named tensors. Give a file with a model's state dict.")
     mapped = {str(name): value.detach() for name, value in loaded.items() if isinstance(value, torch.Tensor)}
-    tensors = {name: Stored(tuple(each.shape), each.dtype, size=each.nbytes) for name, each in mapped.items()}
+    tensors = {name: Stored(tuple(value.shape), value.dtype, size=value.nbytes) for name, value in mapped.items()}
     return WeightsFile(path, tensors, mapped=mapped)
 
 

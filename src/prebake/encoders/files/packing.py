@@ -55,8 +55,8 @@ class Packing:
 
     def stored_as(self, name: str) -> list[torch.Tensor]:
         """All that decides a packed weight's values, as bytes."""
-        names = [each for each in (name, self._scale_name(name)) if each]
-        dtypes = " ".join(str(self._file.tensors[each].dtype) for each in names)
+        names = list(filter(None, (name, self._scale_name(name))))
+        dtypes = " ".join(str(self._file.tensors[tensor].dtype) for tensor in names)
         return [torch.tensor(list(dtypes.encode()), dtype=torch.uint8), *map(self._file.raw, names)]
 
     def floats(self, name: str, dtype: torch.dtype | None) -> torch.Tensor:
@@ -89,7 +89,8 @@ class Packing:
         if not name.endswith(".weight"):
             return None
         layer = name.removesuffix(".weight")
-        return next((each for each in (f"{layer}.weight_scale", f"{layer}.scale_weight") if each in self._names), None)
+        spellings = (f"{layer}.weight_scale", f"{layer}.scale_weight")
+        return next((scale for scale in spellings if scale in self._names), None)
 
     def _check_weight(self, name: str, has_scales: bool) -> None:
         stored, scale_name = self._file.tensors[name], self._scale_name(name)

@@ -77,7 +77,16 @@ class FilePart(Location):
         file, held = self._open()
         if self.library == "diffusers":
             return build_vae(file, held, model_class, read_json(self.settings() / "config.json"))
-        return build_network(file, held, model_class, self.settings(), dtype, expand, self.unprojected, self.sees)
+        return build_network(
+            file,
+            held,
+            model_class,
+            self.settings(),
+            dtype=dtype,
+            expand=expand,
+            unprojected=self.unprojected,
+            sees=self.sees,
+        )
 
     def _open(self) -> tuple[WeightsFile, Held]:
         file = open_weights(self.file)

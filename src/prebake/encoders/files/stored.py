@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 # Linux refuses a private map that is larger than memory, as a whole checkpoint often is.
-_WINDOW = 1 << 30  # bytes
+_WINDOW = 1 << 30  # bytes; a multiple of mmap.ALLOCATIONGRANULARITY
 
 
 class Stored(NamedTuple):
@@ -51,7 +51,8 @@ class WeightsFile:
         """A map of the tensors that start in this stretch of the file."""
         if number not in self._windows:
             start = number * _WINDOW
-            end = max(each.start + each.size for each in self.tensors.values() if each.start // _WINDOW == number)
+            within = [stored for stored in self.tensors.values() if stored.start // _WINDOW == number]
+            end = max(stored.start + stored.size for stored in within)
             with open(self.path, "rb") as file:
                 self._windows[number] = mmap.mmap(file.fileno(), end - start, access=mmap.ACCESS_COPY, offset=start)
         return self._windows[number]

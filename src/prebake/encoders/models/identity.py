@@ -41,9 +41,8 @@ def model_identity(model: Any, skip: tuple[str, ...] = ()) -> dict[str, str]:
 
 def module_identity(module: torch.nn.Module) -> dict[str, str]:
     """For any module. With no library's config to go by, the settings of torch's own layers stand in for one."""
-    if type(module).__module__.partition(".")[0] in ("diffusers", "transformers") and hasattr(
-        module, "save_pretrained"
-    ):
+    library = type(module).__module__.partition(".")[0]
+    if library in ("diffusers", "transformers") and hasattr(module, "save_pretrained"):
         return model_identity(module)
     layers = [layer for layer in module.modules() if type(layer).__module__.startswith("torch.nn.modules.")]
     settings = [[type(layer).__name__, layer.extra_repr()] for layer in layers if not list(layer.children())]

@@ -156,7 +156,9 @@ class PromptEncoder:
         """The results, by their columns' names. The tokenizers' counts are then of these captions."""
         for tokenizer in self._tokenizers.values():
             tokenizer.counts.clear()
-        call = self._rule.empty if captions == [""] and self._rule.empty else self._rule.call or encode_prompt
+        call = self._rule.call or encode_prompt
+        if captions == [""] and self._rule.empty:
+            call = self._rule.empty
         returned = call(self._pipeline, captions, **self._options, **besides)
         if isinstance(returned, torch.Tensor):
             returned = (returned,)

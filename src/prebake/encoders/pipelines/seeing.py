@@ -116,8 +116,7 @@ def qwen_edit(pipeline: Any, captions: list[str], *, device: torch.device, seen:
     inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")} | dict(seen)
     if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
         inputs["mm_token_type_ids"] = (tokens["input_ids"] == model.config.image_token_id).int()
-    states = model(
-        **{name: value.to(device) for name, value in inputs.items()}, output_hidden_states=True
-    ).hidden_states
+    inputs = {name: value.to(device) for name, value in inputs.items()}
+    states = model(**inputs, output_hidden_states=True).hidden_states
     start = pipeline.prompt_template_encode_start_idx
     return states[-1][:, start:], tokens["attention_mask"][:, start:]

@@ -31,7 +31,12 @@ def require_mergeable(views: Sequence[View], any_precision: bool) -> None:
 
 def _shared_by_rows(content: Content) -> dict[str, str]:
     """What a mix lets differ, and a snapshot says only once."""
-    kind = "clips" if content.buckets[0].frames else "pictures" if content.buckets[0].size else "tensors"
+    if content.buckets[0].frames:
+        kind = "clips"
+    elif content.buckets[0].size:
+        kind = "pictures"
+    else:
+        kind = "tensors"
     return {
         "what their rows are": kind,
         "their variants, from --crops and --flip": f"{len(content.flips)} with {sum(content.flips)} mirrored",

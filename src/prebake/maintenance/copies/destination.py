@@ -59,8 +59,10 @@ def _stray_files(storage: Storage, content: Content, id: str) -> list[str]:
     # The list of warnings is a part too, which is written after all those of the rows.
     rows = {f"{part.digest}.arrow" for part in content.parts}
     parts = {name for name in storage.names("snapshots/parts") if name.endswith(".arrow")}
-    if len(parts - rows) > (rows <= parts):
-        strays += [f"snapshots/parts/{name}" for name in sorted(parts - rows)]
+    others = sorted(parts - rows)
+    may_be_warnings = len(others) == 1 and rows <= parts
+    if not may_be_warnings:
+        strays += [f"snapshots/parts/{name}" for name in others]
     return strays
 
 

@@ -30,7 +30,8 @@ def copy_entries(encoder: EncoderCopy, storage: Storage) -> None:
     record, keys = encoder.record, encoder.keys()
     stored = read_key_indexes(storage, [record.fingerprint])[0][record.fingerprint]
     missing = (stored.table().find(keys) < 0) & (first_places(keys) == np.arange(len(keys)))
-    writers, first = _Writers(encoder, storage), 0
+    writers = _Writers(encoder, storage)
+    first = 0
     try:
         with Progress(f"copying {record.name}", int(missing.sum())) as progress:
             for run in encoder.runs:
@@ -88,7 +89,9 @@ def _copy_run(run: Run, wanted: Array, writers: _Writers, progress: Progress) ->
     keys, origin = run.keys[wanted], run.origin
     if origin is None:
         nothing = np.zeros(0, np.uint8)
-        batches = {own.field: RawTensor(own.dtype, (1, *absent_shape(own)), nothing) for own in writers.columns}
+        batches = {
+            column.field: RawTensor(column.dtype, (1, *absent_shape(column)), nothing) for column in writers.columns
+        }
         writers.add({}, keys, batches, [""])
         progress.advance(1)
         return
@@ -136,7 +139,7 @@ def _about(shard: Shard, origin: Origin) -> dict[str, Any]:
     is_checked = "precision" in origin.record.identity or origin.record.kind == "function"
     if not is_checked or not isinstance(lineage, int):
         return shard.about
-    renumbered = lineage * origin.of + origin.number
+    renumbered = lineage * origin.total + origin.number
     return shard.about | {"lineage": renumbered} if renumbered else shard.about
 
 

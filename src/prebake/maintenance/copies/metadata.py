@@ -21,9 +21,9 @@ def merged_metadata(views: Sequence[View]) -> list[MetadataColumn]:
     """The column of sparse names, if there is one, is last."""
     sparse = [_sparse_name(view) for view in views]
     names: dict[str, None] = {}
-    for view, own in zip(views, sparse, strict=True):
+    for view, sparse_name in zip(views, sparse, strict=True):
         for name in view.content.metadata:
-            if name != own and not _is_left_behind(view, name):
+            if name != sparse_name and not _is_left_behind(view, name):
                 names[name] = None
     columns = [_column(views, name) for name in names]
     if any(sparse):

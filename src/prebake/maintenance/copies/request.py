@@ -18,7 +18,9 @@ def request_of_copy(views: Sequence[View], content: Content) -> Request:
     options = {name: value for name, value in request.options.items() if name not in _NOT_COPIED}
     if content.prompts:
         options["prompts"] = content.prompts
-    encoders = [replace(own, call=None) if own.call and paths_in(own.call) else own for own in request.encoders]
+    encoders = [
+        replace(asked, call=None) if asked.call and paths_in(asked.call) else asked for asked in request.encoders
+    ]
     read = {name for record in content.encoders for name in record.inputs}
     inputs = [name for name in request.inputs if name in read or not is_reference(name)]
     return Request(None, options, encoders, inputs, request.needs)

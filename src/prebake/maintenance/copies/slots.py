@@ -25,8 +25,8 @@ class Origin:
 
     snapshot: Snapshot
     record: EncoderRecord
-    number: int  # among the `of` distinct snapshots that are merged
-    of: int
+    number: int  # among the distinct snapshots that are merged
+    total: int  # of those
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _plan(name: str, views: Sequence[View]) -> EncoderCopy | None:
     dtypes = common_dtypes([origin.snapshot.content for origin in present])
     described = [column for column in present[0].snapshot.content.columns if column.encoder == name]
     columns = [replace(column, dtype=dtypes.get(column.name, column.dtype)) for column in described]
-    if len({origin.record.fingerprint for origin in present}) > 1 or any(own.name in dtypes for own in columns):
+    if len({origin.record.fingerprint for origin in present}) > 1 or any(column.name in dtypes for column in columns):
         identity = _merged_identity([origin.record for origin in present], columns)
         record = replace(record, identity=identity, fingerprint=digest_of(identity))
 
@@ -95,7 +95,7 @@ def _plan(name: str, views: Sequence[View]) -> EncoderCopy | None:
 
     shapes = {column.name: _shapes(column, runs) for column in columns}
     had_values = any(0 not in column.shape for column in described)
-    has_values = any(own.all(axis=1).any() for own in shapes.values())
+    has_values = any(sides.all(axis=1).any() for sides in shapes.values())
     if reference_number(name) is not None and had_values and not has_values:
         return None
     keys = np.concatenate([run.keys for run in runs])
@@ -109,7 +109,8 @@ def _plan(name: str, views: Sequence[View]) -> EncoderCopy | None:
     may_lack = len(present) < len(origins) or any(
         column.optional for origin in present for column in origin.snapshot.content.columns if column.encoder == name
     )
-    return EncoderCopy(record, [_fitted(own, shapes[own.name], may_lack) for own in columns], runs, counts)
+    columns = [_fitted(column, shapes[column.name], may_lack) for column in columns]
+    return EncoderCopy(record, columns, runs, counts)
 
 
 def _origins(name: str, views: Sequence[View]) -> list[Origin | None]:
@@ -125,7 +126,7 @@ def _merged_identity(records: Sequence[EncoderRecord], columns: Sequence[Column]
     """One that no build has, so that a build in the copy's folder takes none of these entries for its own."""
     identity = dict(records[0].identity)
     if "precision" in identity:
-        precisions = {own for record in records for own in str(record.identity.get("precision")).split("+")}
+        precisions = {name for record in records for name in str(record.identity.get("precision")).split("+")}
         identity["precision"] = "+".join(sorted(precisions))
     if len({record.identity.get("dtype") for record in records}) > 1:
         identity["dtype"] = "float64" if any(column.dtype == "float64" for column in columns) else "float32"

@@ -93,7 +93,7 @@ def spellings(ids: Any, content: Content) -> list[Any]:
     if "sizes" in content.recipe:
         found.append(pc.replace_substring_regex(ids, SIZE_IN_ID, r"\1"))
     if content.recipe.get("clips"):
-        found += [pc.replace_substring_regex(own, _CLIP_IN_ID, "") for own in found]
+        found += [pc.replace_substring_regex(spelled, _CLIP_IN_ID, "") for spelled in found]
     return found
 
 
@@ -170,9 +170,9 @@ def _facts(view: View, rows: Array) -> list[dict[str, str]]:
         if of_reference:  # its digest and its placement, which are zeros where there is none
             values = [value if any(value) else None for value in values]
         texts = text_column(map(from_text, values) if encoding_of(field) else values)
-        for own, text in zip(facts, texts.to_pylist(), strict=True):
+        for of_row, text in zip(facts, texts.to_pylist(), strict=True):
             if text is not None:
-                own[field.name] = text
+                of_row[field.name] = text
     return facts
 
 

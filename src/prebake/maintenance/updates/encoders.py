@@ -16,7 +16,7 @@ from prebake.errors import InputError, PrebakeError, gist, listed, one_of, print
 from prebake.maintenance.remembered import NotAtHand, Remembered
 from prebake.store.format.codecs import CODECS
 from prebake.store.format.request import Asked, Needs, Request, paths_in
-from prebake.store.format.schema import is_reference
+from prebake.store.format.schema import EncoderRecord, is_reference
 from prebake.store.format.snapshot import Snapshot, read_snapshot, snapshot_ids
 from prebake.store.memo import Hints, Memo
 
@@ -32,7 +32,7 @@ class LastEncoders:
         self._snapshot = snapshot
         self._has_source = has_source
         self._writes = writes
-        self._asked = {own.name: own for own in request.encoders}
+        self._asked = {asked.name: asked for asked in request.encoders}
         self._reference_count = sum(map(is_reference, request.inputs))
         hints = Hints(snapshot.storage)
         self._stored = {
@@ -49,37 +49,42 @@ class LastEncoders:
     def changed(self, given: Sequence[Encoder], drop: Collection[str], codec: Any) -> list[Encoder]:
         """In the last build's order, and then the new ones."""
         new = {encoder.name: encoder for encoder in given}
-        gone = {*self._dropped(drop, new)}
+        self._check_drop(drop, new)
+        gone = set(drop)
         if "latents" in new:  # a pipeline's conditions are made by its VAE
-            gone |= {own.name for own in self._asked.values() if own.part in ("condition", "image_embeds")}
+            gone |= {asked.name for asked in self._asked.values() if asked.part in ("condition", "image_embeds")}
         if self._has_source:  # which supplies them itself
-            gone |= {name for name, own in self._stored.items() if own.record.kind == SUPPLIED}
-        staying = {name: own for name, own in self._asked.items() if name not in gone and name not in new}
+            gone |= {name for name, stored in self._stored.items() if stored.record.kind == SUPPLIED}
+        staying = {name: asked for name, asked in self._asked.items() if name not in gone and name not in new}
 
         codecs = self._codecs(codec, staying, new)
-        self._asked |= {name: replace(own, codec=codecs[name]) for name, own in staying.items() if name in codecs}
+        self._asked |= {name: replace(asked, codec=codecs[name]) for name, asked in staying.items() if name in codecs}
         new |= {name: with_codec(encoder, codecs[name]) for name, encoder in new.items() if name in codecs}
         names = [name for name in self._asked | new if name in new or name in staying]
         return [new.get(name) or self._remembered(self._asked[name]) for name in names]
 
     def reads_pictures(self, encoder: Encoder) -> bool:
         """Of one that is new, whether it may."""
-        if stored := self._stored_of(asked_for(encoder)):
-            return any(own.record.varies in ("picture", "both") for own in stored)
-        if asked_for(encoder).if_present:  # it may be left out
+        asked = asked_for(encoder)
+        if records := self._records_of(asked):
+            return any(record.varies in ("picture", "both") for record in records)
+        if asked.if_present:  # it may be left out
             return False
         return any(spec.framed or is_reference(spec.input) for spec in encoder._reads)
 
     def reads_prompts(self, encoder: Encoder) -> bool:
         """Of one that is new, whether it may."""
-        if stored := self._stored_of(asked_for(encoder)):
-            return any(own.record.prompt_keys for own in stored)
+        if records := self._records_of(asked_for(encoder)):
+            return any(record.prompt_keys for record in records)
         return any(not spec.framed for spec in encoder._reads)  # a column that it reads may be of text
 
     def _stored_of(self, asked: Asked) -> list[Stored]:
         return [self._stored[name] for name in asked.became]
 
-    def _dropped(self, drop: Collection[str], given: Collection[str]) -> Collection[str]:
+    def _records_of(self, asked: Asked) -> list[EncoderRecord]:
+        return [stored.record for stored in self._stored_of(asked)]
+
+    def _check_drop(self, drop: Collection[str], given: Collection[str]) -> None:
         content = self._snapshot.content
         owners = {column.name: column.encoder for column in content.columns}
         for name in drop:
@@ -89,11 +94,12 @@ class LastEncoders:
                 raise InputError(f"{name} is one of the source's own tensors. Drop it there, or give --source none.")
             if name not in self._asked:
                 self._refuse_drop(name, owners)
-        for name, own in self._stored.items():
-            read = [owners[input] for input in own.record.inputs if input in owners and input not in ("mask", name)]
-            if name not in drop and name not in given and (lost := [parent for parent in read if parent in drop]):
-                raise InputError(f"{name} is made from {lost[0]}. Drop both, or neither.")
-        return drop
+        for name, stored in self._stored.items():
+            if name in drop or name in given:
+                continue
+            for input in stored.record.inputs:
+                if input not in ("mask", name) and owners.get(input) in drop:
+                    raise InputError(f"{name} is made from {owners[input]}. Drop both, or neither.")
 
     def _refuse_drop(self, name: str, owners: Mapping[str, str]) -> None:
         storage, content = self._snapshot.storage, self._snapshot.content
@@ -126,7 +132,7 @@ class LastEncoders:
             raise InputError(
                 f"{listed(unable)} cannot have a codec. Only models' columns can: {listed(able) or 'none'}."
             )
-        return {name: one_of("codec", own, CODECS) for name, own in codec.items()}
+        return {name: one_of("codec", codec[name], CODECS) for name in codec}
 
     def _has_tokens(self, name: str, given: Encoder | None) -> bool:
         if given is None:
@@ -137,8 +143,9 @@ class LastEncoders:
     def _remembered(self, asked: Asked) -> Encoder:
         if asked.call and asked.call.type not in WITH_MODELS:
             return _if_present(encoder_for(asked), asked)
-        stored, live = self._stored_of(asked), None
-        can_run = self._has_source or all(own.record.inputs == ["caption"] for own in stored)
+        stored = self._stored_of(asked)
+        can_run = self._has_source or all(record.inputs == ["caption"] for record in self._records_of(asked))
+        live = None
         if stored and can_run and asked.call and "merged" not in stored[0].record.identity:
             with suppress(PrebakeError):  # if it turns out to be needed, the error comes then
                 live = encoder_for(asked) if _is_here(asked, stored[0]) else None

@@ -16,9 +16,10 @@ def last_request(snapshot: Snapshot) -> Request:
     """Each of the snapshot's encoders is in it, also those of the source's own tensors."""
     request = recorded_request(snapshot) or _inferred(snapshot)
     records = {record.name: record for record in snapshot.content.encoders}
-    asked = [replace(own, became=[name for name in own.became if name in records]) for own in request.encoders]
-    known = {name for own in asked for name in own.became}
-    return replace(request, encoders=asked + [_asked(record) for name, record in records.items() if name not in known])
+    recorded = [replace(asked, became=[name for name in asked.became if name in records]) for asked in request.encoders]
+    known = {name for asked in recorded for name in asked.became}
+    inferred = [_asked(record) for name, record in records.items() if name not in known]
+    return replace(request, encoders=recorded + inferred)
 
 
 def _inferred(snapshot: Snapshot) -> Request:
