@@ -138,7 +138,7 @@ def with_codec(encoder: Encoder, codec: str) -> Encoder:
 
 def hub_names(call: Call) -> list[str]:
     """Of the models whose weights it reads."""
-    models = []
+    models: list[Any] = []
     for name in ("model", "vae", "text", "pipeline"):
         value = call.arguments.get(name)
         models += value if isinstance(value, list) else [value]
