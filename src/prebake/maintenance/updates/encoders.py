@@ -1,28 +1,22 @@
 """An update's encoders: those that the user gives, those whose models are here, and those that are only kept."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from prebake.encoders.base import Encoder, Environment
-from prebake.encoders.calling import input_names
-from prebake.encoders.calls import WITH_MODELS, asked_for, encoder_for, hub_names, with_codec
-from prebake.encoders.function import Function
+from prebake.encoders.base import CPU, Encoder, Environment
+from prebake.encoders.calls import WITH_MODELS, asked_for, declared, encoder_for, hub_names, with_codec
+from prebake.encoders.files.matching import labels_in
 from prebake.encoders.kept import Kept, Stored
 from prebake.encoders.models.finding import in_hub_cache
-from prebake.encoders.module import Module
-from prebake.encoders.pipelines.prompts import PipelineText
 from prebake.encoders.simple import SUPPLIED, IfPresent
-from prebake.encoders.text import Text
 from prebake.errors import InputError, PrebakeError, gist, listed, one_of, printable
-from prebake.maintenance.remembered import Remembered
+from prebake.maintenance.remembered import NotAtHand, Remembered
 from prebake.store.format.codecs import CODECS
 from prebake.store.format.request import Asked, Needs, Request, paths_in
-from prebake.store.format.schema import is_reference
+from prebake.store.format.schema import EncoderRecord, is_reference
 from prebake.store.format.snapshot import Snapshot, read_snapshot, snapshot_ids
 from prebake.store.memo import Hints, Memo
 
@@ -33,9 +27,12 @@ _TOKEN_ROLES = ("text", "text_pooled", "features", "features_pooled")
 
 
 class LastEncoders:
-    def __init__(self, snapshot: Snapshot, request: Request, has_source: bool) -> None:
-        self._snapshot, self._has_source = snapshot, has_source
-        self._asked = {own.name: own for own in request.encoders}
+    def __init__(self, snapshot: Snapshot, request: Request, *, has_source: bool, writes: bool) -> None:
+        """`writes` says whether the cache's memo may be added to."""
+        self._snapshot = snapshot
+        self._has_source = has_source
+        self._writes = writes
+        self._asked = {asked.name: asked for asked in request.encoders}
         self._reference_count = sum(map(is_reference, request.inputs))
         hints = Hints(snapshot.storage)
         self._stored = {
@@ -52,35 +49,42 @@ class LastEncoders:
     def changed(self, given: Sequence[Encoder], drop: Collection[str], codec: Any) -> list[Encoder]:
         """In the last build's order, and then the new ones."""
         new = {encoder.name: encoder for encoder in given}
-        gone = {*self._dropped(drop, new)}
+        self._check_drop(drop, new)
+        gone = set(drop)
         if "latents" in new:  # a pipeline's conditions are made by its VAE
-            gone |= {own.name for own in self._asked.values() if own.part in ("condition", "image_embeds")}
+            gone |= {asked.name for asked in self._asked.values() if asked.part in ("condition", "image_embeds")}
         if self._has_source:  # which supplies them itself
-            gone |= {name for name, own in self._stored.items() if own.record.kind == SUPPLIED}
-        staying = {name: own for name, own in self._asked.items() if name not in gone and name not in new}
+            gone |= {name for name, stored in self._stored.items() if stored.record.kind == SUPPLIED}
+        staying = {name: asked for name, asked in self._asked.items() if name not in gone and name not in new}
 
         codecs = self._codecs(codec, staying, new)
-        self._asked |= {name: replace(own, codec=codecs[name]) for name, own in staying.items() if name in codecs}
+        self._asked |= {name: replace(asked, codec=codecs[name]) for name, asked in staying.items() if name in codecs}
         new |= {name: with_codec(encoder, codecs[name]) for name, encoder in new.items() if name in codecs}
         names = [name for name in self._asked | new if name in new or name in staying]
         return [new.get(name) or self._remembered(self._asked[name]) for name in names]
 
     def reads_pictures(self, encoder: Encoder) -> bool:
         """Of one that is new, whether it may."""
-        if stored := self._stored_of(asked_for(encoder)):
-            return any(own.record.varies in ("picture", "both") for own in stored)
-        return not isinstance(encoder, Text | IfPresent) and _inputs(encoder) != {"caption"}
+        asked = asked_for(encoder)
+        if records := self._records_of(asked):
+            return any(record.varies in ("picture", "both") for record in records)
+        if asked.if_present:  # it may be left out
+            return False
+        return any(spec.framed or is_reference(spec.input) for spec in encoder._reads)
 
     def reads_prompts(self, encoder: Encoder) -> bool:
         """Of one that is new, whether it may."""
-        if stored := self._stored_of(asked_for(encoder)):
-            return any(own.record.prompt_keys for own in stored)
-        return isinstance(encoder, Text | PipelineText) or bool(_inputs(encoder) - {"image", "mask", "control"})
+        if records := self._records_of(asked_for(encoder)):
+            return any(record.prompt_keys for record in records)
+        return any(not spec.framed for spec in encoder._reads)  # a column that it reads may be of text
 
     def _stored_of(self, asked: Asked) -> list[Stored]:
         return [self._stored[name] for name in asked.became]
 
-    def _dropped(self, drop: Collection[str], given: Collection[str]) -> Collection[str]:
+    def _records_of(self, asked: Asked) -> list[EncoderRecord]:
+        return [stored.record for stored in self._stored_of(asked)]
+
+    def _check_drop(self, drop: Collection[str], given: Collection[str]) -> None:
         content = self._snapshot.content
         owners = {column.name: column.encoder for column in content.columns}
         for name in drop:
@@ -90,11 +94,12 @@ class LastEncoders:
                 raise InputError(f"{name} is one of the source's own tensors. Drop it there, or give --source none.")
             if name not in self._asked:
                 self._refuse_drop(name, owners)
-        for name, own in self._stored.items():
-            read = [owners[input] for input in own.record.inputs if input in owners and input not in ("mask", name)]
-            if name not in drop and name not in given and (lost := [parent for parent in read if parent in drop]):
-                raise InputError(f"{name} is made from {lost[0]}. Drop both, or neither.")
-        return drop
+        for name, stored in self._stored.items():
+            if name in drop or name in given:
+                continue
+            for input in stored.record.inputs:
+                if input not in ("mask", name) and owners.get(input) in drop:
+                    raise InputError(f"{name} is made from {owners[input]}. Drop both, or neither.")
 
     def _refuse_drop(self, name: str, owners: Mapping[str, str]) -> None:
         storage, content = self._snapshot.storage, self._snapshot.content
@@ -117,7 +122,7 @@ class LastEncoders:
             return {}
         kinds = {name: self._stored[name].record.kind for name in staying if name in self._stored}
         able = [name for name, kind in kinds.items() if kind in _WITH_CODECS]
-        able += [name for name, encoder in new.items() if hasattr(encoder, "codec")]
+        able += [name for name, encoder in new.items() if hasattr(declared(encoder), "codec")]
         if not isinstance(codec, Mapping):
             chosen = [name for name in able if self._has_tokens(name, new.get(name))]
             if not chosen:
@@ -127,18 +132,20 @@ class LastEncoders:
             raise InputError(
                 f"{listed(unable)} cannot have a codec. Only models' columns can: {listed(able) or 'none'}."
             )
-        return {name: one_of("codec", own, CODECS) for name, own in codec.items()}
+        return {name: one_of("codec", codec[name], CODECS) for name in codec}
 
     def _has_tokens(self, name: str, given: Encoder | None) -> bool:
         if given is None:
             return any(column.role in _TOKEN_ROLES for column in self._stored[name].columns)
-        return getattr(given, "role", "text") in _TOKEN_ROLES and not hasattr(given, "vae")
+        encoder = declared(given)
+        return getattr(encoder, "role", "text") in _TOKEN_ROLES and not hasattr(encoder, "vae")
 
     def _remembered(self, asked: Asked) -> Encoder:
         if asked.call and asked.call.type not in WITH_MODELS:
             return _if_present(encoder_for(asked), asked)
-        stored, live = self._stored_of(asked), None
-        can_run = self._has_source or all(own.record.inputs == ["caption"] for own in stored)
+        stored = self._stored_of(asked)
+        can_run = self._has_source or all(record.inputs == ["caption"] for record in self._records_of(asked))
+        live = None
         if stored and can_run and asked.call and "merged" not in stored[0].record.identity:
             with suppress(PrebakeError):  # if it turns out to be needed, the error comes then
                 live = encoder_for(asked) if _is_here(asked, stored[0]) else None
@@ -166,7 +173,7 @@ class LastEncoders:
         except PrebakeError as error:
             flags = _FLAGS.get(name.removeprefix("control_"), "encoders= in Python")
             origin = stored[0].origin if stored and stored[0].origin else "its model"
-            cause = gist(error).partition(". ")[0]  # without the other command's advice
+            cause = error.cause if isinstance(error, NotAtHand) else gist(error)
             raise InputError(
                 f"{name}: {why}, and cannot load {origin}: {cause}. "
                 f"Give the model ({flags}), or leave the column out (--drop {name})."
@@ -176,38 +183,36 @@ class LastEncoders:
         """For a model that came loaded, or a build of release 1: what is at hand and has the very same fingerprint."""
         if not stored:
             raise InputError("the cache does not record it")
-        origin, environment = stored[0].origin, _on_cpu(self._snapshot)
+        origin = stored[0].origin
         on_hub = ["/".join(origin.split("/")[:2])] if "@" not in origin and in_hub_cache(origin) else []
-        encoder = Remembered(self._snapshot, environment, on_hub).find(stored[0].record, lambda _: True)[0]
+        with _fingerprinting(self._snapshot, self._writes) as environment:
+            encoder, _ = Remembered(self._snapshot, environment, on_hub).find(stored[0].record)
         if asked_for(encoder).call is None:
             raise InputError("the cache does not record its options")
         return encoder
 
 
-def with_stored_options(snapshot: Snapshot, encoder: Encoder) -> Encoder:
+def with_stored_options(snapshot: Snapshot, encoder: Encoder, *, writes: bool = False) -> Encoder:
     """For a column whose call is not remembered: this model as the entries were made with it, if they were."""
     call = asked_for(encoder).call
     record = next((record for record in snapshot.content.encoders if record.name == encoder.name), None)
     if call and record:
-        models = [str(call.arguments[name]) for name in ("pipeline", "model", "vae") if name in call.arguments]
-        environment = _on_cpu(snapshot)
-        with suppress(PrebakeError):
+        models = [str(call.arguments[name]) for name in ("pipeline", "model", "vae") if call.arguments.get(name)]
+        with _fingerprinting(snapshot, writes) as environment, suppress(PrebakeError):
             as_given = encoder._prepare(environment).behaving(record.identity.get("behaviour", 0))
             if as_given.fingerprint == record.fingerprint:
                 return encoder
-            found = Remembered(snapshot, environment, models, only_given=True).find(record, lambda _: True)[0]
+            found, _ = Remembered(snapshot, environment, models, only_given=True).find(record)
             return with_codec(found, record.identity.get("codec", "raw"))
     return encoder
 
 
-def _on_cpu(snapshot: Snapshot) -> Environment:
-    """For comparing fingerprints."""
-    return Environment(torch.device("cpu"), Memo.load(snapshot.storage))
-
-
-def _inputs(encoder: Encoder) -> set[str]:
-    """Of a `Module` or a `Function`."""
-    return set(input_names(encoder.name, encoder.inputs)) if isinstance(encoder, Module | Function) else set()
+@contextmanager
+def _fingerprinting(snapshot: Snapshot, writes: bool) -> Iterator[Environment]:
+    """If it `writes` what it learns to the cache's memo, the build need not read the same weights again."""
+    memo = Memo.load(snapshot.storage, writes=writes)
+    yield Environment(CPU, memo)
+    memo.flush()
 
 
 def _if_present(encoder: Encoder, asked: Asked) -> Encoder:
@@ -221,7 +226,9 @@ def _is_here(asked: Asked, stored: Stored) -> bool:
         return False
     if stored.folder or not hub_names(asked.call):
         return True
-    folders = map(in_hub_cache, stored.origin.split(", "))
-    return all(
-        folder and any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*")) for folder in folders
-    )
+    return all(map(_is_downloaded, labels_in(stored.origin)))
+
+
+def _is_downloaded(label: str) -> bool:
+    folder = in_hub_cache(label)
+    return folder is not None and any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*"))
