@@ -43,4 +43,5 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="prebake")
+    # On Windows, typer would expand patterns such as --exclude "*.gif" against the current folder, quoted or not.
+    app(prog_name="prebake", windows_expand_args=False)

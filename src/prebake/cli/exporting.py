@@ -1,11 +1,11 @@
 """`prebake export`."""
 
-import shlex
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
+from prebake._shell import command_line
 from prebake.cli.output import JsonFlag, reporting, say, say_json, wrong_call
 from prebake.errors import counted, one_of
 
@@ -40,7 +40,7 @@ def export(
         say(f"  - {line}")
     say("")
     say("In the trainer's folder, add your model's files and training options to:")
-    say(f"  {shlex.join(['accelerate', 'launch', report.script, *report.flags])}")
+    say(f"  {command_line(['accelerate', 'launch', report.script, *report.flags])}")
     if report.notes:
         say("")
     for note in report.notes:

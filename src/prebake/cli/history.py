@@ -1,6 +1,5 @@
 """`prebake diff` and `prebake rollback`."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import takewhile
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
+from prebake._shell import command_line
 from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json
 from prebake.errors import counted, listed
 
@@ -61,7 +61,8 @@ def rollback(
     else:
         say(f"{cache}: the current snapshot is now {_about(done.snapshot, done.committed, done.rows)}.")
         if done.can_undo:
-            say(f"Nothing was deleted. To undo this: prebake rollback {shlex.quote(cache)} {done.was[:12]}")
+            undo = command_line(["prebake", "rollback", cache, done.was[:12]])
+            say(f"Nothing was deleted. To undo this: {undo}")
         say("The source was not touched, and the next build will follow it as it is now.")
 
 

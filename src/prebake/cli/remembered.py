@@ -2,12 +2,12 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from prebake._shell import command_line
 from prebake.cli.declare import Option, Settings, Target
 from prebake.cli.options import BUILD_OPTIONS
 from prebake.errors import PrebakeError, counted
@@ -175,7 +175,7 @@ def describe_command(cache: str, snapshot_id: str) -> dict[str, Any]:
 
 
 def _command(request: Request, cache: str) -> tuple[str, list[str]]:
-    """For a POSIX shell, and what it leaves out."""
+    """The command, and what it leaves out."""
     settings, left_out = flags_of(request)
     if request.is_guess and request.source:
         left_out.append("the source's options, which release 1 did not record")
@@ -194,7 +194,7 @@ def _command(request: Request, cache: str) -> tuple[str, list[str]]:
     for option in BUILD_OPTIONS:
         if option.name in settings:
             words += _words(option, settings[option.name])
-    return shlex.join(words), left_out
+    return command_line(words), left_out
 
 
 def _words(option: Option, value: Any) -> Iterator[str]:
@@ -213,6 +213,6 @@ def _spelled(value: Any) -> str:
         return "none" if value is False else str(value)
     path = Path(os.path.abspath(value))
     if not path.is_relative_to(Path.cwd()):
-        return str(path)
-    relative = str(path.relative_to(Path.cwd()))
-    return f".{os.sep}{relative}" if relative in ("none", "alpha") or relative.startswith("-") else relative
+        return path.as_posix()
+    relative = path.relative_to(Path.cwd()).as_posix()
+    return f"./{relative}" if relative in ("none", "alpha") or relative.startswith("-") else relative

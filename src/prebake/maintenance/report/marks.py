@@ -1,8 +1,8 @@
 """What the page needs in order to save its marked pictures as a list for `--exclude-from`."""
 
 import glob
-import shlex
 
+from prebake._shell import command_line
 from prebake.errors import printable
 from prebake.store.storage.base import Storage
 
@@ -25,4 +25,4 @@ def exact_pattern(id: str) -> str:
 
 
 def update_command(storage: Storage) -> str:
-    return f"prebake update {shlex.quote(storage.label)} --exclude-from {LIST_NAME}"
+    return command_line(["prebake", "update", storage.label, "--exclude-from", LIST_NAME])
