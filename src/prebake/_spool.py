@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import sys
 import tempfile
+import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,7 +22,17 @@ def scratch_folder(cache: Path | None) -> str | None:
     if cache is None:
         return None
     nearest = next((folder for folder in (cache / "tmp", *cache.parents) if os.path.isdir(folder)), None)
-    return os.fspath(nearest) if nearest and os.access(nearest, os.W_OK) else None
+    return os.fspath(nearest) if nearest and _is_writable(nearest) else None
+
+
+def _is_writable(folder: Path) -> bool:
+    if sys.platform == "win32":
+        # There `os.access` passes every folder, and `tempfile` then tries names without end in one such as C:\.
+        try:
+            os.close(os.open(folder / f"tmp{uuid.uuid4().hex[:8]}", os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
+        except OSError:
+            return False
+    return os.access(folder, os.W_OK)
 
 
 class Spool(Generic[_Value]):

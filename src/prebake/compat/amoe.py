@@ -65,22 +65,43 @@ def build_cache(
         Latents(pipe.vae, dtype=torch.float32),
         _Unmasked(pipe.text_encoder, pipe.tokenizer, dtype=torch.float32),
     ]
-    with nullcontext(cache_dir) if cache_dir else tempfile.TemporaryDirectory(prefix="prebake-") as place:
+    with nullcontext(cache_dir) if cache_dir else _scratch() as place:
         build(source, place, encoders=encoders, device=device, batch_size=batch, max_rejected=1, world_size=1)
-        rows = open(place)
-        source.check_count(len(rows))
-        alone: dict[str, Any] = {"rank": 0, "world_size": 1, "prefetch": 0, "read": "pread"}
-        (drawn,) = Loader(rows, len(rows), shuffle=False, seed=seed, transforms=[SamplePosterior()], **alone)
-    cut, result = len(drawn["id"]) - n_val, dict[str, Any]()
+        drawn = _draw_all(place, source, seed)
+    cut = len(drawn["id"]) - n_val
+    result: dict[str, Any] = {}
     for column, key in _KEYS.items():
         if column in drawn:
             # Copies, since saving a view saves all that it is a view of.
-            result |= {key: drawn[column][:cut].clone()} | (
-                {f"val_{key}": drawn[column][cut:].clone()} if n_val else {}
-            )
+            result[key] = drawn[column][:cut].clone()
+            if n_val:
+                result[f"val_{key}"] = drawn[column][cut:].clone()
     if blob_masks is not None:
         empty = [id for id, blob in zip(drawn["id"], drawn["mask"], strict=True) if not blob.any()]
         result["blob_empty_count"] = len(empty)
         if empty:
             _log.warning("%d of %d MASKS ARE MISSING OR EMPTY: %s.", len(empty), len(drawn["id"]), listed(empty))
     return result
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    # Windows keeps a file that is mapped, and an error's traceback may hold some.
+    return tempfile.TemporaryDirectory(prefix="prebake-", ignore_cleanup_errors=True)
+
+
+def _draw_all(cache: PathLike, source: Stretched, seed: int) -> dict[str, Any]:
+    """Every row as one batch. The cache's files are let go on return, so that they can be deleted."""
+    rows = open(cache)
+    source.check_count(len(rows))
+    (batch,) = Loader(
+        rows,
+        len(rows),
+        shuffle=False,
+        seed=seed,
+        transforms=[SamplePosterior()],
+        rank=0,
+        world_size=1,
+        read="pread",
+        prefetch=0,
+    )
+    return batch
