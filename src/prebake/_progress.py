@@ -13,7 +13,9 @@ _LINE_EVERY = 10.0
 
 class Progress:
     def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, total, 0
+        self._label = label
+        self._total = total
+        self._done = 0
         self._started = time.monotonic()
         self._terminal = sys.stderr is not None and sys.stderr.isatty()
         self._due = self._started + (_BAR_AFTER if self._terminal else _LINE_EVERY)

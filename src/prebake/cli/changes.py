@@ -94,7 +94,8 @@ def _remembered_flags(request: Request) -> dict[str, Any]:
 
 def _changes(merged: Settings, given: Settings, reset: Collection[str]) -> dict[str, Any]:
     """Only the arguments that a flag touches, so that what flags cannot say stays as it was."""
-    arguments, defaults = build_arguments(merged), inspect.signature(build).parameters
+    arguments = build_arguments(merged)
+    defaults = inspect.signature(build).parameters
     changes: dict[str, Any] = {}
     for option in BUILD_OPTIONS:
         name = option.sets[0] if option.sets else option.argument or option.name

@@ -30,7 +30,8 @@ def copy(
         wanted = None if ids is None else _read_ids(ids)
         snapshot = prebake.copy(caches, destination, split=split, ids=wanted, any_precision=any_precision)._snapshot
         shards = dict(shard for record in snapshot.content.encoders for shard in snapshot.index(record).shards)
-    splits, size = snapshot.content.split_sizes(), sum(shards.values())
+    splits = snapshot.content.split_sizes()
+    size = sum(shards.values())
     rows = sum(splits.values())
     if json:
         say_json({"snapshot": snapshot.id, "rows": rows, "splits": splits, "shards": len(shards), "bytes": size})

@@ -16,7 +16,8 @@ _OPTIONS = re.compile(r"\s--[a-z]{1,4}\s.*")
 
 def read_lines(what: str, name: str, comment: str = "#") -> list[str]:
     """Empty lines and those that start with `comment` are left out."""
-    path, scan = place_at(what, name), Scan()
+    path = place_at(what, name)
+    scan = Scan()
     if path.suffix.lower() in (".json", ".jsonl", ".toml", ".yaml", ".yml"):
         raise InputError(f"{path}: {what} must be plain text, with one on each line.")
     try:
@@ -29,7 +30,8 @@ def read_lines(what: str, name: str, comment: str = "#") -> list[str]:
 
 
 def read_prompts(name: str) -> list[str]:
-    path, lines = place_at("prompts", name), read_lines("prompts", name)
+    path = place_at("prompts", name)
+    lines = read_lines("prompts", name)
     if not lines:
         raise InputError(f"{path} holds no prompt. Write one on each line.")
     if count := sum(bool(_OPTIONS.search(line)) for line in lines):

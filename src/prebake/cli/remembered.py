@@ -24,8 +24,17 @@ _PIPELINE = ("model", "family", "model_config", "revision", "variant")
 DECIDING = {
     "latents": (*_PIPELINE, "vae", "precision", "dtype", "tiling", "slicing"),
     "text": (
-        *(*_PIPELINE, "text", "no_text", "precision", "dtype", "max_length"),
-        *("offload", "no_offload", "quantize", "text_device", "text_precision"),
+        *_PIPELINE,
+        "text",
+        "no_text",
+        "precision",
+        "dtype",
+        "max_length",
+        "offload",
+        "no_offload",
+        "quantize",
+        "text_device",
+        "text_precision",
     ),
     "features": ("features", "features_size", "features_layers", "features_pooled", "precision", "dtype"),
     "pixels": ("pixels",),
@@ -74,20 +83,25 @@ def _add_source(flags: Flags, call: Call | None) -> None:
         return
     flags.settings["source"] = call.place
     arguments = {name: value for name, value in call.arguments.items() if name != call.place_name}
-    _add_arguments(
-        flags, Target.SOURCE, arguments if call.type in (DETECTED, "folder") else arguments | {"layout": call.type}
-    )
+    if call.type not in (DETECTED, "folder"):
+        arguments["layout"] = call.type
+    _add_arguments(flags, Target.SOURCE, arguments)
 
 
 def _add_options(flags: Flags, options: Settings) -> None:
-    rest, settings = dict(options), flags.settings
+    rest = dict(options)
+    settings = flags.settings
     size = rest.pop("size", "auto")
     if isinstance(size, dict):
-        settings |= {"buckets": True} if size.get("upscale", True) else {"buckets": True, "no_upscale": True}
+        settings["buckets"] = True
+        if not size.get("upscale", True):
+            settings["no_upscale"] = True
         if size.get("step"):
             flags.left_out.append(f"the buckets' step of {size['step']}")
         size = size.get("side")
-        size = ",".join(map(str, size * 2 if len(size) == 1 else size)) if isinstance(size, list) else size
+        if isinstance(size, list):
+            sides = size * 2 if len(size) == 1 else size  # only a comma tells --size that it has a list
+            size = ",".join(map(str, sides))
     if size != "auto":
         settings["size"] = _as_size(size)
     clips = {name: value for name, value in rest.pop("clips", {}).items() if value not in (None, "head")}
@@ -200,11 +214,14 @@ def _command(request: Request, cache: str) -> tuple[str, list[str]]:
 def _words(option: Option, value: Any) -> Iterator[str]:
     flag = "--" + option.name.replace("_", "-")
     if option.type is bool:
-        yield from [flag] if value else []
+        if value:
+            yield flag
         return
     values = value if isinstance(value, list) else [value]
     texts = list(map(_spelled, values)) or ["none"]
-    for text in texts if option.type == list[str] else [",".join(texts)]:
+    if option.type != list[str]:  # it cannot be repeated
+        texts = [",".join(texts)]
+    for text in texts:
         yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
 
 

@@ -154,12 +154,13 @@ def _take_field(path: Path, flat: Sample, name: str, keys: list[str]) -> list[Jp
     if not _is_shape(flat.get(f"{name}_shape")):
         raise unsupported(path, f"{keys[0]} comes with no {name}_shape of six sizes, (N, T, V, H, W, C)")
     count, steps, views = flat.pop(f"{name}_shape").tolist()[:3]
-    each = steps * views
-    if len(keys) != count * each:
-        raise unsupported(path, f"{name}_shape speaks of {count * each} pictures, and there are {len(keys)}")
+    per_sample = steps * views
+    if len(keys) != count * per_sample:
+        raise unsupported(path, f"{name}_shape speaks of {count * per_sample} pictures, and there are {len(keys)}")
     if odd := [key for key in keys if flat[key].dtype != torch.uint8]:
         raise unsupported(path, f"{odd[0]} is {flat[odd[0]].dtype}, and not a file's bytes")
-    return [Jpegs({key: flat.pop(key) for key in keys[at : at + each]}, steps) for at in range(0, len(keys), each)]
+    groups = [keys[start : start + per_sample] for start in range(0, len(keys), per_sample)]
+    return [Jpegs({key: flat.pop(key) for key in group}, steps) for group in groups]
 
 
 def _count(path: Path, flat: Sample, jpegs: dict[str, list[Jpegs]]) -> int:

@@ -61,7 +61,9 @@ class SavedSamples(Sequence[Sample]):
     """The samples just written, each read when it is asked for."""
 
     def __init__(self, paths: list[Path], counts: list[int], fields: list[str]) -> None:
-        self._paths, self._starts, self._fields = paths, [0, *accumulate(counts)], fields
+        self._paths = paths
+        self._starts = [0, *accumulate(counts)]
+        self._fields = fields
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -82,19 +84,18 @@ class SavedSamples(Sequence[Sample]):
 
 
 def write_chunks(dataset: Any, folder: PathLike, budget: int) -> SavedSamples:
-    budget, target = whole_number("bytes_per_chunk", budget), local_path("output_dir", folder).absolute()
+    budget = whole_number("bytes_per_chunk", budget)
+    target = local_path("output_dir", folder).absolute()
     counts: list[int] = []
     try:
         target.mkdir(parents=True, exist_ok=True)
         # The old chunks go only once all the new are written, so a failure loses nothing.
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=target) as staging:
             for number, samples in enumerate(_grouped(dataset, budget)):
-                flat = {f"{at}_{name}": each for at, sample in enumerate(samples) for name, each in sample.items()}
-                safetensors.torch.save_file(flat, Path(staging, f"{number:06d}.safetensors"))
+                safetensors.torch.save_file(_flat(samples), Path(staging, f"{number:06d}.safetensors"))
                 counts.append(len(samples))
                 fields = list(samples[0])
-                flat.clear()
-                samples.clear()
+                samples.clear()  # or memory would hold this chunk while the next is made
             if not counts:
                 raise InputError("The data set has no samples, so nothing was written.")
             for path in chunk_paths(target):
@@ -106,18 +107,27 @@ def write_chunks(dataset: Any, folder: PathLike, budget: int) -> SavedSamples:
     return SavedSamples(chunk_paths(target), counts, fields)
 
 
+def _flat(samples: list[Sample]) -> Sample:
+    return {f"{number}_{name}": values for number, sample in enumerate(samples) for name, values in sample.items()}
+
+
 def _grouped(dataset: Any, budget: int) -> Iterator[list[Sample]]:
     # By index where there is a length, since some data sets answer for any index and so never end.
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
     given: Iterable[Any] = (dataset[at] for at in range(len(dataset))) if indexed else dataset
-    samples, size, fields = [], 0, None
+    samples = []
+    size = 0
+    fields = None
     for number, sample in enumerate(given):
-        tensors = isinstance(sample, Mapping) and all(isinstance(each, torch.Tensor) for each in sample.values())
-        if not tensors or not sample or sample.keys() != (fields := fields or set(sample)):
+        is_tensors = isinstance(sample, Mapping) and all(map(torch.is_tensor, sample.values()))
+        if is_tensors and fields is None:
+            fields = set(sample)
+        if not is_tensors or not sample or sample.keys() != fields:
             raise InputError(f"Every sample must be a dict of tensors with the same keys, unlike sample {number}.")
         # Copies, since safetensors refuses tensors that share memory.
-        samples.append({name: each.detach().cpu().contiguous().clone() for name, each in sample.items()})
-        if (size := size + sum(each.nbytes for each in sample.values())) >= budget:
+        samples.append({name: values.detach().cpu().contiguous().clone() for name, values in sample.items()})
+        size += sum(values.nbytes for values in sample.values())
+        if size >= budget:
             yield samples
             samples, size = [], 0
     if samples:

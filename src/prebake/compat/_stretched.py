@@ -62,7 +62,8 @@ class _Blob(Input):
         return derived_stamp(self.picture.stamped(), stamps, self.stride) if all(stamps) else None
 
     def load(self) -> RawTensor:
-        shares, turn = np.zeros((1, 1)), None
+        shares = np.zeros((1, 1))
+        turn = None
         if self.file:
             shares = mask_shares(content := self.file.load())
             with suppress(Unusable):  # any shape is stretched
@@ -96,7 +97,7 @@ class Stretched(Source):
         masks = {} if self.masks is None else dict(_pictures("blob_masks", self.masks, Scan()).values())
         scan.stored = {} if self.masks is None else {"mask": "mask"}
         try:
-            captions = [caption_tuple(each)[:1] for each in self._captions(files, scan)]
+            captions = [caption_tuple(caption)[:1] for caption in self._captions(files, scan)]
         except Unusable as error:
             raise InputError(f"captions: {error}.") from error
         items = []
@@ -121,7 +122,8 @@ class Stretched(Source):
         keys = [match_key(name) if match_key(name) in given else stem for name, (stem, _) in files.items()]
         if shared := [key for key, count in Counter(keys).items() if count > 1 and key in given]:
             raise InputError(f"Several pictures have the stem {listed(shared)}. Key their captions by file name.")
-        unused, bare = sorted(given.keys() - set(keys)), [key for key in keys if key not in given]
+        unused = sorted(given.keys() - set(keys))
+        bare = [key for key in keys if key not in given]
         if unused and bare:
             raise InputError(f"captions has {listed(unused, 3)}, which match no picture, and lacks {listed(bare, 3)}.")
         scan.warn_all(unused, "a caption without a picture")

@@ -56,7 +56,8 @@ def build_cache(
         cache_dir: Keep the encoded tensors here, so that the next call encodes only what has changed.
         seed: Of the draw from the posterior.
     """
-    n_val, size = whole_number("n_val", n_val, 0), whole_number("size", size)
+    n_val = whole_number("n_val", n_val, 0)
+    size = whole_number("size", size)
     if lacking := [name for name in ("vae", "text_encoder", "tokenizer") if getattr(pipe, name, None) is None]:
         raise InputError(f"pipe has no {listed(lacking)}. Give a pipeline such as Stable Diffusion's.")
     rule = rule_of(pipe.vae)

@@ -51,7 +51,9 @@ class _Pairs(Dataset[tuple[torch.Tensor, int]]):
     """Single pictures, in the loader's range, with no flip and no noise."""
 
     def __init__(self, cache: Cache, lowest: int) -> None:
-        self._cache, self._lowest, self.classes = cache, lowest, cache.classes
+        self._cache = cache
+        self._lowest = lowest
+        self.classes = cache.classes
 
     def __len__(self) -> int:
         return len(self._cache)
@@ -63,7 +65,9 @@ class _Pairs(Dataset[tuple[torch.Tensor, int]]):
 
 class _PairLoader:
     def __init__(self, loader: Loader, dataset: _Pairs) -> None:
-        self._loader, self.dataset, self.batch_size = loader, dataset, loader.batch_size
+        self._loader = loader
+        self.dataset = dataset
+        self.batch_size = loader.batch_size
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -44,13 +44,9 @@ def _is_whole(storage: Storage) -> bool:
     try:
         snapshot = open_snapshot(storage)
         indexes = [snapshot.index(record) for record in snapshot.content.encoders]
-        lost = [
-            path
-            for each in indexes
-            for path, size in each.shards
-            if not storage.is_file(path) or storage.size(path) != size
-        ]
-        if lost or any(each.shard_ids.min() < 0 for each in indexes):
+        shards = [shard for index in indexes for shard in index.shards]
+        has_shards = all(storage.is_file(path) and storage.size(path) == size for path, size in shards)
+        if not has_shards or any(index.shard_ids.min() < 0 for index in indexes):
             raise CorruptCacheError(f"{storage.label} lacks some of its entries. Run the build again.")
     except (IncompleteCacheError, CorruptCacheError) as error:
         _log.warning("%s", error)

@@ -127,7 +127,8 @@ class TensorCache(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorCache":
         twin = TensorCache(self.max_entries, self.max_bytes).train(self.training)
         with self._lock:
-            twin._entries, twin.nbytes = self._entries.copy(), self.nbytes
+            twin._entries = self._entries.copy()
+            twin.nbytes = self.nbytes
         return twin
 
 

@@ -42,16 +42,19 @@ class FoveatedSampler:
         radius_scale: float = 1.0,
         cache: TensorCache | None = None,
     ) -> None:
-        self._patch, self._warped = whole_number("patch", patch), one_of("mode", mode, MODES) == "warped"
-        self._laplacian, self._radius_scale = laplacian, positive("radius_scale", radius_scale)
+        self._patch = whole_number("patch", patch)
+        self._warped = one_of("mode", mode, MODES) == "warped"
+        self._laplacian = laplacian
+        self._radius_scale = positive("radius_scale", radius_scale)
         given = [images] if isinstance(images, torch.Tensor) else list(images)
         if not given or not all(
-            torch.is_tensor(each) and each.is_floating_point() and each.ndim == 4 for each in given
+            torch.is_tensor(level) and level.is_floating_point() and level.ndim == 4 for level in given
         ):
             raise InputError("A FoveatedSampler takes floating-point images (B, C, H, W). Divide uint8 pixels by 255.")
         # 16 bits cannot address a picture's pixels.
-        self._dtype, dtype = given[0].dtype, torch.promote_types(given[0].dtype, torch.float32)
-        given = [each.to(dtype) for each in given]
+        self._dtype = given[0].dtype
+        dtype = torch.promote_types(given[0].dtype, torch.float32)
+        given = [level.to(dtype) for level in given]
         gaussian = gaussian_pyramid(given[0], levels) if isinstance(images, torch.Tensor) else given
         self._levels = bands_of(gaussian) if laplacian else gaussian
         device = given[0].device
@@ -79,7 +82,8 @@ class FoveatedSampler:
 
     def _warp(self, centre: torch.Tensor, sigma: torch.Tensor, radius: torch.Tensor) -> torch.Tensor:
         height, width = self._levels[0].shape[-2:]
-        pixels, top = sigma * min(height, width), len(self._levels) - 1
+        pixels = sigma * min(height, width)
+        top = len(self._levels) - 1
         offsets, slopes = warp(self._points, radius / sigma)
         scale = slopes.amax(-1, keepdim=True) * pixels / max(self._patch / 2, 1)
         squares = torch.maximum(offsets.square().sum(-1, keepdim=True), (scale / _ALIASING).square())
@@ -89,14 +93,15 @@ class FoveatedSampler:
         if self._laplacian:
             weights = weights.cumsum(-1)  # a band is part of its own level and of every finer one
         places = centre + _shares(offsets * pixels, self._levels[0])
-        values = torch.stack([_read(each, places) * weights[:, None, ..., at] for at, each in enumerate(self._levels)])
-        values = values.sum(0)
+        weighted = [_read(level, places) * weights[:, None, ..., number] for number, level in enumerate(self._levels)]
+        values = torch.stack(weighted).sum(0)
         if len(self._points) == 1:
             return values[:, :, :, 0]
         return torch.where(scale[:, None, :, 0, ..., 0] > _ALIASING, values[:, :, :, 1:].mean(3), values[:, :, :, 0])
 
     def _windows(self, centre: torch.Tensor, radius: torch.Tensor) -> torch.Tensor:
-        position, parts = radius[:, None, ..., 0] * (len(self._levels) - 1), []
+        position = radius[:, None, ..., 0] * (len(self._levels) - 1)
+        parts = []
         for at, level in enumerate(self._levels):
             places = centre + _shares(self._points * (self._patch / 2), level)
             bands = self._levels[at : None if self._laplacian else at + 1]
@@ -154,7 +159,8 @@ def token_weights(
 
     `mu` is (..., 2) and `sigma` (..., 1). The weights of all levels together sum to 1, however small the fovea.
     """
-    warped, dtype = one_of("mode", mode, MODES) == "warped", torch.promote_types(_centre(mu).dtype, torch.float32)
+    warped = one_of("mode", mode, MODES) == "warped"
+    dtype = torch.promote_types(_centre(mu).dtype, torch.float32)
     if not grids:
         raise InputError("token_weights needs at least one grid.")
     tables = [level_coords(*grid, device=mu.device, dtype=dtype, cache=cache) for grid in grids]
@@ -164,7 +170,8 @@ def token_weights(
     detail = (((squares + _EPS) / spread.square()).clamp(min=1).log2() / 2).clamp(max=len(grids) - 1)
     logits = squares / (-2 * (spread.square() + _EPS))
     if warped:
-        logits, barred = logits + _blend(detail - levels, spread), (detail - levels).abs() > _WINDOW
+        logits = logits + _blend(detail - levels, spread)
+        barred = (detail - levels).abs() > _WINDOW
     else:
         barred = (detail + 0.5).floor() != levels
     weights = logits.masked_fill(barred & ~barred.all(-1, keepdim=True), -math.inf).softmax(-1)

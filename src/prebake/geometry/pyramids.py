@@ -20,7 +20,9 @@ def gaussian_pyramid(images: torch.Tensor, levels: int = 4, min_side: int = 1) -
     if not isinstance(images, torch.Tensor) or not images.is_floating_point() or images.ndim < 2:
         raise InputError("A pyramid takes floating-point images (..., H, W). Divide uint8 pixels by 255.")
     sides(images.shape[-2:])
-    found, levels, min_side = [images], whole_number("levels", levels), whole_number("min_side", min_side)
+    found = [images]
+    levels = whole_number("levels", levels)
+    min_side = whole_number("min_side", min_side)
     while len(found) < levels and min(found[-1].shape[-2:]) // 2 >= min_side:
         found.append(_halved(_halved(found[-1].mT).mT))
     return [level.contiguous() for level in found]
@@ -67,7 +69,8 @@ def upsample_tokens(
     """`upsample_weights(source, target) @ tokens`, one axis at a time."""
     rows, columns = upsample_factors(source, target, device=tokens.device, dtype=tokens.dtype, cache=cache)
     _check_map(tokens, source)
-    lead, width = tokens.shape[:-2], tokens.shape[-1]
+    lead = tokens.shape[:-2]
+    width = tokens.shape[-1]
     wide = columns @ tokens.reshape(*lead, source[0], source[1], width)
     return (rows @ wide.flatten(-2)).reshape(*lead, target[0] * target[1], width)
 

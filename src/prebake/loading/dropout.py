@@ -156,7 +156,8 @@ class Replacer:
         for name, value in self._values.items():
             if name not in batch:  # a reference that these rows lack
                 continue
-            tensor, padding = batch[name], self._paddings.get(name)
+            tensor = batch[name]
+            padding = self._paddings.get(name)
             if not isinstance(value, torch.Tensor):
                 tensor[rows] = value
             elif padding is None:

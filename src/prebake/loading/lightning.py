@@ -25,7 +25,8 @@ class EpochFollower:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        fit_loop, length = _calling_fit_loop(), self._length()
+        fit_loop = _calling_fit_loop()
+        length = self._length()
         if fit_loop is None or length is None:
             chosen = epoch
         else:
@@ -41,7 +42,8 @@ class EpochFollower:
 
     def _settle(self, fit_loop: Any, length: Length) -> tuple[int, int]:
         """The loader's epoch to go on with, and how many loops came before it within Lightning's epoch."""
-        position, epoch_loop = self._cursor.position, fit_loop.epoch_loop
+        position = self._cursor.position
+        epoch_loop = fit_loop.epoch_loop
         if position.next_epoch is not None:
             return position.next_epoch, 0
         if not position.batch:

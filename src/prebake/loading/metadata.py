@@ -100,7 +100,8 @@ def is_sparse(snapshots: Sequence[Snapshot], name: object) -> bool:
 def _sparse_chunks(snapshot: Snapshot) -> list[Any]:
     if not snapshot.content.metadata:
         return []
-    table, last = snapshot.rows.table(), f"meta:{snapshot.content.metadata[-1]}"
+    table = snapshot.rows.table()
+    last = f"meta:{snapshot.content.metadata[-1]}"
     return table[last].chunks if encoding_of(table.schema.field(last)) == SPARSE else []
 
 

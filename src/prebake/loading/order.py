@@ -113,7 +113,8 @@ _SMALLEST_ROW = 1 << 11  # bounds the rows of a block, which are listed in memor
 
 def row_bytes(content: Content) -> float:
     """On average, with every variant, ragged entries at their longest, and shared ones counted for each row."""
-    rows, total = sum(bucket.rows for bucket in content.buckets), 0.0
+    rows = sum(bucket.rows for bucket in content.buckets)
+    total = 0.0
     slots = {record.name: record.slots for record in content.encoders}
     for column in content.columns:
         free = column.padding.length if column.padding else 1
@@ -153,5 +154,6 @@ class Blocks:
         ]
         if not homes:
             return []
-        edges, blocks = np.concatenate(self.edges), np.concatenate(homes).astype(np.min_scalar_type(self.count))
+        edges = np.concatenate(self.edges)
+        blocks = np.concatenate(homes).astype(np.min_scalar_type(self.count))
         return [blocks[np.searchsorted(edges[1:], rows, "right")] for rows in groups]

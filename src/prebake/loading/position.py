@@ -75,7 +75,8 @@ class Cursor:
         if self._lead is not None:
             self._lead.displaced = True
         self._rest(position)
-        self._loaded, self._rejoin_at = True, position
+        self._loaded = True
+        self._rejoin_at = position
         self.choices += 1
 
     def set_epoch(self, epoch: int) -> None:
@@ -86,7 +87,8 @@ class Cursor:
         loaded = self._loaded
         kept = loaded and epoch == self._resting.epoch
         self._rest(Position(epoch, self._resting.batch if kept else 0))
-        self._loaded, self._pinned = loaded, True
+        self._loaded = loaded
+        self._pinned = True
         if loaded:
             self._rejoin_at = self._resting
 
@@ -144,17 +146,25 @@ class Cursor:
         if loop is self.rival:
             self.rival = None
         if loop is self._lead:
-            self._lead, self._left, self.rival = None, loop, self._overtaken
+            self._lead = None
+            self._left = loop
+            self.rival = self._overtaken
 
     def _is_free(self) -> bool:
         return self._lead is None and not self._loaded and not self._pinned
 
     def _follow(self, loop: Loop) -> None:
-        self._lead, self._left, self.rival, self._given_beside = loop, None, None, 0
+        self._lead = loop
+        self._left = None
+        self.rival = None
+        self._given_beside = 0
         self._loaded = self._pinned = False
 
     def _rest(self, position: Position) -> None:
-        self._lead, self._left, self.rival, self._resting = None, None, None, position
+        self._lead = None
+        self._left = None
+        self.rival = None
+        self._resting = position
         self._loaded = self._pinned = False
 
 

@@ -39,7 +39,8 @@ def _slots(record: EncoderRecord, unconditional: bool) -> Array:
 
 
 def _read(entries: Entries, column: Column, slots: Array) -> Batch:
-    read, padding = StoredColumn(entries, column).prepare(slots), column.padding
+    read = StoredColumn(entries, column).prepare(slots)
+    padding = column.padding
     if padding is None:
         return {column.name: decoded(read(slice(None), None), column)}
     field = entries.field(column.field)

@@ -46,7 +46,8 @@ class _Moments:
     def merged(self, other: "_Moments") -> "_Moments":
         """Chan's formula. A plain sum of squares would lose a small spread about a large mean."""
         weight = self.weight + other.weight
-        share, distance = other.weight / weight, other.mean - self.mean
+        share = other.weight / weight
+        distance = other.mean - self.mean
         squares = self.squares + other.squares + distance.square() * (self.weight * share)
         return _Moments(weight, self.mean + distance * share, squares)
 

@@ -1,1 +1,1 @@
-"""Looking into a cache."""
+"""Looking into a cache, changing it, and keeping it whole."""

@@ -28,8 +28,10 @@ def describe(cache: PathLike, snapshot: str | None = None) -> dict[str, Any]:
 def _describe(storage: Storage, prefix: str | None) -> dict[str, Any]:
     snapshot = open_snapshot(storage, prefix)
     current = snapshot.id if prefix is None else current_id(storage)
-    content, notes = snapshot.content, snapshot.notes
-    sizes, encoders = dict[str, int](), []
+    content = snapshot.content
+    notes = snapshot.notes
+    sizes: dict[str, int] = {}
+    encoders = []
     for record in content.encoders:
         shards = dict(snapshot.index(record).shards)
         sizes |= shards

@@ -22,9 +22,11 @@ def bucket_name(bucket: Mapping[str, Any]) -> str:
 
 def _reference_sizes(bucket: Mapping[str, Any]) -> list[str]:
     """In pixels, since a reference's column shrinks the sides as much as the picture's column of that name does."""
-    shapes, sizes = bucket["shapes"], {}
+    shapes = bucket["shapes"]
+    sizes = {}
     for name, shape in shapes.items():
-        number, own = reference_number(name), shapes.get(name.split("_", 2)[-1], ())
+        number = reference_number(name)
+        own = shapes.get(name.split("_", 2)[-1], ())
         if number is not None and len(shape) == len(own) > 2 and 0 not in (*shape, *own):
             height, width = (
                 side * whole // part for side, whole, part in zip(shape[-2:], bucket["size"], own[-2:], strict=True)

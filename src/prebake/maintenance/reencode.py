@@ -46,7 +46,8 @@ def reencode(
     """One result for each model, function and `pixels` of the current snapshot."""
     snapshot = open_snapshot(storage_at(cache))
     setup = Environment(resolve_device(device), Memo.load(snapshot.storage))
-    remembered, inputs = Remembered(snapshot, setup, models), _Inputs(snapshot, setup.memo, source)
+    remembered = Remembered(snapshot, setup, models)
+    inputs = _Inputs(snapshot, setup.memo, source)
 
     def check(record: EncoderRecord) -> Reencoded:
         try:
@@ -61,10 +62,13 @@ def reencode(
 
 def _compare(plan: Plan, snapshot: Snapshot, count: int) -> Reencoded:
     (own,) = plan.encoders
-    cases, done, worst = stored_cases(plan, own, snapshot.storage, count), 0, None
+    cases = stored_cases(plan, own, snapshot.storage, count)
+    done = 0
+    worst = None
     with closing(InProcess(own.encoder.device)) as here, Progress(own.encoder.name, count) as progress:
         while batch := list(islice(cases, _AT_ONCE)):
-            comparison, done = here.check(plan, own.encoder, batch, 1), done + len(batch)
+            comparison = here.check(plan, own.encoder, batch, 1)
+            done += len(batch)
             if not comparison.agrees:
                 return Reencoded(own.encoder.name, "differs", done, str(comparison))
             worst = max(worst or 0.0, comparison.difference)
@@ -79,7 +83,8 @@ class _Inputs:
     """Captions come from the snapshot, and pictures from the source."""
 
     def __init__(self, snapshot: Snapshot, memo: Memo, source: str | None) -> None:
-        self._snapshot, self._scan = snapshot, Scan(memo, snapshot.storage.root, Cores())
+        self._snapshot = snapshot
+        self._scan = Scan(memo, snapshot.storage.root, Cores())
         self.resources = self._scan.resources
         self.resources.callback(self._scan.cores.close)
         # At once, so that a mistyped path is an error.
@@ -87,9 +92,12 @@ class _Inputs:
 
     def plan(self, encoder: PreparedEncoder) -> Plan:
         if encoder.encodes_empty:
-            items, options, treatments = Items(self._captions(), None), Options(), []
+            items = Items(self._captions(), None)
+            options = Options()
+            treatments = []
         else:
-            items, options = self._pictures, Options.described(self._snapshot.content.recipe)
+            items = self._pictures
+            options = Options.described(self._snapshot.content.recipe)
             treatments = self._scan.treatments
         scan = Scan(self._scan.memo, treatments=treatments)
         hasher = Hasher(scan.memo, self._scan.cores, items.count, keeps=False, thorough=False)
@@ -107,7 +115,8 @@ class _Inputs:
 
     @cached_property
     def _pictures(self) -> Items:
-        items, folder = self._given, Hints(self._snapshot.storage).place("")
+        items = self._given
+        folder = Hints(self._snapshot.storage).place("")
         if items is None and folder and folder.is_dir():
             items = Items(rescan(self._snapshot, folder, self._scan), None)
         if items is None or not items.count:

@@ -12,10 +12,12 @@ from prebake.store.memo import Hints
 
 
 def rescan(snapshot: Snapshot, source: str | Path, scan: Scan) -> Iterator[ItemBatch]:
-    recipe, hints = snapshot.content.recipe, Hints(snapshot.storage)
+    recipe = snapshot.content.recipe
+    hints = Hints(snapshot.storage)
     options: dict[str, Any] = {}
     if recipe.get("as_trainer"):
-        options["as_trainer"], scan.has_size = True, not recipe.get("sized_by_source")
+        options["as_trainer"] = True
+        scan.has_size = not recipe.get("sized_by_source")
     if "reference_size" in recipe:
         scan.references = References.ALL
         places = hints.reference_places()

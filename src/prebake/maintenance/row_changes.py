@@ -48,7 +48,9 @@ class _Side:
     """Some of a snapshot's rows."""
 
     def __init__(self, snapshot: Snapshot, rows: Array) -> None:
-        self.snapshot, self.content, self.rows = snapshot, snapshot.content, rows
+        self.snapshot = snapshot
+        self.content = snapshot.content
+        self.rows = rows
         self._table = snapshot.rows.table()
         self.schema = self._table.schema
 
@@ -78,7 +80,8 @@ class _Side:
         return pa.LargeListArray.from_arrays(starts, captions.flatten().filter(drawn))
 
     def labels(self) -> Any:
-        numbers, classes = self.column("label").to_numpy(), self.content.classes
+        numbers = self.column("label").to_numpy()
+        classes = self.content.classes
         return _named(classes, pa.array(numbers, mask=(numbers < 0) | (numbers >= len(classes))))
 
     def splits(self) -> Any:
@@ -264,7 +267,9 @@ class _Comparison:
         return [name for name in _CLIP_METADATA if name in self._shared_metadata()]
 
     def _unequal_metadata(self, name: str) -> Array:
-        old, new, column = self._old, self._new, f"meta:{name}"
+        old = self._old
+        new = self._new
+        column = f"meta:{name}"
         with understanding(new.snapshot.storage.label):  # a value may have a tag that is newer than this prebake
             return unequal_metadata(
                 old.column(column), old.schema.field(column), new.column(column), new.schema.field(column)

@@ -29,9 +29,11 @@ class Camera:
 
     def directions(self, columns: Array, rows: Array) -> Array:
         """World (3, rows x columns) through these image coordinates. Their length makes a distance planar."""
-        x, y = (columns - self.width / 2) / self.focal, (self.height / 2 - rows) / self.focal
+        x = (columns - self.width / 2) / self.focal
+        y = (self.height / 2 - rows) / self.focal
         right, up, back = self.rotation.T[:, :, None]
-        across, down = (right * x - back).astype(np.float32), (up * y).astype(np.float32)
+        across = (right * x - back).astype(np.float32)
+        down = (up * y).astype(np.float32)
         grid: Array = (across[:, None, :] + down[:, :, None]).reshape(3, -1)
         return grid
 
@@ -41,16 +43,24 @@ class Camera:
         for points in solids:
             x, y, z = apply(self.rotation.T, points - self.position.astype(np.float32)[:, None])
             if z.max() < -1e-3:
-                columns, rows = self.width / 2 - self.focal * x / z, self.height / 2 + self.focal * y / z
-                mask[tuple(slice(max(int(a.min()) - 1, 0), max(int(a.max()) + 2, 0)) for a in (rows, columns))] = True
+                columns = self.width / 2 - self.focal * x / z
+                rows = self.height / 2 + self.focal * y / z
+                mask[_span(rows), _span(columns)] = True
             elif z.min() < 0:
                 mask[:] = True
         return mask.ravel()
 
     def matrices(self) -> dict[str, Array]:
         pose, inverse = np.eye(4), np.eye(4)
-        pose[:3, :3], pose[:3, 3] = self.rotation, self.position
-        inverse[:3, :3], inverse[:3, 3] = self.rotation.T, -(self.rotation.T * self.position).sum(1)
+        pose[:3, :3] = self.rotation
+        pose[:3, 3] = self.position
+        inverse[:3, :3] = self.rotation.T
+        inverse[:3, 3] = -(self.rotation.T * self.position).sum(1)
         intrinsics = [[self.focal, 0, self.width / 2], [0, self.focal, self.height / 2], [0, 0, 1]]
         named = {"world_from_view": pose, "view_from_world": inverse, "fovy": self.fovy, "intrinsics": intrinsics}
         return {name: np.array(value, np.float32) for name, value in named.items()}
+
+
+def _span(coordinates: Array) -> slice:
+    """The pixels that they reach, and one more to either side."""
+    return slice(max(int(coordinates.min()) - 1, 0), max(int(coordinates.max()) + 2, 0))

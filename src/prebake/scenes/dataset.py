@@ -62,11 +62,18 @@ class Scenes(Dataset[dict[str, torch.Tensor]], Source):
     ) -> None:
         self._count = whole_number("count", count)
         self._processes = None if processes is None else whole_number("processes", processes)
-        size = whole_number("width", width), whole_number("height", height)
-        if max(size) > _LONGEST_SIDE:
+        width, height = whole_number("width", width), whole_number("height", height)
+        if max(width, height) > _LONGEST_SIDE:
             raise InputError(f"A view's sides can be up to {_LONGEST_SIDE}, not {width}x{height}.")
-        numbers = whole_number("seed", seed, 0), whole_number("views", views), *size
-        settings = Settings(*numbers, one_of("kind", kind, KINDS), _fovy(fovy), bool(antialias))
+        settings = Settings(
+            seed=whole_number("seed", seed, 0),
+            views=whole_number("views", views),
+            width=width,
+            height=height,
+            kind=one_of("kind", kind, KINDS),
+            fovy=_fovy(fovy),
+            antialias=bool(antialias),
+        )
         import_extra("embreex", "scenes")
         self._settings = settings if textures is None else replace(settings, pictures=_pictures(textures))
 
@@ -84,11 +91,12 @@ class Scenes(Dataset[dict[str, torch.Tensor]], Source):
         return (self[index] for index in range(self._count))
 
     def __str__(self) -> str:
-        own = self._settings
-        return f"Scenes({own.kind}, seed {own.seed}, {own.views} x {own.width}x{own.height})"
+        settings = self._settings
+        return f"Scenes({settings.kind}, seed {settings.seed}, {settings.views} x {settings.width}x{settings.height})"
 
     def _scan(self, scan: Scan) -> Iterator[ItemBatch]:
-        settings, layout = self._settings, sample_layout(self._settings)
+        settings = self._settings
+        layout = sample_layout(self._settings)
         renderers = Renderers(settings, self._processes or core_count())
         scan.resources.callback(renderers.close)
         scan.stored = dict.fromkeys(layout, "tensor") | {"color": "pixels"}
@@ -128,7 +136,7 @@ class _Rendered(Promised):
 
 def _fovy(given: Any) -> tuple[float, float]:
     ends = tuple(given) if isinstance(given, tuple | list) else (given, given)
-    numbers = len(ends) == 2 and all(hasattr(each, "__float__") for each in ends)
+    numbers = len(ends) == 2 and all(hasattr(end, "__float__") for end in ends)
     if not numbers or not math.radians(5) <= ends[0] <= ends[1] <= math.radians(150):
         raise InputError(
             f"fovy is an angle, or (low, high), from 5 to 150 degrees: in radians, 0.088 to 2.617, not {given!r}."
@@ -138,11 +146,13 @@ def _fovy(given: Any) -> tuple[float, float]:
 
 def _pictures(folder: PathLike) -> tuple[Picture, ...]:
     """In order of their digests, so that renaming or copying one changes no scene."""
-    found, skipped = {}, []
+    found = {}
+    skipped = []
     for _, extension, name, file in Tree(local_folder("The folder of textures", folder), Scan()):
         if extension in images.EXTENSIONS:
             try:
-                record = make_record(content := file.load(), content_digest(content))
+                content = file.load()
+                record = make_record(content, content_digest(content))
                 if len(record) > len(ABSENT):
                     raise Unusable(record[REASON].decode())
                 found[record[DIGEST]] = file.path

@@ -59,10 +59,20 @@ def draw_scene(settings: Settings, index: int) -> tuple[Scene, list[Camera]]:
     for attempt in itertools.count():
         key = settings.seed, settings.kind, index, attempt
         scene = _scene(settings, key)
-        cameras = (_camera(scene, settings, Chance(*key, "view", view)) for view in range(settings.views))
-        if len(found := list(filter(None, itertools.takewhile(bool, cameras)))) == settings.views:
+        if cameras := _cameras(scene, settings, key):
             break
-    return scene, found
+    return scene, cameras
+
+
+def _cameras(scene: Scene, settings: Settings, key: tuple[object, ...]) -> list[Camera]:
+    """Empty if some view finds no place."""
+    cameras = []
+    for view in range(settings.views):
+        camera = _camera(scene, settings, Chance(*key, "view", view))
+        if camera is None:
+            return []
+        cameras.append(camera)
+    return cameras
 
 
 def _scene(settings: Settings, key: tuple[object, ...]) -> Scene:
@@ -75,19 +85,32 @@ def _scene(settings: Settings, key: tuple[object, ...]) -> Scene:
     turn, rise = chance.number(0, math.tau), chance.number(0.55, 1.3)
     light = np.array([math.cos(turn) * math.cos(rise), math.sin(rise), math.sin(turn) * math.cos(rise)])
     warmth = chance.number(-0.1, 0.15) * np.array([1, 0, -1])
-    sun, ambient = chance.number(0.7, 1) * (1 + warmth), chance.number(0.28, 0.42) * (1 - warmth)
+    sun = chance.number(0.7, 1) * (1 + warmth)
+    ambient = chance.number(0.28, 0.42) * (1 - warmth)
     first = FIRST_OBJECT if room is None else 1
     atlas = Atlas([_texture(Chance(*key, at), settings.pictures) for at in range(first, FIRST_OBJECT + count)])
-    return Scene(Objects(solids, light), room, _materials(chance, sizes), atlas, first, light, sun, ambient)
+    return Scene(
+        objects=Objects(solids, light),
+        room=room,
+        materials=_materials(chance, sizes),
+        atlas=atlas,
+        first_texture=first,
+        light=light,
+        sun=sun,
+        ambient=ambient,
+    )
 
 
 def _object(chance: Chance, room: Array | None) -> tuple[meshes.Mesh, float]:
-    name, rough = list(meshes.PRIMITIVES)[chance.whole(0, len(meshes.PRIMITIVES) - 1)], chance.number() < 0.3
+    name = list(meshes.PRIMITIVES)[chance.whole(0, len(meshes.PRIMITIVES) - 1)]
+    rough = chance.number() < 0.3
     mesh = meshes.displaced(meshes.primitive(name, True), chance) if rough else meshes.primitive(name)
     if room is None:
-        scale, position = chance.numbers(3, 0.05, 1), chance.numbers(3, -0.25, 0.25)
+        scale = chance.numbers(3, 0.05, 1)
+        position = chance.numbers(3, -0.25, 0.25)
     else:
-        scale, position = chance.numbers(3, 0.5, 3), chance.numbers(3, -0.5, 0.5) * (room - 7)
+        scale = chance.numbers(3, 0.5, 3)
+        position = chance.numbers(3, -0.5, 0.5) * (room - 7)
         position[1] = chance.number(0.5, room[1] / 2)
     return meshes.placed(mesh, scale, chance.rotation(), position), float(scale.mean())
 
@@ -109,7 +132,8 @@ def _texture(chance: Chance, pictures: Sequence[Picture]) -> Array:
 
 def _camera(scene: Scene, settings: Settings, chance: Chance) -> Camera | None:
     """Clear of every object, and with a fair share of its picture on some."""
-    fovy, wanted = chance.number(*settings.fovy), 0.12
+    fovy = chance.number(*settings.fovy)
+    wanted = 0.12
     for _ in range(_TRIES):
         position, target = _viewpoint(scene.room, chance)
         camera = Camera.aimed(position, target, fovy, settings.width, settings.height)
@@ -128,7 +152,9 @@ def _near(position: Array, points: Array) -> bool:
 def _viewpoint(room: Array | None, chance: Chance) -> tuple[Array, Array]:
     if room is None:
         return chance.direction() * _ORBIT, np.zeros(3)
-    wall, position = chance.whole(0, 3), chance.numbers(3, -0.5, 0.5) * (room - 2)
-    position[wall & 2] = (room[wall & 2] / 2 - 1) * (-1) ** wall
+    wall = chance.whole(0, 3)
+    position = chance.numbers(3, -0.5, 0.5) * (room - 2)
+    axis = 0 if wall < 2 else 2
+    position[axis] = (room[axis] / 2 - 1) * (-1) ** wall
     position[1] = chance.number(3, room[1] - 1)
     return position, np.array([0, 3, 0]) + chance.direction() * 4 * chance.number() ** (1 / 3)

@@ -24,9 +24,9 @@ class Mesh(NamedTuple):
 def _sheet(points: Array, normals: Array, uv: Array) -> Mesh:
     """From grids of (axes, rows, columns)."""
     numbers = np.arange(points[0].size, dtype=np.int32).reshape(points.shape[1:])
-    a, b, c, d = (each.ravel() for each in (numbers[:-1, :-1], numbers[:-1, 1:], numbers[1:, :-1], numbers[1:, 1:]))
+    a, b, c, d = (grid.ravel() for grid in (numbers[:-1, :-1], numbers[:-1, 1:], numbers[1:, :-1], numbers[1:, 1:]))
     triangles = np.concatenate([np.column_stack([a, b, d]), np.column_stack([a, d, c])])
-    points, normals, uv = (each.reshape(len(each), -1) for each in (points, normals, uv))
+    points, normals, uv = (grid.reshape(len(grid), -1) for grid in (points, normals, uv))
     sides = points.T[triangles[:, 1:]] - points.T[triangles[:, :1]]
     solid = np.abs(np.cross(sides[:, 0], sides[:, 1])).sum(1) > 1e-9  # a pole's cells are triangles already
     return Mesh(points, normals, uv, triangles[solid])
@@ -43,7 +43,9 @@ def _revolve(profile: Array) -> Mesh:
     """About Y. `profile` has the rows radius, height, and the normal's radius and height."""
     radius, height, outward, upward = profile[:, :, None]
     turn = np.arange(_AROUND + 1) * math.tau / _AROUND
-    cos, sin, ones = np.cos(turn % math.tau), np.sin(turn % math.tau), np.ones(_AROUND + 1)
+    cos = np.cos(turn % math.tau)
+    sin = np.sin(turn % math.tau)
+    ones = np.ones(_AROUND + 1)
     points = np.stack([radius * cos, height * ones, radius * sin])
     along = np.cumsum([0, *np.hypot(*np.diff(profile[:2]))])[:, None]
     uv = points[::2] if np.ptp(height) == 0 else np.stack(np.broadcast_arrays(turn * 4 / math.tau, along))
@@ -70,7 +72,8 @@ def _face(cells: int, a: Array, b: Array, c: Array, d: Array) -> Mesh:
     """The flat quadrilateral from edge ab to edge cd, of a solid about the origin."""
     points = np.linspace(np.linspace(a, b, cells + 1), np.linspace(c, d, cells + 1), cells + 1)
     normal = unit(np.cross(b - a, c - a))
-    normal, across = normal * np.sign((normal * a).sum()), unit(b - a)
+    normal = normal * np.sign((normal * a).sum())
+    across = unit(b - a)
     uv = [(points * axis).sum(-1) for axis in (across, np.cross(across, normal))]
     return _sheet(points.transpose(2, 0, 1), np.tile(normal[:, None, None], points.shape[:2]), np.stack(uv))
 
@@ -108,10 +111,13 @@ def primitive(name: str, fine: bool = False) -> Mesh:
 
 def displaced(mesh: Mesh, chance: Chance) -> Mesh:
     """Moved by a smooth random field. That depends on position alone, so seams and edges stay closed."""
-    points, normals = mesh.points.copy(), mesh.normals
+    points = mesh.points.copy()
+    normals = mesh.normals
     for _ in range(6):
-        wave, push = chance.direction() * (frequency := chance.number(3, 9)), chance.direction()
-        push = (push * chance.number(0.2, 0.45) / frequency).astype(np.float32)
+        heading = chance.direction()
+        frequency = chance.number(3, 9)
+        wave = heading * frequency
+        push = (chance.direction() * chance.number(0.2, 0.45) / frequency).astype(np.float32)
         phase = apply(wave[None], points)[0] + chance.number(0, math.tau)
         points += push[:, None] * np.sin(phase)
         # One wave's Jacobian is I + cos(phase) push wave^T, which never folds, and has a simple inverse.

@@ -39,11 +39,13 @@ def _edge(distance: Array, sharpness: float) -> Array:
 
 
 def _clouds(chance: Chance) -> Array:
-    return _noise(chance, cells := chance.whole(2, 6), cells, 4)
+    cells = chance.whole(2, 6)
+    return _noise(chance, cells, cells, 4)
 
 
 def _blotches(chance: Chance) -> Array:
-    return _edge(_noise(chance, cells := chance.whole(3, 8), cells) - chance.number(0.4, 0.6), 14)
+    cells = chance.whole(3, 8)
+    return _edge(_noise(chance, cells, cells) - chance.number(0.4, 0.6), 14)
 
 
 def _marble(chance: Chance) -> Array:
@@ -64,7 +66,7 @@ def _stripes(chance: Chance) -> Array:
 
 def _checks(chance: Chance) -> Array:
     count = chance.whole(1, 4)
-    across, down = (_edge(np.sin(math.tau * count * each), 14 / count) for each in (_X, _Y))
+    across, down = (_edge(np.sin(math.tau * count * axis), 14 / count) for axis in (_X, _Y))
     mixed: Array = (across + down) / 2 if chance.number() < 0.5 else np.abs(across - down)
     return mixed
 
@@ -87,15 +89,22 @@ def _bricks(chance: Chance) -> Array:
 def _cells(chance: Chance) -> Array:
     count = chance.whole(6, 14)
     x, y, shades = chance.numbers((3, count)).astype(np.float32)
-    across, down = (((_X[0] - each[:, None] + 0.5) % 1 - 0.5) ** 2 for each in (x, y))
+    across, down = (((_X[0] - centres[:, None] + 0.5) % 1 - 0.5) ** 2 for centres in (x, y))
     squares = across[:, None, :] + down[:, :, None]
     shaded: Array = shades[squares.argmin(0)] * (1 - 6 * squares.min(0)).clip(0, 1)
     return shaded
 
 
 PATTERNS: tuple[Callable[[Chance], Array], ...] = (
-    *(_clouds, _blotches, _marble, _wood, _stripes),
-    *(_checks, _dots, _bricks, _cells),
+    _clouds,
+    _blotches,
+    _marble,
+    _wood,
+    _stripes,
+    _checks,
+    _dots,
+    _bricks,
+    _cells,
 )
 
 
@@ -103,10 +112,15 @@ def procedural(chance: Chance) -> Array:
     """uint8 sRGB (SIDE, SIDE, 3)."""
     pattern = PATTERNS[chance.whole(0, len(PATTERNS) - 1)](chance)
     grain = _noise(chance, 16, 16, 2)  # so that flat areas, too, can be matched between views
-    hue, spread, vivid = chance.number(), chance.number(-0.2, 0.2), chance.number(0.2, 0.85)
-    values = [chance.number(0.25, 0.6), chance.number(0.55, 0.85), chance.number(0.85, 1)][:: chance.whole(0, 1) or -1]
+    hue = chance.number()
+    spread = chance.number(-0.2, 0.2)
+    vivid = chance.number(0.2, 0.85)
+    values = [chance.number(0.25, 0.6), chance.number(0.55, 0.85), chance.number(0.85, 1)]
+    if not chance.whole(0, 1):
+        values.reverse()
     stops = [colorsys.hsv_to_rgb((hue + at * spread) % 1, vivid * chance.number(0.4, 1), values[at]) for at in range(3)]
-    ramp = np.column_stack([np.interp(np.linspace(0, 2, 256), range(3), each) for each in zip(*stops, strict=True)])
+    channels = zip(*stops, strict=True)
+    ramp = np.column_stack([np.interp(np.linspace(0, 2, 256), range(3), channel) for channel in channels])
     levels = (pattern * 215 + grain * 40).astype(np.intp)
     colours: Array = (ramp * 255).astype(np.uint8).take(levels, 0)
     return colours

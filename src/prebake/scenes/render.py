@@ -22,7 +22,8 @@ def render_sample(settings: Settings, index: int) -> dict[str, Array]:
 
 def sample_layout(settings: Settings) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtype and shape of each of a sample's tensors."""
-    views, size = settings.views, (settings.height, settings.width)
+    views = settings.views
+    size = (settings.height, settings.width)
     return {
         "color": ("uint8", (views, 3, *size)),
         "depth": ("float32", (views, *size)),
@@ -37,13 +38,15 @@ def sample_layout(settings: Settings) -> dict[str, tuple[str, tuple[int, ...]]]:
 
 def render_view(scene: Scene, camera: Camera, antialias: bool = False) -> dict[str, Array]:
     height, width = camera.height, camera.width
-    covered, step = camera.covered(scene.objects.solids).reshape(height, width), max(1, _BAND // width)
+    covered = camera.covered(scene.objects.solids).reshape(height, width)
+    step = max(1, _BAND // width)
     bands = [
         _band(scene, camera, np.arange(top, min(top + step, height)), covered[top : top + step].ravel(), antialias)
         for top in range(0, height, step)
     ]
     joined = {name: np.concatenate([band[name] for band in bands], -1) for name in bands[0]}
-    return {name: each.reshape(*each.shape[:-1], height, width) for name, each in joined.items()} | camera.matrices()
+    pictures = {name: values.reshape(*values.shape[:-1], height, width) for name, values in joined.items()}
+    return pictures | camera.matrices()
 
 
 def _band(scene: Scene, camera: Camera, rows: Array, covered: Array, antialias: bool) -> dict[str, Array]:
@@ -62,12 +65,16 @@ def _band(scene: Scene, camera: Camera, rows: Array, covered: Array, antialias: 
 
 
 def _trace(scene: Scene, camera: Camera, directions: Array, covered: Array) -> Hits:
-    room, asked = scene.room, np.flatnonzero(covered)
+    room = scene.room
+    asked = np.flatnonzero(covered)
     hits = Hits.none(len(covered)) if room is None else walls(room, camera.position, directions)
     rays, found = scene.objects.cast(camera.position, directions.take(asked, 1))
     pixels = asked.take(rays)
-    if room is not None and not (inside := found.distance < hits.distance.take(pixels)).all():
-        pixels, found = pixels[inside], Hits(*(each.compress(inside, -1) for each in found))
+    if room is not None:
+        inside = found.distance < hits.distance.take(pixels)
+        if not inside.all():
+            pixels = pixels[inside]
+            found = Hits(*(values.compress(inside, -1) for values in found))
     for whole, part in zip(hits, found, strict=True):
         for plane, values in zip(np.atleast_2d(whole), np.atleast_2d(part), strict=True):
             plane[pixels] = values
@@ -78,13 +85,16 @@ def _shade(scene: Scene, camera: Camera, directions: Array, hits: Hits) -> Array
     """Linear RGB (3, N) from 0 to 1, with a gamma of 2. The background is black."""
     if hits.instance.all():
         return _surface(scene, camera, directions, hits)
-    seen, light = np.flatnonzero(hits.instance), np.zeros_like(directions)
-    light[:, seen] = _surface(scene, camera, directions.take(seen, 1), Hits(*(each.take(seen, -1) for each in hits)))
+    seen = np.flatnonzero(hits.instance)
+    light = np.zeros_like(directions)
+    seen_hits = Hits(*(values.take(seen, -1) for values in hits))
+    light[:, seen] = _surface(scene, camera, directions.take(seen, 1), seen_hits)
     return light
 
 
 def _surface(scene: Scene, camera: Camera, directions: Array, hits: Hits) -> Array:
-    normal, away = hits.normal, unit(directions, 0)
+    normal = hits.normal
+    away = unit(directions, 0)
     tiling, density, gloss, shininess = scene.materials.take(hits.instance, 1)
     facing = -(normal * away).sum(0)
     footprint = hits.distance * density / (camera.focal * np.sqrt(np.maximum(facing, 0.05)))
@@ -98,6 +108,6 @@ def _surface(scene: Scene, camera: Camera, directions: Array, hits: Hits) -> Arr
     highlight = np.exp(np.clip(shininess * (halfway - 1), -30, 0)) * gloss * np.minimum(4 * diffuse, 1)
     # Ambient light leans towards the camera and the sky, so that shapes show in shadow too.
     fill = 0.7 + 0.35 * facing + 0.15 * normal[1]
-    sun, ambient = (each.astype(np.float32)[:, None] for each in (scene.sun, scene.ambient))
+    sun, ambient = (colour.astype(np.float32)[:, None] for colour in (scene.sun, scene.ambient))
     light: Array = np.clip(albedo * albedo * (ambient * fill + sun * diffuse) + sun * highlight, 0, 1)
     return light

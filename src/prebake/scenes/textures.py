@@ -39,7 +39,8 @@ class Atlas:
     """A texel is one uint64 with 16 bits a channel, so that one multiplication weights all three."""
 
     def __init__(self, textures: Sequence[Array]) -> None:
-        count, self.side = len(textures), len(textures[0])
+        count = len(textures)
+        self.side = len(textures[0])
         wide = np.zeros((count, self.side, self.side, 4), "<u2")
         wide[..., :3] = textures
         levels = [wide.view("<u8")[..., 0]]

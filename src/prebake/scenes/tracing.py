@@ -24,14 +24,16 @@ class Hits(NamedTuple):
 
     @classmethod
     def none(cls, count: int) -> "Hits":
-        normal, uv = np.zeros((3, count), np.float32), np.zeros((2, count), np.float32)
+        normal = np.zeros((3, count), np.float32)
+        uv = np.zeros((2, count), np.float32)
         return cls(np.zeros(count, np.float32), np.zeros(count, np.int32), normal, uv)
 
 
 def walls(size: Array, origin: Array, directions: Array) -> Hits:
     """From within a room whose floor is centred on the origin."""
-    low, high = np.array([-size[0] / 2, 0, -size[2] / 2]), np.array([size[0] / 2, size[1], size[2] / 2])
-    behind, ahead = ((1 / (each - origin)).astype(np.float32)[:, None] for each in (low, high))
+    low = np.array([-size[0] / 2, 0, -size[2] / 2])
+    high = np.array([size[0] / 2, size[1], size[2] / 2])
+    behind, ahead = ((1 / (corner - origin)).astype(np.float32)[:, None] for corner in (low, high))
     nearness = np.maximum(directions * behind, directions * ahead)
     most = np.maximum(np.maximum(nearness[0], nearness[1]), nearness[2])
     side = nearness[0] == most
@@ -48,12 +50,14 @@ def walls(size: Array, origin: Array, directions: Array) -> Hits:
 
 class Objects:
     def __init__(self, meshes: Sequence[Mesh], light: Array) -> None:
-        self.solids, self._light = [mesh.points for mesh in meshes], light.astype(np.float32)
+        self.solids = [mesh.points for mesh in meshes]
+        self._light = light.astype(np.float32)
         whole = join(meshes)
         self._scene = import_extra("embreex.rtcore_scene", "scenes").EmbreeScene()
         vertices = np.ascontiguousarray(whole.points.T)
         import_extra("embreex.mesh_construction", "scenes").TriangleMesh(self._scene, vertices, whole.triangles)
-        self._corners, self._values = np.ascontiguousarray(whole.triangles.T), np.vstack([whole.normals, whole.uv])
+        self._corners = np.ascontiguousarray(whole.triangles.T)
+        self._values = np.vstack([whole.normals, whole.uv])
         counts = [len(mesh.triangles) for mesh in meshes]
         self._instances = np.repeat(np.arange(len(meshes), dtype=np.int32) + FIRST_OBJECT, counts)
         self._outline_shadows(whole.points)
@@ -83,7 +87,8 @@ class Objects:
         axes = np.stack([first, np.cross(self._light, first)])
         flat = apply(axes, points)
         scale = (_SHADOW_CELLS - 4) / np.ptp(flat, axis=1, keepdims=True)
-        self._axes, self._shift = axes * scale, 2 - flat.min(1, keepdims=True) * scale
+        self._axes = axes * scale
+        self._shift = 2 - flat.min(1, keepdims=True) * scale
         self._may_shadow = np.zeros((_SHADOW_CELLS, _SHADOW_CELLS), bool)
         for x, y in map(self._cells, self.solids):
             self._may_shadow[y.min() : y.max() + 1, x.min() : x.max() + 1] = True

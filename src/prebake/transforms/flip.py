@@ -36,7 +36,8 @@ class RandomFlip(Transform):
         names += [name for name, role in roles.items() if role == "mask" and name not in names]
 
         def flip(batch: Batch, random: Random) -> Batch:
-            batch, chosen = dict(batch), random.uniform() < self.p
+            batch = dict(batch)
+            chosen = random.uniform() < self.p
             for name in self._present(names, batch, roles):
                 batch[name] = _mirrored(self._take(batch, name), chosen)
             if "flipped" in batch:
@@ -58,7 +59,8 @@ def _mirrored(values: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         return torch.where(chosen.view(-1, *[1] * (values.ndim - 1)), values.flip(-1), values)
     if values.dtype == torch.uint8 and values.shape[-1] % 8 == 0 and values.is_contiguous():
         # Swapping bytes mirrors eight pixels at once, three times as fast as torch's flip.
-        octets, which = values.numpy().view(np.uint64).copy(), chosen.numpy()
+        octets = values.numpy().view(np.uint64).copy()
+        which = chosen.numpy()
         octets[which] = octets[which].byteswap(inplace=True)[..., ::-1]
         return torch.from_numpy(octets.view(np.uint8))
     rows = chosen.nonzero()[:, 0]

@@ -36,7 +36,8 @@ class Pyramid(_OneColumn):
         whole_number("levels", self.levels)
 
     def _bind(self, roles: Roles) -> BatchFunction:
-        column, make = self._column(roles), laplacian_pyramid if self.laplacian else gaussian_pyramid
+        column = self._column(roles)
+        make = laplacian_pyramid if self.laplacian else gaussian_pyramid
 
         def add(batch: Batch, random: Random) -> Batch:
             levels = make(unit_floats(self._take(batch, column)), self.levels)
@@ -77,7 +78,8 @@ class Foveate(_OneColumn):
         return FoveatedSampler(images, self.patch, self.levels, **options)
 
     def _bind(self, roles: Roles) -> BatchFunction:
-        column, (low, high) = self._column(roles), self.sigma
+        column = self._column(roles)
+        (low, high) = self.sigma
 
         def add(batch: Batch, random: Random) -> Batch:
             if self.at is None:

@@ -23,10 +23,12 @@ class _PixelTransform(Transform):
         def apply(batch: Batch, random: Random) -> Batch:
             batch = dict(batch)
             for name in self._present(names, batch, roles):
-                # Views go behind the channels for the while, as a clip's frames are.
-                axis = 2 if name in roles.views and self._take(batch, name).ndim == 5 else 1
-                batch[name] = self._apply(self._take(batch, name).transpose(1, axis), random).transpose(1, axis)
-                batch[name] = batch[name].contiguous() if axis == 2 else batch[name]
+                pixels = self._take(batch, name)
+                if name in roles.views and pixels.ndim == 5:
+                    # Views go behind the channels for the while, as a clip's frames are.
+                    batch[name] = self._apply(pixels.transpose(1, 2), random).transpose(1, 2).contiguous()
+                else:
+                    batch[name] = self._apply(pixels, random)
             return batch
 
         return apply

@@ -29,7 +29,8 @@ class RandomWorldRotation(Transform):
             )
 
         def rotate(batch: Batch, random: Random) -> Batch:
-            batch, turns = dict(batch), _yaws(random) if self.yaw_only else _rotations(random)
+            batch = dict(batch)
+            turns = _yaws(random) if self.yaw_only else _rotations(random)
             for name in as_list(self.vectors):
                 if (values := self._take(batch, name)).shape[-1] != 3:
                     raise InputError(f"RandomWorldRotation needs x, y and z on the last axis of {name}.")
@@ -54,7 +55,9 @@ def _turned_rows(turns: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
 
 def _yaws(random: Random) -> torch.Tensor:
     angle = random.uniform() * math.tau
-    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
+    cos = angle.cos()
+    sin = angle.sin()
+    zero = torch.zeros_like(angle)
     return torch.stack([cos, zero, sin, zero, zero + 1, zero, -sin, zero, cos], 1).view(-1, 3, 3)
 
 

@@ -26,7 +26,8 @@ def family_for(selection: Selection, trainer: str, exported: Mapping[str, Collec
 
 
 def _family(selection: Selection) -> str:
-    label, columns = selection.storage.label, selection.columns
+    label = selection.storage.label
+    columns = selection.columns
     require_columns(selection, ["latents"])
     if selection.kind(columns["latents"]) != "latents":
         raise InputError(

@@ -180,7 +180,8 @@ class ExportFolder(LocalStorage):
     def _write_config(self, record: Record, layout: Layout) -> None:
         before = self.read(_PUT_ASIDE) if self.is_file(_PUT_ASIDE) else b""
         earlier = _config.parsed(before)
-        content, digest = _config.rendered(layout, earlier), _config.digest_of_layout(layout)
+        content = _config.rendered(layout, earlier)
+        digest = _config.digest_of_layout(layout)
         found = None if earlier is None else _config.digest_of_own_part(earlier)
         if found == digest:  # so the user's comments stay too
             self.rename(_PUT_ASIDE, CONFIG)

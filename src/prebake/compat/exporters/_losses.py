@@ -21,7 +21,8 @@ def losses(selection: Selection, layout: Layout) -> list[str]:
 
 
 def _of_draws(selection: Selection, layout: Layout) -> list[str]:
-    content, lines = selection.content, []
+    content = selection.content
+    lines = []
     if any(column.name == "latents_std" for column in content.columns):
         lines.append("Fresh posterior samples: each latent is the mean, and latents_std is left behind.")
     if any(content.flips) and not layout.has_flips:
@@ -44,7 +45,9 @@ def _of_draws(selection: Selection, layout: Layout) -> list[str]:
 
 
 def _of_rows(selection: Selection) -> list[str]:
-    content, stored, lines = selection.content, selection.snapshot.rows, []
+    content = selection.content
+    stored = selection.snapshot.rows
+    lines = []
     exported = np.bincount(stored.numbers("split")[selection.numbers], minlength=len(SPLITS)).tolist()
     for split, count in zip(SPLITS[1:], exported[1:], strict=True):
         if count:
@@ -62,7 +65,8 @@ def _of_rows(selection: Selection) -> list[str]:
 
 
 def _of_columns(selection: Selection, layout: Layout) -> list[str]:
-    content, lines = selection.content, []
+    content = selection.content
+    lines = []
     if not layout.has_text:
         lines.append("The stored text: the trainer encodes this family's captions itself, at every step.")
     if selection.left_out:

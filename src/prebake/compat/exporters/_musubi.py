@@ -285,7 +285,8 @@ def _text_file(selection: Selection, architecture: Architecture, row: Row) -> Fi
 
 def _text(selection: Selection, architecture: Architecture, row: Row) -> bytes:
     stored = selection.read(row, list(architecture.text))
-    tensors, masks = {}, {}
+    tensors = {}
+    masks = {}
     for name, key in architecture.text.items():
         tensors[key] = stored[name]
         if selection.columns[name].padding and not key.startswith("varlen_"):

@@ -370,7 +370,8 @@ def _mask(selection: Selection, row: Row) -> torch.Tensor:
 
 def _geometry(selection: Selection, row: Row) -> Tensors:
     """What SDXL is conditioned on."""
-    stored, numbers = selection.snapshot.rows, np.array([row.number])
+    stored = selection.snapshot.rows
+    numbers = np.array([row.number])
     original_height, original_width = stored.pick("original_size", numbers)[0].tolist()
     corners = stored.pick("crop_top_left", numbers).reshape(-1, 2).tolist()
     (top, left), (width, height) = corners[0], row.size

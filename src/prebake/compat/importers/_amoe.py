@@ -21,10 +21,12 @@ class AmoeFile(Original):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._content, self._read = self._load(), 0
+        self._content = self._load()
+        self._bytes_read = 0
         if not isinstance(self._content, dict) or not {"lat", "ehs"} <= self._content.keys():
             raise InputError(f"{path} is not an amoe cache, which is a dict with lat and ehs.")
-        self._keys, self._remaps = [key for key in _COLUMNS if self._content.get(key) is not None], is_mappable(path)
+        self._keys = [key for key in _COLUMNS if self._content.get(key) is not None]
+        self._is_mapped = is_mappable(path)
         self.ids = [f"{split}/{row}" for split, prefix in _SPLITS.items() for row in range(self._count(prefix))]
 
     def _load(self) -> Any:
@@ -35,19 +37,20 @@ class AmoeFile(Original):
 
     def _count(self, prefix: str) -> int:
         values = {prefix + key: self._content.get(prefix + key) for key in self._keys}
-        if all(each is None for each in values.values()):
+        if all(tensor is None for tensor in values.values()):
             return 0
-        counts = {key: len(each) if torch.is_tensor(each) and each.ndim > 1 else None for key, each in values.items()}
+        counts = {key: _row_count(tensor) for key, tensor in values.items()}
         if len(set(counts.values())) > 1 or None in counts.values():
             raise InputError(f"{self.path}: its tensors must have the same number of rows, but have {counts}.")
         return counts[f"{prefix}lat"] or 0
 
     def _row(self, index: int) -> dict[str, Any]:
-        if self._remaps and self._read > _MAPPED_BYTES:
-            self._content, self._read = self._load(), 0
+        if self._is_mapped and self._bytes_read > _MAPPED_BYTES:
+            self._content = self._load()
+            self._bytes_read = 0
         split, _, row = self.ids[index].partition("/")
         found = {_COLUMNS[key]: self._content[_SPLITS[split] + key][int(row)].clone() for key in self._keys}
-        self._read += sum(each.nbytes for each in found.values())
+        self._bytes_read += sum(tensor.nbytes for tensor in found.values())
         return found
 
     def finish(self, items: list[Item], scan: Scan) -> None:
@@ -55,3 +58,7 @@ class AmoeFile(Original):
             item.split = item.id.partition("/")[0]
         known = {prefix + key for prefix in _SPLITS.values() for key in self._keys} | {"blob_empty_count"}
         scan.warn_all(map(str, self._content.keys() - known), "ignored: not one of amoe's tensors")
+
+
+def _row_count(value: Any) -> int | None:
+    return len(value) if torch.is_tensor(value) and value.ndim > 1 else None

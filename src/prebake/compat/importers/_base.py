@@ -21,7 +21,8 @@ class Original(ABC):
     roles: ClassVar[dict[str, str]] = {"text": "text", "text_pooled": "text_pooled"}
 
     def __init__(self, path: Path) -> None:
-        self.path, self.ids = path, list[str]()
+        self.path = path
+        self.ids: list[str] = []
         self.forms: dict[str, dict[str, str]] = {}  # of each tensor, by id
 
     def __len__(self) -> int:
@@ -30,7 +31,7 @@ class Original(ABC):
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self._row(index)
         tensors = {name: values for name, values in row.items() if isinstance(values, torch.Tensor)}
-        self.forms[self.ids[index]] = {name: sys.intern(self._form(name, each)) for name, each in tensors.items()}
+        self.forms[self.ids[index]] = {name: sys.intern(self._form(name, values)) for name, values in tensors.items()}
         for name in tensors.keys() & {"latents", "latents_std", "text"}:
             if not tensors[name].isfinite().all():
                 raise Unusable(f"its {name} has NaN or infinity in it")

@@ -27,7 +27,8 @@ class PrecomputedPairs(Original):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._pairs, self._unpaired = find_pairs(path)
-        self.ids, self._lengths = list(self._pairs), set[int]()
+        self.ids = list(self._pairs)
+        self._lengths: set[int] = set()
 
     def _row(self, index: int) -> dict[str, Any]:
         row: dict[str, Any] = {}
@@ -58,9 +59,11 @@ def _converted(content: Any, taken: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in content.items():
         name = str(key if _NAMES.get(key) in (*found, *taken) else _NAMES.get(key, key))
-        name = f"saved_{name}" if name in RESERVED - {"caption"} else name
+        if name in RESERVED and name != "caption":
+            name = f"saved_{name}"
         if not isinstance(value, torch.Tensor):
-            found |= {} if value is None else {name: value}
+            if value is not None:
+                found[name] = value
         elif key in _PER_CHANNEL:
             found[f"vae_{key}"] = value.clone()
         elif (key == "latents" or key in _NAMES) and value.shape[:1] != (1,):

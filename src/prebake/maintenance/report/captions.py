@@ -37,7 +37,8 @@ class CaptionReader:
         self._notes: dict[bytes, str] = {}
         for record in self._records:
             with suppress(CorruptCacheError):  # the cards and `verify` tell of damage
-                index, starts = snapshot.index(record), snapshot.rows.slots.starts(record.varies)
+                index = snapshot.index(record)
+                starts = snapshot.rows.slots.starts(record.varies)
                 homes = np.unique(np.concatenate([index.shard_ids[starts[row] : starts[row + 1]] for row in rows]))
                 for home in homes[homes >= 0].tolist():
                     if shard := read_shard(snapshot.storage, index.shards[home][0], [record.fingerprint]):
@@ -46,7 +47,8 @@ class CaptionReader:
                         }
 
     def of_row(self, row: Mapping[str, Any]) -> Captions:
-        texts, warnings = row["captions"], defaultdict[str, dict[str, None]](dict)
+        texts = row["captions"]
+        warnings: dict[str, dict[str, None]] = defaultdict(dict)  # by caption, in order and once each
         for record in self._records:
             keys = row[f"keys:{record.name}"]
             for text, key in zip(texts, keys[:: len(keys) // len(texts)], strict=True):

@@ -138,7 +138,8 @@ class Gallery:
     def _card(self, rows: Mapping[int, dict[str, Any]], flags: Mapping[str, list[str]], reader: CaptionReader) -> Card:
         """Of one picture, whose largest size is shown in full."""
         number, row = list(rows.items())[-1]
-        id, captions = without_size(row["id"], self._snapshot.content), reader.of_row(row)
+        id = without_size(row["id"], self._snapshot.content)
+        captions = reader.of_row(row)
         told = {warning for caption in captions.shown for warning in caption.warnings}
         reasons = [reason for name in (id, *(own["id"] for own in rows.values())) for reason in flags[name]]
         reasons = [reason for reason in dict.fromkeys(reasons) if reason not in told]
@@ -165,11 +166,15 @@ class Gallery:
 
     def _size(self, number: int, row: Mapping[str, Any], largest: Mapping[str, Any]) -> SizeTile:
         buckets = self._snapshot.content.buckets
-        size, most = buckets[row["bucket"]].size or [1, 1], buckets[largest["bucket"]].size or [1, 1]
+        size = buckets[row["bucket"]].size or [1, 1]
+        most = buckets[largest["bucket"]].size or [1, 1]
         tile = next(self._tiles(self._read(number), row), None)
         figure = replace(own_figure(tile, SIDE // 3), caption=None, aspect=size[1] / size[0]) if tile else None
         return SizeTile(
-            f"@{row['id'].rpartition('@')[2]}", f"{size[1]}x{size[0]}", figure, min(max(size) / max(most), 1)
+            suffix=f"@{row['id'].rpartition('@')[2]}",
+            size=f"{size[1]}x{size[0]}",
+            figure=figure,
+            scale=min(max(size) / max(most), 1),
         )
 
     def _facts(self, row: Mapping[str, Any]) -> list[str]:

@@ -43,7 +43,8 @@ _DECODING_SECONDS = 60.0
 
 class Originals:
     def __init__(self, snapshot: Snapshot, hints: Hints, source: str | None) -> None:
-        self._snapshot, self._hints = snapshot, hints
+        self._snapshot = snapshot
+        self._hints = hints
         self._given = None if source is None else self._inputs_of(source)
 
     def _inputs_of(self, source: str | Path) -> dict[str, dict[str, Input]]:
@@ -68,7 +69,8 @@ class Originals:
 
     def reference(self, row: Mapping[str, Any], input: str) -> torch.Tensor | None:
         """(3, H, W), as the row's first variant has it, if its file is still what was encoded."""
-        name, source = self._name(row), None
+        name = self._name(row)
+        source = None
         if self._given is not None:
             source = self._given.get(name, {}).get(input)
         elif self._known_file(name):
@@ -79,14 +81,14 @@ class Originals:
                 across, down, width, height, left, top = row[f"placement:{input}"]
                 if not isinstance(content, Video) and 0 < across * down <= limits.PICTURE_PIXELS:
                     placement = Placement((across, down), (width, height), left, top, False)
-                    return torch.from_numpy(
-                        np.array(decode_picture(content, [placement], self._background)[0])
-                    ).movedim(-1, 0)
+                    pixels = decode_picture(content, [placement], self._background)[0]
+                    return torch.from_numpy(np.array(pixels)).movedim(-1, 0)
         return None
 
     def crop(self, row: Mapping[str, Any]) -> torch.Tensor | None:
         """The row's first variant as (3, F, H, W), if its file is still what was encoded."""
-        bucket, rate = self._snapshot.content.buckets[row["bucket"]], row.get("meta:clip_fps")
+        bucket = self._snapshot.content.buckets[row["bucket"]]
+        rate = row.get("meta:clip_fps")
         if not bucket.size:
             return None
         name = self._name(row)

@@ -9,7 +9,7 @@ import torch
 
 from prebake.errors import CorruptCacheError
 from prebake.maintenance.names import bucket_name
-from prebake.maintenance.report.problems import DAMAGED, Problems
+from prebake.maintenance.report.problems import DAMAGED, REJECTED, Problems
 from prebake.store.format.index import distinct_rows
 from prebake.store.format.schema import Column, Content
 from prebake.store.format.snapshot import Snapshot
@@ -27,7 +27,7 @@ class ProblemGroup:
 
 def problem_groups(problems: Problems) -> list[ProblemGroup]:
     return [
-        ProblemGroup(heading, count, examples, serious=heading in ("Rejected", DAMAGED))
+        ProblemGroup(heading, count, examples, serious=heading in (REJECTED, DAMAGED))
         for heading, (count, examples) in problems.kinds.items()
     ]
 

@@ -1,7 +1,6 @@
 """What went wrong or looks wrong, by kind."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +14,7 @@ from prebake.store.format.parts import read_problems
 from prebake.store.format.snapshot import Snapshot
 
 SHOWN = 100  # of each kind
+REJECTED = "Rejected"
 DAMAGED = "Damaged, of the rows shown"
 _HEADINGS = {
     Kind.LOSS: "Losses since the snapshot before",
@@ -56,24 +56,25 @@ def find_problems(snapshot: Snapshot) -> Problems:
     except CorruptCacheError as error:
         tables = {Kind.OTHER: pa.table({"id": ["the cache"], "reason": [str(error)]})}
     if rejected := [tables.pop(kind) for kind in REJECTIONS if kind in tables]:
-        problems.add("Rejected", pa.concat_tables(rejected).drop_null())
+        problems.add(REJECTED, pa.concat_tables(rejected).drop_null())
     for kind, heading in _HEADINGS.items():
         if kind in tables:
             problems.add(heading, tables.pop(kind).drop_null())
-    with suppress(StopIteration):
-        problems.add("Duplicates", _duplicates(snapshot))
+    encoders = snapshot.content.encoders
+    of_pictures = [record for record in encoders if "image" in record.inputs and record.varies != "row"]
+    if of_pictures:
+        problems.add("Duplicates", _duplicates(snapshot, of_pictures[0].name))
     if tables:
         problems.add("Other warnings", pa.concat_tables(tables.values()).drop_null())
     return problems
 
 
-def _duplicates(snapshot: Snapshot) -> pa.Table:
+def _duplicates(snapshot: Snapshot, encoder: str) -> pa.Table:
     """By key and not by digest, so that a video's chunks are not copies of one another."""
-    record = next(each for each in snapshot.content.encoders if "image" in each.inputs and each.varies != "row")
     table = snapshot.rows.table()
-    keys = pc.list_element(table[f"keys:{record.name}"], 0).combine_chunks()
+    keys = pc.list_element(table[f"keys:{encoder}"], 0).combine_chunks()
     firsts = positions(keys, keys)
     copies = np.flatnonzero(firsts != np.arange(len(firsts)))
-    words = [pa.scalar(text, pa.large_string()) for text in ("it is a copy of", " ")]
-    reasons = pc.binary_join_element_wise(words[0], table["id"].take(firsts[copies]), words[1])
+    opening, separator = (pa.scalar(text, pa.large_string()) for text in ("it is a copy of", " "))
+    reasons = pc.binary_join_element_wise(opening, table["id"].take(firsts[copies]), separator)
     return pa.table({"id": table["id"].take(copies), "reason": reasons})

@@ -37,11 +37,11 @@ class Stage:
 def own_figure(tile: Tile, side: int = SIDE) -> Figure:
     """In the tile's own shape."""
     return Figure(
-        data_url(tile.image, tile.blocky, side),
-        tile.label,
-        tile.label,
-        tile.blocky,
-        tile.image.width / tile.image.height,
+        url=data_url(tile.image, tile.blocky, side),
+        alt=tile.label,
+        caption=tile.label,
+        blocky=tile.blocky,
+        aspect=tile.image.width / tile.image.height,
     )
 
 
