@@ -10,7 +10,7 @@ from prebake.builder.build import build
 from prebake.builder.report import Report
 from prebake.builder.review import Outdated
 from prebake.cli.arguments import build_arguments, for_controls, from_table, mask_meaning
-from prebake.cli.declare import Settings, Target, arguments_for, parse_settings
+from prebake.cli.declare import Settings, Target, arguments_for, flag_of, parse_settings
 from prebake.cli.models import encoders_of_flags, has_lone_text
 from prebake.cli.options import BUILD_OPTIONS
 from prebake.cli.output import wrong_call
@@ -147,7 +147,7 @@ def _check_effect(differing: Collection[str], given: Settings, made: Sequence[En
     of_models = _OF_ENCODERS.intersection(differing)
     idle = sorted(of_models.difference(*(DECIDING.get(own.name, ()) for own in made)))
     if idle and "encoders" not in given and not given.get("no_text"):
-        flags = listed([f"--{name.replace('_', '-')}" for name in idle])
+        flags = listed([flag_of(name) for name in idle])
         if idle[0] not in given:
             raise InputError(f"Without {flags} there is no such encoder. To leave out its column, give --drop.")
         raise InputError(f"{flags} would change none of this cache's encoders. Name the model that it is for too.")

@@ -8,6 +8,7 @@ from typer import Argument, Option
 import prebake
 from prebake.cli.output import JsonFlag, reporting, say, say_json, wrong_call
 from prebake.errors import InputError, counted, one_of
+from prebake.maintenance.names import split_counts
 
 
 def copy(
@@ -36,9 +37,8 @@ def copy(
     if json:
         say_json({"snapshot": snapshot.id, "rows": rows, "splits": splits, "shards": len(shards), "bytes": size})
     else:
-        of_splits = ", ".join(f"{count:,} {name}" for name, count in splits.items() if count)
         where = snapshot.storage.label
-        say(f"{where}: {counted(rows, 'row')} ({of_splits}), {decimal(size)}, snapshot {snapshot.id[:12]}")
+        say(f"{where}: {counted(rows, 'row')} ({split_counts(splits)}), {decimal(size)}, snapshot {snapshot.id[:12]}")
 
 
 def _read_ids(name: str) -> list[str]:

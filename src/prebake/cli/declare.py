@@ -28,6 +28,10 @@ class Target(Enum):
     HUB = auto()  # the model that is named
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 @dataclass(frozen=True)
 class Option:
     """The flag `--batch-size`, the config file's key `batch_size`, and the argument that they become.
@@ -53,8 +57,7 @@ class Option:
         if self.positional:
             described = typer.Argument(help=self.help, show_default=False)
         else:
-            flag = "--" + self.name.replace("_", "-")
-            described = typer.Option(flag, help=self.help, metavar=self.metavar, show_default=False)
+            described = typer.Option(flag_of(self.name), help=self.help, metavar=self.metavar, show_default=False)
         return inspect.Parameter(
             self.name,
             inspect.Parameter.KEYWORD_ONLY,

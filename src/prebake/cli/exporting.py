@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from prebake._shell import command_line
 from prebake.cli.output import JsonFlag, reporting, say, say_json, wrong_call
+from prebake.compat._trainers import TRAINERS
 from prebake.errors import counted, one_of
 
 
@@ -15,7 +16,7 @@ def export(
     folder: Annotated[
         str, Argument(metavar="FOLDER", help="A new or empty folder, or an earlier export.", show_default=False)
     ],
-    to: Annotated[str, Option("--to", metavar="TRAINER", help="musubi or sd-scripts.", show_default=False)],
+    to: Annotated[str, Option("--to", metavar="TRAINER", help=f"{' or '.join(TRAINERS)}.", show_default=False)],
     leave_out: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="Do without this column, or all of this encoder's. May be repeated."),
@@ -24,7 +25,7 @@ def export(
 ) -> None:
     """Write a cache's training rows as musubi-tuner's or sd-scripts' own cache files. Nothing is encoded."""
     with wrong_call():
-        one_of("--to", to, ("musubi", "sd-scripts"))
+        one_of("--to", to, TRAINERS)
     from prebake.compat.exporters import export_cache
 
     with reporting():

@@ -77,12 +77,13 @@ def _snapshot(snapshot: "Snapshot") -> str:
 def _show_diff(found: "Diff") -> None:
     say(f"old: {_snapshot(found.old)}")
     say(f"new: {_snapshot(found.new)}")
+    rows = _rows(found.rows)
     sections = {
         "options": [f"{name}: {_arrow(*change)}" for name, change in found.options.items()],
         "columns": _membership(found.columns, 20) + _changed_columns(found),
         "classes": _membership(found.classes, 12),
         "prompts": _prompts(found.prompts),
-        f"rows: {_row_counts(found.rows)}": _rows(found.rows),
+        f"rows: {_row_counts(found.rows)}": rows,
     }
     for heading, lines in sections.items():
         if lines:
@@ -93,7 +94,7 @@ def _show_diff(found: "Diff") -> None:
     if not any(sections.values()):
         same = found.old.id == found.new.id
         say("They are the same snapshot." if same else "They differ only in how they are stored.")
-    elif not _rows(found.rows):
+    elif not rows:
         say("")
         say("The rows are the same.")
 

@@ -7,7 +7,7 @@ from typer import Option
 
 from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json, say_table
 from prebake.errors import counted, listed
-from prebake.maintenance.names import bucket_name
+from prebake.maintenance.names import bucket_name, split_counts
 
 _MOST_ROWS = 20
 _MOST_CHANNELS = 4
@@ -37,7 +37,7 @@ def info(
 
 
 def _show(cache: str, described: dict[str, Any]) -> None:
-    splits = ", ".join(f"{count:,} {name}" for name, count in described["splits"].items() if count)
+    splits = split_counts(described["splits"])
     disk = f"{decimal(described['bytes'])} in {counted(described['shards'], 'shard')}"
     say(f"{cache}: {counted(described['rows'], 'row')} ({splits}), {disk}")
     if described["snapshot"] != described["current"]:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from prebake import encoders
-from prebake.cli.declare import Settings, Target, arguments_for
+from prebake.cli.declare import Settings, Target, arguments_for, flag_of
 from prebake.cli.options import BUILD_OPTIONS
 from prebake.encoders.files.matching import as_file
 from prebake.encoders.models.finding import Location
@@ -34,10 +34,10 @@ def check_model_flags(settings: Settings) -> None:
         raise InputError("--model-config goes with --model FILE, or with --family.")
     for name in ("features_size", "features_layers", "features_pooled"):
         if name in settings and "features" not in settings:
-            raise InputError(f"--{name.replace('_', '-')} goes with --features.")
+            raise InputError(f"{flag_of(name)} goes with --features.")
     for name in ("quantize", "offload", "text_device", "text_precision"):
         if name in settings and "text" not in settings and not _has_pipeline(settings):
-            raise InputError(f"--{name.replace('_', '-')} is for text encoders, and goes with --model or --text.")
+            raise InputError(f"{flag_of(name)} is for text encoders, and goes with --model or --text.")
     lone = [name for name in _LONE_MODELS if name in settings]
     if _for(Target.HUB, settings) and not _has_pipeline(settings) and len(lone) != 1:
         raise InputError("--revision and --variant go with --model or --family, or with one other model alone.")
@@ -71,14 +71,13 @@ def encoders_of_flags(settings: Settings) -> list[Any]:
 
 
 def _of_pipeline(settings: Settings, text: bool | list[str]) -> list[Any]:
-    options = {name: settings.get(name) for name in ("family", "vae", "text_device", "text_precision")}
+    options: dict[str, Any] = {name: settings.get(name) for name in ("family", "vae", "text_device", "text_precision")}
     options |= {"config": settings.get("model_config"), "text": False if settings.get("no_text") else text}
     for target in (Target.MODELS, Target.TEXT, Target.VAE, Target.FITTING, Target.CODEC, Target.HUB):
         options |= _for(target, settings)
-    arguments: dict[str, Any] = options
     if "model" in settings:
-        return encoders.from_pipeline(settings["model"], **arguments)
-    return encoders.from_files(**arguments)
+        return encoders.from_pipeline(settings["model"], **options)
+    return encoders.from_files(**options)
 
 
 def _lone_text(settings: Settings, texts: list[str]) -> Any:

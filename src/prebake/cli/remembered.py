@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prebake._shell import command_line
-from prebake.cli.declare import Option, Settings, Target
+from prebake.cli.declare import Option, Settings, Target, flag_of
 from prebake.cli.options import BUILD_OPTIONS
 from prebake.errors import PrebakeError, counted
 from prebake.maintenance.updates.last_build import last_request
@@ -212,7 +212,7 @@ def _command(request: Request, cache: str) -> tuple[str, list[str]]:
 
 
 def _words(option: Option, value: Any) -> Iterator[str]:
-    flag = "--" + option.name.replace("_", "-")
+    flag = flag_of(option.name)
     if option.type is bool:
         if value:
             yield flag

@@ -7,6 +7,11 @@ from prebake.errors import counted, listed
 from prebake.store.format.schema import reference_number
 
 
+def split_counts(sizes: Mapping[str, int]) -> str:
+    """Such as "90 train, 10 val"."""
+    return ", ".join(f"{count:,} {name}" for name, count in sizes.items() if count)
+
+
 def bucket_name(bucket: Mapping[str, Any]) -> str:
     if not bucket["size"]:
         shapes = bucket["shapes"]

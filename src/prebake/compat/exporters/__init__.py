@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prebake._processes import terminate_gently
+from prebake.compat._trainers import MUSUBI, SD_SCRIPTS, TRAINERS
 from prebake.compat.exporters import _musubi, _sd_scripts
 from prebake.compat.exporters._checks import family_for
 from prebake.compat.exporters._config import CONFIG
@@ -17,8 +18,8 @@ from prebake.store.storage.base import PathLike
 
 __all__ = ["ExportReport", "export_cache"]
 
-_TRAINERS = {"musubi": _musubi.lay_out, "sd-scripts": _sd_scripts.lay_out}
-_FAMILIES = {"musubi": list(_musubi.ARCHITECTURES), "sd-scripts": list(_sd_scripts.STRATEGIES)}
+_LAYOUTS = {MUSUBI: _musubi.lay_out, SD_SCRIPTS: _sd_scripts.lay_out}
+_FAMILIES = {MUSUBI: list(_musubi.ARCHITECTURES), SD_SCRIPTS: list(_sd_scripts.STRATEGIES)}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_ou
         to: "musubi" or "sd-scripts".
         leave_out: Columns, or whole encoders, to do without. One that the trainer has no place for must be named.
     """
-    lay_out = _TRAINERS[one_of("to", to, _TRAINERS)]
+    lay_out = _LAYOUTS[one_of("to", to, TRAINERS)]
     selection = Selection(cache, leave_out)
     destination = ExportFolder(folder, to)
     destination.require_outside(selection.storage)

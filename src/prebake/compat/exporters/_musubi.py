@@ -11,13 +11,13 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import save
 
+from prebake.compat._trainers import MUSUBI
 from prebake.compat.exporters import _checks
 from prebake.compat.exporters._layout import File, Layout, covering_side, stamp_of
 from prebake.compat.exporters._selection import Row, Selection, Tensors
 from prebake.compat.exporters._values import Scaling, latents_for, mask_of, padded, scaling_notes
 from prebake.errors import InputError, listed
 
-_TRAINER = "musubi"
 _FORMAT = "1.0.1"
 _SIDE_MULTIPLE = 16
 _KLEIN_9B_WIDTH = 12288
@@ -203,8 +203,8 @@ def _check(selection: Selection, family: str, architecture: Architecture) -> Non
         used += [name for name in selection.left_out if name.startswith("reference_") and name.endswith("_latents")]
     _checks.require_columns(selection, used)
     _checks.require_axes(selection, family, architecture.is_video)
-    _checks.refuse_other_columns(selection, used, _TRAINER, family)
-    _checks.require_sides(selection, _SIDE_MULTIPLE, _TRAINER, family)
+    _checks.refuse_other_columns(selection, used, MUSUBI, family)
+    _checks.require_sides(selection, _SIDE_MULTIPLE, MUSUBI, family)
     if family == "kontext" and (ids := [row.id for row in selection.rows if len(row.references) != 1]):
         raise InputError(
             f"musubi's kontext takes exactly one reference a row, unlike {listed(ids)}. "

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from prebake.compat._trainers import SD_SCRIPTS
 from prebake.compat.exporters import _checks
 from prebake.compat.exporters._layout import File, Layout, covering_side, stamp_of
 from prebake.compat.exporters._selection import Row, Selection, Tensors
 from prebake.compat.exporters._values import Scaling, latents_for, mask_of, padded, scaling_notes
 from prebake.errors import InputError, counted, listed
 
-_TRAINER = "sd-scripts"
 _FOLDER = "pictures"
 _STRIDE = 8  # pixels for each latent, which the trainer takes for granted
 _CLIP_L_WIDTH = 768
@@ -221,8 +221,8 @@ def _check(selection: Selection, family: str, strategy: Strategy) -> None:
         used.append("mask")
     _checks.require_columns(selection, used)
     _checks.require_axes(selection, family, is_video=False)
-    _checks.refuse_other_columns(selection, used, _TRAINER, family)
-    _checks.require_sides(selection, strategy.multiple, _TRAINER, family)
+    _checks.refuse_other_columns(selection, used, SD_SCRIPTS, family)
+    _checks.require_sides(selection, strategy.multiple, SD_SCRIPTS, family)
     if family == "sdxl" and selection.width("text") == _REFINER_WIDTH:
         raise InputError(
             f"{label} is a cache of the sdxl refiner, which sd-scripts does not train. Use the base model."

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from prebake.errors import InputError, StorageError
-from prebake.maintenance.names import bucket_name
+from prebake.maintenance.names import bucket_name, split_counts
 from prebake.maintenance.report import panels
 from prebake.maintenance.report.gallery import Gallery, choose_rows
 from prebake.maintenance.report.marks import LIST_NAME, update_command
@@ -96,7 +96,7 @@ def _about(snapshot: Snapshot) -> list[str]:
 def _figures(snapshot: Snapshot, stored: int) -> list[tuple[str, str]]:
     """The header's numbers, each with its label."""
     content = snapshot.content
-    splits = ", ".join(f"{rows:,} {name}" for name, rows in content.split_sizes().items() if rows)
+    splits = split_counts(content.split_sizes())
     captions = content.drawn_captions if content.captioned else 0
     figures = [(f"{len(snapshot.rows):,}", f"rows: {splits}"), (f"{captions:,}", "captions")]
     if len(content.flips) > 1:
