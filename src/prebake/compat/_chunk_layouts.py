@@ -20,7 +20,7 @@ import simplejpeg  # type: ignore[import-untyped]
 import torch
 
 from prebake.compat._chunks import Sample, read_chunk, unsupported
-from prebake.errors import InputError, gist, listed
+from prebake.errors import gist, listed
 from prebake.media import limits
 from prebake.media.limits import Unusable
 
@@ -46,7 +46,7 @@ class Jpegs:
         """uint8 (T, V, H, W, 3). The size is the files' own: the chunk notes only its first sample's."""
         pictures = [_decode(key, file.numpy().tobytes()) for key, file in self.files.items()]
         if len({picture.shape for picture in pictures}) > 1:
-            raise Unusable("its layout is unsupported: its views differ in size")
+            raise unsupported("its views differ in size")
         return torch.unflatten(torch.stack(pictures), 0, (self.steps, -1))
 
 
@@ -74,12 +74,12 @@ class Chunk:
 
 
 def split_chunk(path: Path) -> Chunk:
-    """Its samples, with no picture decoded yet."""
+    """Its samples, with no picture decoded yet. Raises Unusable."""
     flat = read_chunk(path)
     if _is_by_sample(flat):
-        return Chunk([ChunkSample(tensors) for tensors in _by_sample(path, flat)])
-    jpegs = _take_jpegs(path, flat)
-    chunk = Chunk([ChunkSample() for _ in range(_count(path, flat, jpegs))])
+        return Chunk([ChunkSample(tensors) for tensors in _by_sample(flat)])
+    jpegs = _take_jpegs(flat)
+    chunk = Chunk([ChunkSample() for _ in range(_count(flat, jpegs))])
     for name, pictures in jpegs.items():
         for sample, own in zip(chunk.samples, pictures, strict=True):
             sample.jpegs[name] = own
@@ -95,16 +95,13 @@ def stacked_fields(path: Path) -> Sample:
     """What that tool's own reader gives: each field with its samples first, and JPEG files as floats from 0 to 1."""
     flat = read_chunk(path)
     if _is_by_sample(flat):
-        samples = _by_sample(path, flat)
+        samples = _by_sample(flat)
         try:
             return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
         except RuntimeError as error:
-            raise InputError(f"{path}: its samples differ in shape. Use load_chunk.") from error
-    for name, pictures in _take_jpegs(path, flat).items():
-        try:
-            flat[name] = _stack_centres([own.decode() for own in pictures]).float().div_(255)
-        except Unusable as error:
-            raise InputError(f"{path}: {error}.") from error
+            raise Unusable("its samples differ in shape. Use load_chunk") from error
+    for name, pictures in _take_jpegs(flat).items():
+        flat[name] = _stack_centres([own.decode() for own in pictures]).float().div_(255)
     return flat
 
 
@@ -127,51 +124,51 @@ def _matches(pattern: re.Pattern[str], keys: Iterable[str]) -> list[re.Match[str
     return [match for key in keys if (match := pattern.fullmatch(key))]
 
 
-def _by_sample(path: Path, flat: Sample) -> list[Sample]:
+def _by_sample(flat: Sample) -> list[Sample]:
     samples: dict[int, Sample] = {}
     for match in _matches(_BY_SAMPLE, flat):
         samples.setdefault(int(match[1]), {})[match[2]] = flat[match[0]]
     if len({frozenset(sample) for sample in samples.values()}) != 1:
-        raise unsupported(path, "its samples differ in their fields" if samples else "it holds no tensors")
+        raise unsupported("its samples differ in their fields" if samples else "it holds no tensors")
     return [samples[number] for number in sorted(samples)]
 
 
-def _take_jpegs(path: Path, flat: Sample) -> dict[str, list[Jpegs]]:
+def _take_jpegs(flat: Sample) -> dict[str, list[Jpegs]]:
     """Each field's pictures by sample. Their keys leave `flat`."""
     keys: dict[str, list[str]] = {}
     for match in sorted(_matches(_JPEG, flat), key=lambda match: int(match[2])):
         keys.setdefault(match[1], []).append(match[0])
     if "color" not in keys and _is_shape(flat.get("color_shape")):
         del flat["color_shape"]  # the Rust writer notes it even when no colour was rendered
-    return {name: _take_field(path, flat, name, own) for name, own in keys.items()}
+    return {name: _take_field(flat, name, own) for name, own in keys.items()}
 
 
 def _is_shape(values: torch.Tensor | None) -> bool:
     return values is not None and values.shape == (6,) and not values.is_floating_point() and min(values.tolist()) > 0
 
 
-def _take_field(path: Path, flat: Sample, name: str, keys: list[str]) -> list[Jpegs]:
+def _take_field(flat: Sample, name: str, keys: list[str]) -> list[Jpegs]:
     if not _is_shape(flat.get(f"{name}_shape")):
-        raise unsupported(path, f"{keys[0]} comes with no {name}_shape of six sizes, (N, T, V, H, W, C)")
+        raise unsupported(f"{keys[0]} comes with no {name}_shape of six sizes, (N, T, V, H, W, C)")
     count, steps, views = flat.pop(f"{name}_shape").tolist()[:3]
     per_sample = steps * views
     if len(keys) != count * per_sample:
-        raise unsupported(path, f"{name}_shape speaks of {count * per_sample} pictures, and there are {len(keys)}")
+        raise unsupported(f"{name}_shape speaks of {count * per_sample} pictures, and there are {len(keys)}")
     if odd := [key for key in keys if flat[key].dtype != torch.uint8]:
-        raise unsupported(path, f"{odd[0]} is {flat[odd[0]].dtype}, and not a file's bytes")
+        raise unsupported(f"{odd[0]} is {flat[odd[0]].dtype}, and not a file's bytes")
     groups = [keys[start : start + per_sample] for start in range(0, len(keys), per_sample)]
     return [Jpegs({key: flat.pop(key) for key in group}, steps) for group in groups]
 
 
-def _count(path: Path, flat: Sample, jpegs: dict[str, list[Jpegs]]) -> int:
+def _count(flat: Sample, jpegs: dict[str, list[Jpegs]]) -> int:
     counts = {name: len(flat[name]) for name in _CERTAIN if name in flat and flat[name].ndim}
     counts |= {name: len(pictures) for name, pictures in jpegs.items()}
     if not counts:
-        raise unsupported(path, f"it has neither color nor cameras, but {listed(sorted(flat))}")
+        raise unsupported(f"it has neither color nor cameras, but {listed(sorted(flat))}")
     if len(set(counts.values())) > 1:
-        raise unsupported(path, f"its tensors differ in their number of samples, {counts}")
+        raise unsupported(f"its tensors differ in their number of samples, {counts}")
     if not (count := max(counts.values())):
-        raise unsupported(path, "it holds no samples")
+        raise unsupported("it holds no samples")
     return count
 
 

@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from prebake.errors import InputError, StorageError, gist, whole_number
+from prebake.media.limits import Unusable
 from prebake.sources.walk import local_folder
 from prebake.store.storage.base import PathLike, local_path
 
@@ -30,12 +31,12 @@ def chunk_paths(folder: PathLike) -> list[Path]:
     return [local_path("The folder of chunks", folder) / name for _, name in names]
 
 
-def unsupported(path: Path, cause: str) -> InputError:
-    return InputError(f"{path}: its layout is unsupported: {cause}.")
+def unsupported(cause: str) -> Unusable:
+    return Unusable(f"its layout is unsupported: {cause}")
 
 
 def read_chunk(path: Path) -> Sample:
-    """The first bytes say how it is compressed, whatever its name."""
+    """The first bytes say how it is compressed, whatever its name. Raises Unusable."""
     try:
         with path.open("rb") as file:
             start = file.read(_HEADER_AT + 1)
@@ -47,14 +48,14 @@ def read_chunk(path: Path) -> Sample:
                 tensors = safetensors.torch.load(stream.read())
             return dict(sorted(tensors.items()))  # which come in a random order
         if start[_HEADER_AT:] not in (b"{", b""):
-            raise unsupported(path, "it does not begin as safetensors, an lz4 frame or a zstd frame does")
+            raise unsupported("it does not begin as safetensors, an lz4 frame or a zstd frame does")
         return safetensors.torch.load_file(path)
     except KeyError as error:
-        raise unsupported(path, f"safetensors {safetensors.__version__} cannot load the dtype {error}") from error
+        raise unsupported(f"safetensors {safetensors.__version__} cannot load the dtype {error}") from error
     except (PermissionError, MemoryError) as error:
-        raise InputError(f"{path}: it cannot be read here ({gist(error)}).") from error
+        raise Unusable(f"it cannot be read here ({gist(error)})") from error
     except (SafetensorError, OSError, pa.ArrowException) as error:
-        raise InputError(f"{path}: not a whole chunk ({gist(error)}). Replace or remove it.") from error
+        raise Unusable(f"not a whole chunk ({gist(error)}). Replace or remove it") from error
 
 
 class SavedSamples(Sequence[Sample]):

@@ -1,6 +1,7 @@
 """bevy_zeroverse's Python data sets, on prebake's renderer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch.utils.data import Dataset
 
 from prebake.compat._chunk_layouts import stacked_fields
 from prebake.compat._chunks import Sample, chunk_paths, read_chunk, write_chunks
-from prebake.errors import NotFoundError
+from prebake.errors import InputError, NotFoundError
+from prebake.media.limits import Unusable
 from prebake.scenes.dataset import Scenes
 from prebake.store.storage.base import PathLike, local_path
 
@@ -79,9 +81,16 @@ class ChunkedDataset(Dataset[Sample]):
         return len(self.chunk_files)
 
     def __getitem__(self, index: int) -> Sample:
-        return stacked_fields(self.chunk_files[index])
+        return _read(stacked_fields, self.chunk_files[index])
 
     @staticmethod
     def load_chunk(path: PathLike) -> Sample:
         """A file's tensors under their own keys."""
-        return read_chunk(local_path("The chunk", path))
+        return _read(read_chunk, local_path("The chunk", path))
+
+
+def _read(reader: Callable[[Path], Sample], path: Path) -> Sample:
+    try:
+        return reader(path)
+    except Unusable as error:
+        raise InputError(f"{path}: {error}.") from error

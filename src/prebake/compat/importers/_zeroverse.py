@@ -18,6 +18,7 @@ from prebake.compat.importers._zeroverse_rows import (
     time_steps,
 )
 from prebake.errors import InputError, listed
+from prebake.media.limits import Unusable
 from prebake.sources.base import Item, Scan
 
 _EIGHT_BIT_MEANINGS = {
@@ -60,8 +61,8 @@ class Chunks(Original):
         for chunk in self._chunks:
             try:
                 self._add(chunk)
-            except InputError as error:
-                self._unreadable.append((chunk.name, str(error).removeprefix(f"{chunk}: ").rstrip(".")))
+            except Unusable as error:
+                self._unreadable.append((chunk.name, str(error)))
         self.ids = [f"{place.chunk.name.partition('.')[0]}/{place.sample}" for place in self._places]
         if len(set(self.ids)) < len(self.ids):
             raise InputError(f"{path} has a chunk both plain and compressed. Remove one of the two.")

@@ -3,7 +3,7 @@
 import torch
 
 from prebake.compat._chunk_layouts import ChunkSample
-from prebake.compat._chunks import Sample
+from prebake.compat._chunks import Sample, unsupported
 from prebake.errors import listed
 from prebake.media.limits import Unusable
 
@@ -42,11 +42,11 @@ def scene_row(sample: ChunkSample) -> Sample:
     has_time = time_steps(sample) is not None
     pictures = [name for name in dict.fromkeys([*PICTURES, *sample.jpegs]) if name in row]
     if not pictures:
-        raise Unusable(f"its layout is unsupported: there is no picture among {listed(sorted(row), 20)}")
+        raise unsupported(f"there is no picture among {listed(sorted(row), 20)}")
     first = pictures[0]
     if row[first].ndim != 4 + has_time or row[first].shape[-1] not in ((3, 4) if first == "color" else (1, 3, 4)):
         shape = tuple(row[first].shape)
-        raise Unusable(f"its layout is unsupported: its {first} is {shape}, and not ([T,] V, H, W, C)")
+        raise unsupported(f"its {first} is {shape}, and not ([T,] V, H, W, C)")
     if has_time:
         row = _steps_as_views(row, row[first].shape[:2])
     views, height, width, _ = row[first].shape
@@ -58,7 +58,7 @@ def scene_row(sample: ChunkSample) -> Sample:
         row |= _poses(poses[0].float().mT)
     if "fovy" in row:
         if row["fovy"].numel() != views:
-            raise Unusable(f"its layout is unsupported: it has {views} views, and {row['fovy'].numel()} of fovy")
+            raise unsupported(f"it has {views} views, and {row['fovy'].numel()} of fovy")
         row["fovy"] = row["fovy"].float().reshape(views)
         row["intrinsics"] = _intrinsics(row["fovy"], height, width)
     return row | annotations(sample)
