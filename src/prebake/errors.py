@@ -1,4 +1,4 @@
-"""The errors that prebake raises, and the checks and wording that they share."""
+"""The errors that prebake raises."""
 
 import operator
 import re
@@ -61,6 +61,9 @@ class EncoderError(PrebakeError, RuntimeError):
 
 class MissingExtraError(PrebakeError, ImportError):
     """An optional dependency is not installed."""
+
+
+# The wording and the checks that errors share. None of these is public.
 
 
 def printable(text: str) -> str:

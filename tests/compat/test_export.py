@@ -200,8 +200,8 @@ def test_foreign_files_stay_and_those_that_the_trainer_would_read_are_named(buil
 
     report = export_cache(prebake.open(built[to]).select([0]), out, to=to)
 
-    assert (report.removed, report.foreign) == (4, [read])
-    assert read.name in caplog.text
+    assert report.removed == 4
+    assert [path for path in foreign if path.name in caplog.text] == [read]
     assert [path.read_text() for path in foreign] == ["mine"] * 3
 
 

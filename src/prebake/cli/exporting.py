@@ -31,7 +31,7 @@ def export(
     with reporting():
         report = export_cache(cache, folder, to=to, leave_out=leave_out or ())
     if json:
-        say_json(asdict(report) | {"config": str(report.config), "foreign": list(map(str, report.foreign))})
+        say_json(asdict(report) | {"config": str(report.config)})
         return
     files = f"{counted(report.written, 'file')} written, {report.kept:,} unchanged, {report.removed:,} removed"
     say(f"{folder}: {counted(report.rows, 'row')} of {report.family} for {to}; {files}")

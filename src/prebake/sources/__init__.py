@@ -1,4 +1,4 @@
-"""Where items come from: one layout a file."""
+"""Where items come from: a class for each layout of a data set."""
 
 from prebake.sources.cifar import Cifar
 from prebake.sources.coco import Coco

@@ -28,7 +28,6 @@ class ExportReport:
 
     `script` is a path within the trainer's checkout, and `flags` are the arguments that it needs for this export, whose
     data set config is `config`. `written`, `kept` and `removed` count files. `notes` and `gives_up` are sentences.
-    `foreign` lists files that the export did not write, and that the trainer would read too.
     """
 
     family: str
@@ -41,7 +40,6 @@ class ExportReport:
     flags: list[str]
     notes: list[str]
     gives_up: list[str]
-    foreign: list[Path]
 
 
 def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_out: Iterable[str] = ()) -> ExportReport:
@@ -62,6 +60,7 @@ def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_ou
     layout = lay_out(selection, family_for(selection, to, _FAMILIES), destination.root)
     with terminate_gently():
         changes = destination.bring_up_to_date(layout)
+    destination.warn_of_foreign_files(layout)
     config = destination.root / CONFIG
     return ExportReport(
         family=layout.family,
@@ -74,5 +73,4 @@ def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_ou
         flags=["--dataset_config", str(config), *layout.flags],
         notes=layout.notes,
         gives_up=losses(selection, layout),
-        foreign=destination.foreign_files(layout),
     )

@@ -73,7 +73,7 @@ class ExportFolder(LocalStorage):
             self._tidy()
         return Changes(written=len(missing), kept=len(current), removed=removed)
 
-    def foreign_files(self, layout: Layout) -> list[Path]:
+    def warn_of_foreign_files(self, layout: Layout) -> None:
         """Those that the trainer would read with ours. They are named, and left alone."""
         own = {file.name for file in layout.files}
         folders = sorted({posixpath.dirname(name) for name in own})
@@ -87,7 +87,6 @@ class ExportFolder(LocalStorage):
                 printable(self.label),
                 listed(foreign),
             )
-        return [self.root / name for name in foreign]
 
     def _own_record(self) -> Record:
         """Refuses a folder that is someone else's."""
