@@ -44,7 +44,7 @@ class CorruptCacheError(PrebakeError, OSError):
 
     file: str | None = None
     cause = "the cache is damaged"
-    kind: FaultKind = "unusable"
+    _kind: FaultKind = "unusable"
 
 
 class IncompleteCacheError(PrebakeError, FileNotFoundError):

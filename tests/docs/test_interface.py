@@ -56,7 +56,7 @@ def test_public_classes_show_only_their_arguments_their_listed_members_and_these
                 others[kind.__name__] = names
     assert others == {
         "ChunkedDataset": {"chunk_files"},
-        "CorruptCacheError": {"cause", "file", "kind"},
+        "CorruptCacheError": {"cause", "file"},
         "Loader": {"batch_sampler"},  # where Lightning looks for `set_epoch`
         "TensorCache": {"hits", "misses", "nbytes"},
     }

@@ -76,7 +76,7 @@ def collect(cache: PathLike, keep: int | None = None, unfinished: bool = False, 
 
 def _foresee(storage: Storage, keep: int | None, unfinished: bool, dry_run: bool) -> tuple[_Plan, Collection]:
     inventory = take_inventory(storage)
-    if dry_run and MANIFEST in inventory.faults and inventory.faults[MANIFEST].kind == "missing":
+    if dry_run and MANIFEST in inventory.faults and inventory.faults[MANIFEST]._kind == "missing":
         del inventory.faults[MANIFEST]
         _log.warning(
             "%s is missing. Unless a first build is just committing, run `prebake verify --repair`.",
@@ -101,7 +101,7 @@ def _foresee(storage: Storage, keep: int | None, unfinished: bool, dry_run: bool
 def _require_whole(storage: Storage, inventory: Inventory, keep: int | None) -> None:
     """What a damaged snapshot needs is unknown, and a damaged shard may hold the only other copy."""
     for path, fault in inventory.faults.items():
-        raise damaged(storage, path, f"{fault.cause}, so nothing was collected", fault.kind)
+        raise damaged(storage, path, f"{fault.cause}, so nothing was collected", fault._kind)
     for shard in inventory.shards:
         with parsing(storage, shard.path):
             if storage.size(shard.path) != shard.size:

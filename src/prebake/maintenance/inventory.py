@@ -71,7 +71,7 @@ def _read_rows(snapshot: Snapshot, found: Inventory) -> None:
     except CorruptCacheError as error:
         found.incomplete[snapshot.id] = error
         # No build brings back what an older snapshot lacks, and the cache is whole without it.
-        if error.kind != "missing" or snapshot.id == found.current:
+        if error._kind != "missing" or snapshot.id == found.current:
             found.add_fault(error)
 
 

@@ -46,7 +46,7 @@ def verify(cache: PathLike, repair: bool = False) -> Verdict:
 def _repair(storage: Storage, findings: Findings) -> dict[str, str]:
     """Only a file that fails its checksum is replaced or deleted, and what is good of it is written first."""
     inventory, done = findings.inventory, {}
-    proven = {path for path, fault in inventory.faults.items() if fault.kind == "damaged"}
+    proven = {path for path, fault in inventory.faults.items() if fault._kind == "damaged"}
     indexes = {path for path in inventory.faults if path.startswith("index/")}  # which the shards can disprove
     shards = [shard for shard in inventory.shards if shard.path not in proven]
     for path in filter(SHARD_PATH.fullmatch, sorted(proven)):

@@ -125,7 +125,7 @@ def _shards_of(origin: Origin, slots: Array) -> KeyIndex:
     try:
         return tables(snapshot.index(record))
     except CorruptCacheError as error:
-        if error.kind != "missing" or not storage.lists:
+        if error._kind != "missing" or not storage.lists:
             raise
     return tables(snapshot.reindex(record))  # the index is out of date
 

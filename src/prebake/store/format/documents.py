@@ -43,7 +43,7 @@ def checked_digest(value: str) -> str:
 
 def damaged(storage: Storage, name: str, cause: str, kind: FaultKind = "damaged") -> CorruptCacheError:
     error = CorruptCacheError(f"{storage.describe(name)}: {cause}. {_REMEDIES[kind]}")
-    error.file, error.cause, error.kind = name, cause, kind
+    error.file, error.cause, error._kind = name, cause, kind
     return error
 
 

@@ -103,7 +103,7 @@ def read_key_indexes(
         try:
             known[path] = read_shard(storage, path, found)
         except CorruptCacheError as error:
-            if error.kind == "missing":
+            if error._kind == "missing":
                 gone.add(path)
             else:
                 unreadable[path] = error

@@ -169,7 +169,7 @@ class Snapshot:
         except CorruptCacheError as error:
             if self.storage.lists:
                 return self.reindex(encoder)
-            if error.kind == "missing" and (current := _read_current(self.storage)).id != self.id:
+            if error._kind == "missing" and (current := _read_current(self.storage)).id != self.id:
                 return self._reindex_through(current, encoder)
             raise
 
