@@ -1,6 +1,5 @@
 """`prebake diff` and `prebake rollback`."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import takewhile
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
+from prebake._shell import command_line
 from prebake.cli.output import CacheArgument, JsonFlag, reporting, say, say_json
 from prebake.errors import counted, listed
 
@@ -61,7 +61,8 @@ def rollback(
     else:
         say(f"{cache}: the current snapshot is now {_about(done.snapshot, done.committed, done.rows)}.")
         if done.can_undo:
-            say(f"Nothing was deleted. To undo this: prebake rollback {shlex.quote(cache)} {done.was[:12]}")
+            undo = command_line(["prebake", "rollback", cache, done.was[:12]])
+            say(f"Nothing was deleted. To undo this: {undo}")
         say("The source was not touched, and the next build will follow it as it is now.")
 
 
@@ -76,12 +77,13 @@ def _snapshot(snapshot: "Snapshot") -> str:
 def _show_diff(found: "Diff") -> None:
     say(f"old: {_snapshot(found.old)}")
     say(f"new: {_snapshot(found.new)}")
+    rows = _rows(found.rows)
     sections = {
         "options": [f"{name}: {_arrow(*change)}" for name, change in found.options.items()],
         "columns": _membership(found.columns, 20) + _changed_columns(found),
         "classes": _membership(found.classes, 12),
         "prompts": _prompts(found.prompts),
-        f"rows: {_row_counts(found.rows)}": _rows(found.rows),
+        f"rows: {_row_counts(found.rows)}": rows,
     }
     for heading, lines in sections.items():
         if lines:
@@ -92,7 +94,7 @@ def _show_diff(found: "Diff") -> None:
     if not any(sections.values()):
         same = found.old.id == found.new.id
         say("They are the same snapshot." if same else "They differ only in how they are stored.")
-    elif not _rows(found.rows):
+    elif not rows:
         say("")
         say("The rows are the same.")
 

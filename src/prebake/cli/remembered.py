@@ -2,13 +2,13 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prebake.cli.declare import Option, Settings, Target
+from prebake._shell import command_line
+from prebake.cli.declare import Option, Settings, Target, flag_of
 from prebake.cli.options import BUILD_OPTIONS
 from prebake.errors import PrebakeError, counted
 from prebake.maintenance.updates.last_build import last_request
@@ -24,8 +24,17 @@ _PIPELINE = ("model", "family", "model_config", "revision", "variant")
 DECIDING = {
     "latents": (*_PIPELINE, "vae", "precision", "dtype", "tiling", "slicing"),
     "text": (
-        *(*_PIPELINE, "text", "no_text", "precision", "dtype", "max_length"),
-        *("offload", "no_offload", "quantize", "text_device", "text_precision"),
+        *_PIPELINE,
+        "text",
+        "no_text",
+        "precision",
+        "dtype",
+        "max_length",
+        "offload",
+        "no_offload",
+        "quantize",
+        "text_device",
+        "text_precision",
     ),
     "features": ("features", "features_size", "features_layers", "features_pooled", "precision", "dtype"),
     "pixels": ("pixels",),
@@ -74,20 +83,25 @@ def _add_source(flags: Flags, call: Call | None) -> None:
         return
     flags.settings["source"] = call.place
     arguments = {name: value for name, value in call.arguments.items() if name != call.place_name}
-    _add_arguments(
-        flags, Target.SOURCE, arguments if call.type in (DETECTED, "folder") else arguments | {"layout": call.type}
-    )
+    if call.type not in (DETECTED, "folder"):
+        arguments["layout"] = call.type
+    _add_arguments(flags, Target.SOURCE, arguments)
 
 
 def _add_options(flags: Flags, options: Settings) -> None:
-    rest, settings = dict(options), flags.settings
+    rest = dict(options)
+    settings = flags.settings
     size = rest.pop("size", "auto")
     if isinstance(size, dict):
-        settings |= {"buckets": True} if size.get("upscale", True) else {"buckets": True, "no_upscale": True}
+        settings["buckets"] = True
+        if not size.get("upscale", True):
+            settings["no_upscale"] = True
         if size.get("step"):
             flags.left_out.append(f"the buckets' step of {size['step']}")
         size = size.get("side")
-        size = ",".join(map(str, size * 2 if len(size) == 1 else size)) if isinstance(size, list) else size
+        if isinstance(size, list):
+            sides = size * 2 if len(size) == 1 else size  # only a comma tells --size that it has a list
+            size = ",".join(map(str, sides))
     if size != "auto":
         settings["size"] = _as_size(size)
     clips = {name: value for name, value in rest.pop("clips", {}).items() if value not in (None, "head")}
@@ -175,7 +189,7 @@ def describe_command(cache: str, snapshot_id: str) -> dict[str, Any]:
 
 
 def _command(request: Request, cache: str) -> tuple[str, list[str]]:
-    """For a POSIX shell, and what it leaves out."""
+    """The command, and what it leaves out."""
     settings, left_out = flags_of(request)
     if request.is_guess and request.source:
         left_out.append("the source's options, which release 1 did not record")
@@ -194,17 +208,20 @@ def _command(request: Request, cache: str) -> tuple[str, list[str]]:
     for option in BUILD_OPTIONS:
         if option.name in settings:
             words += _words(option, settings[option.name])
-    return shlex.join(words), left_out
+    return command_line(words), left_out
 
 
 def _words(option: Option, value: Any) -> Iterator[str]:
-    flag = "--" + option.name.replace("_", "-")
+    flag = flag_of(option.name)
     if option.type is bool:
-        yield from [flag] if value else []
+        if value:
+            yield flag
         return
     values = value if isinstance(value, list) else [value]
     texts = list(map(_spelled, values)) or ["none"]
-    for text in texts if option.type == list[str] else [",".join(texts)]:
+    if option.type != list[str]:  # it cannot be repeated
+        texts = [",".join(texts)]
+    for text in texts:
         yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
 
 
@@ -213,6 +230,6 @@ def _spelled(value: Any) -> str:
         return "none" if value is False else str(value)
     path = Path(os.path.abspath(value))
     if not path.is_relative_to(Path.cwd()):
-        return str(path)
-    relative = str(path.relative_to(Path.cwd()))
-    return f".{os.sep}{relative}" if relative in ("none", "alpha") or relative.startswith("-") else relative
+        return path.as_posix()
+    relative = path.relative_to(Path.cwd()).as_posix()
+    return f"./{relative}" if relative in ("none", "alpha") or relative.startswith("-") else relative

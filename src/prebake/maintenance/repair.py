@@ -49,7 +49,7 @@ def _repair(storage: Storage, findings: Findings) -> tuple[dict[str, str], list[
     Returns what was done to each file, and the files that were too busy to delete.
     """
     inventory, done = findings.inventory, {}
-    proven = {path for path, fault in inventory.faults.items() if fault.kind == "damaged"}
+    proven = {path for path, fault in inventory.faults.items() if fault._kind == "damaged"}
     indexes = {path for path in inventory.faults if path.startswith("index/")}  # which the shards can disprove
     shards = [shard for shard in inventory.shards if shard.path not in proven]
     for path in filter(SHARD_PATH.fullmatch, sorted(proven)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prebake._processes import terminate_gently
+from prebake.compat._trainers import MUSUBI, SD_SCRIPTS, TRAINERS
 from prebake.compat.exporters import _musubi, _sd_scripts
 from prebake.compat.exporters._checks import family_for
 from prebake.compat.exporters._config import CONFIG
@@ -17,8 +18,8 @@ from prebake.store.storage.base import PathLike
 
 __all__ = ["ExportReport", "export_cache"]
 
-_TRAINERS = {"musubi": _musubi.lay_out, "sd-scripts": _sd_scripts.lay_out}
-_FAMILIES = {"musubi": list(_musubi.ARCHITECTURES), "sd-scripts": list(_sd_scripts.STRATEGIES)}
+_LAYOUTS = {MUSUBI: _musubi.lay_out, SD_SCRIPTS: _sd_scripts.lay_out}
+_FAMILIES = {MUSUBI: list(_musubi.ARCHITECTURES), SD_SCRIPTS: list(_sd_scripts.STRATEGIES)}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,6 @@ class ExportReport:
 
     `script` is a path within the trainer's checkout, and `flags` are the arguments that it needs for this export, whose
     data set config is `config`. `written`, `kept` and `removed` count files. `notes` and `gives_up` are sentences.
-    `foreign` lists files that the export did not write, and that the trainer would read too.
     """
 
     family: str
@@ -40,7 +40,6 @@ class ExportReport:
     flags: list[str]
     notes: list[str]
     gives_up: list[str]
-    foreign: list[Path]
 
 
 def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_out: Iterable[str] = ()) -> ExportReport:
@@ -54,13 +53,14 @@ def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_ou
         to: "musubi" or "sd-scripts".
         leave_out: Columns, or whole encoders, to do without. One that the trainer has no place for must be named.
     """
-    lay_out = _TRAINERS[one_of("to", to, _TRAINERS)]
+    lay_out = _LAYOUTS[one_of("to", to, TRAINERS)]
     selection = Selection(cache, leave_out)
     destination = ExportFolder(folder, to)
     destination.require_outside(selection.storage)
     layout = lay_out(selection, family_for(selection, to, _FAMILIES), destination.root)
     with terminate_gently():
         changes = destination.bring_up_to_date(layout)
+    destination.warn_of_foreign_files(layout)
     config = destination.root / CONFIG
     return ExportReport(
         family=layout.family,
@@ -73,5 +73,4 @@ def export_cache(cache: Cache | PathLike, folder: PathLike, *, to: str, leave_ou
         flags=["--dataset_config", str(config), *layout.flags],
         notes=layout.notes,
         gives_up=losses(selection, layout),
-        foreign=destination.foreign_files(layout),
     )
