@@ -75,7 +75,8 @@ def _update(snapshot: Snapshot, given: Settings, drop: Sequence[str], reset: Col
     new = _new_encoders(before, merged, given, request)
     if _MODEL_OPTIONS.isdisjoint([*given, *reset]):
         unrecorded = {asked.name for asked in request.encoders if asked.call is None}
-        new = [with_stored_options(snapshot, own) if own.name in unrecorded else own for own in new]
+        writes = not changes.get("dry_run")
+        new = [with_stored_options(snapshot, own, writes=writes) if own.name in unrecorded else own for own in new]
 
     if given.get("no_text") and "text" not in merged and any(own.name == "text" for own in request.encoders):
         drop = [*drop, "text"]

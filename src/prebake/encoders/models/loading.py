@@ -168,7 +168,7 @@ class Model:
             for file in self._files:
                 with suppress(FileNotFoundError):
                     digest = memo.recall(stamp_now(os.path.abspath(file)), partial(_file_digest, file))
-                    digests[os.path.relpath(file, self.folder)] = digest.hex()
+                    digests[Path(os.path.relpath(file, self.folder)).as_posix()] = digest.hex()
             if self._part:
                 digests[self._part.class_name] = _part_digest(self._part, memo).hex()
             self._digests = digests

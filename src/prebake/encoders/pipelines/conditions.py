@@ -94,6 +94,10 @@ class _ImageEmbeds(Encoder):
     name: str = "image_embeds"
     prefers_fp32: bool = False  # where diffusers runs it so beside a bf16 denoiser
 
+    @property
+    def _reads(self) -> tuple[InputSpec, ...]:
+        return self.latents._reads
+
     def _prepare(self, environment: Environment) -> PreparedEncoder:
         processor = self.components.model(self.processor)
         model = self.components.model("image_encoder")
@@ -129,7 +133,7 @@ class _ImageEmbeds(Encoder):
                 "precision": placement.precision,
                 **({} if self.layer == -2 else {"layer": self.layer}),  # Wan's keys name no layer
             },
-            reads=(InputSpec(self.latents.input, "picture"),),
+            reads=self._reads,
             open=open,
             traits={MAIN: ColumnSpec("condition")},
             storage=storage_dtype(self.latents.dtype) or torch.float16,
