@@ -47,13 +47,8 @@ bench: .venv/ready
 bench-load: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/load.py
 
-gpu: .venv/ready
-	$(BIN)/python -c "import torch; torch.cuda.init()"
-	$(BIN)/python -m pytest -q -m cuda
-	$(BIN)/python benchmarks/encode.py --device cuda
-	$(BIN)/python benchmarks/load.py --device cuda --no-peers
-	$(BIN)/python benchmarks/geometry.py --device cuda
-	$(BIN)/python benchmarks/training.py --device cuda
+gpu:
+	PYTHON=$(PYTHON) WHEELS=$(WHEELS) .ci/gpu
 
 # The quantisers and timm lie apart for the tests that need them, since the model libraries would import them anywhere.
 .venv/ready: pyproject.toml constraints.txt

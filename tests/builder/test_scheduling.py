@@ -25,8 +25,8 @@ class Spy(Encoder):
         self.log.append(f"-{self.name}")
 
     def _prepare(self, setup):
-        traits = {"value": ColumnSpec("tensor")}
-        return PreparedEncoder(self.name, self.name, {}, (self.read,), self.open, traits, model_bytes=self.size)
+        columns = {"value": ColumnSpec("tensor")}
+        return PreparedEncoder(self.name, self.name, {}, (self.read,), self.open, columns, model_bytes=self.size)
 
 
 def test_only_one_large_model_is_open_at_a_time(src, cache):

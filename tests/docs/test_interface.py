@@ -67,7 +67,7 @@ def test_public_classes_show_only_their_arguments_their_listed_members_and_these
     [
         (BucketShape, {"frames", "height", "pixels", "references", "shapes", "width"}),
         (Jitter, {"batched", "sequential"}),
-        (Mix, {"classes", "columns", "denormalize", "prompts", "select", "stats", "table", "to_dict"}),
+        (Mix, {"classes", "close", "columns", "denormalize", "prompts", "select", "stats", "table", "to_dict"}),
         (Stats, {"mean", "std"}),
     ],
 )

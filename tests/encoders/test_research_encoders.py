@@ -54,7 +54,7 @@ def built(src, cache, *wanted, size="auto"):
     for encoder in map(prepared, wanted):
         for row in found:
             *frames, height, width = row["pixels"].shape[1:]
-            stored = sum(row[encoder.column(field)].nbytes for field in encoder.traits)
+            stored = sum(row[encoder.column(field)].nbytes for field in encoder.columns)
             assert encoder.entry_bytes((width, height), frames[0] if frames else 1, "") == stored
     return found
 

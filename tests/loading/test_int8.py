@@ -85,7 +85,7 @@ def test_indexing_to_dict_prompts_and_workers_give_floats(pair):
     assert_same(square.to_dict(), expected)
     assert_same(list(DataLoader(square, 5, num_workers=1, multiprocessing_context="fork")), [expected])
     for unconditional in (False, True):
-        assert_same(int8.prompts(unconditional), rounded(raw.prompts(unconditional)))
+        assert_same(int8.prompts(unconditional=unconditional), rounded(raw.prompts(unconditional=unconditional)))
 
 
 @pytest.mark.parametrize("preload", [False, True])

@@ -110,6 +110,7 @@ def test_repeat_folders_count_only_on_request(src, cache):
 @posix
 def test_litter_the_cache_itself_and_loops_are_skipped(src, tmp_path):
     litter = ["._a.png", "__MACOSX/a.png", "_latent_cache/a.png", "cache/a.png", "a.npz", ".git/a.png"]
+    litter += ["$RECYCLE.BIN/a.png", "thumbs.db"]
     lay_out(src, "a.png", "no extension", *litter)
     (src / "linked").symlink_to(lay_out(tmp_path / "elsewhere", "b.png"))
     (src / "linked" / "loop").symlink_to(src)

@@ -10,6 +10,7 @@ from support.files import assert_same, cli, fill, shards
 from support.functions import colour
 
 import prebake
+from prebake.store.storage.objects import without_secrets
 
 NAME = os.fsdecode(b"caf\xe9") if os.name == "posix" else "café"
 
@@ -57,3 +58,16 @@ def test_the_local_copies_of_a_remote_cache(cache, odd, read, local_bytes):
     assert_same(batches(url, read, local_cache=odd, local_bytes=local_bytes), batches(cache, read))
     assert list(odd.glob("*.copy"))
     fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:password@example.org/cache", "https://example.org/cache"),
+        ("https://token@example.org/cache", "https://example.org/cache"),
+        ("abfs://container@account/cache", "abfs://container@account/cache"),
+        ("https://example.org/cache@2", "https://example.org/cache@2"),
+    ],
+)
+def test_a_url_is_shown_without_its_secrets(url, shown):
+    assert without_secrets(url) == shown

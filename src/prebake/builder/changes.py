@@ -326,4 +326,4 @@ def _survives(column: Column, own: EncoderPlan | None) -> bool:
     if own.entries.max() >= 0:
         return column.field in own.stored.place(int(own.entries.max()))[0].fields
     # What a function returns is not known until it has run.
-    return column.field in own.encoder.traits or not own.encoder.models or own.encoder.kind == "module"
+    return column.field in own.encoder.columns or not own.encoder.models or own.encoder.kind == "module"

@@ -50,7 +50,7 @@ class Sizes(NamedTuple):
 def describe_column(shapes: Shapes, sizes: Sizes | None, has_dropout_captions: bool) -> Column:
     encoder = shapes.encoder
     name = shapes.encoder.column(shapes.field)
-    spec = encoder.traits.get(shapes.field) or encoder.traits[MAIN]
+    spec = encoder.columns.get(shapes.field) or encoder.columns[MAIN]
     padding = _padding(shapes, spec, sizes)
     shape = [int(sides[0]) if (sides == sides[0]).all() else None for sides in shapes.distinct.T]
     if padding:

@@ -47,12 +47,12 @@ def _column(
     if spec.input in item_inputs and (reader.kind == "function" or "views" in reader.settings):
         return None
     for encoder in encoders:
-        for field in encoder.traits:
+        for field in encoder.columns:
             if encoder.column(field) == spec.input:
                 return encoder, field
     if spec.input in item_inputs:
         return None
-    others = [own for own in encoders if own is not reader and MAIN in own.traits]
+    others = [own for own in encoders if own is not reader and MAIN in own.columns]
     owners = [own for own in others if spec.input.startswith(f"{own.name}_")]
     owner = max(owners, key=lambda own: len(own.name), default=None)
     return None if owner is None else (owner, spec.input.removeprefix(f"{owner.name}_"))

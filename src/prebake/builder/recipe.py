@@ -216,7 +216,7 @@ def settle_encoders(
         prepared = recipe.prepare(device, native_bf16)
     if not prepared:
         raise InputError("Nothing to encode. Name an encoder: --model, --vae, --text, --features or --pixels.")
-    columns = [encoder.column(field) for encoder in prepared for field in encoder.traits]
+    columns = [encoder.column(field) for encoder in prepared for field in encoder.columns]
     check_names([*columns, "label"] if scan.classes else columns)
     _check_prompts(options.prompts, prepared)
     chosen = {encoder.name: encoder.settings["precision"] for encoder in prepared if "precision" in encoder.settings}

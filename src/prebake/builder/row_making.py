@@ -77,7 +77,7 @@ def wanted_inputs(items: Items, encoders: Sequence[PreparedEncoder]) -> dict[str
         if spec.input not in items.input_names:
             have = listed(list(items.input_names)) or "text"
             if encoder.kind == "module":
-                columns = [own.column(field) for own in encoders if own is not encoder for field in own.traits]
+                columns = [own.column(field) for own in encoders if own is not encoder for field in own.columns]
                 have += f", and the other columns are {listed(columns, 20)}" if columns else ""
             raise InputError(
                 f"{encoder.name} reads {spec.input!r}, but the items have only {have}.{_HINTS.get(spec.input, '')}"

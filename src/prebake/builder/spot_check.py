@@ -92,7 +92,7 @@ def fresh_cases(encoder: PreparedEncoder, encode: Encode, inputs: Sequence[Case]
 def _least_tolerances(encoder: PreparedEncoder, entry: Entry) -> dict[str, float]:
     tolerances: dict[str, float] = defaultdict(lambda: _ALWAYS_ALIKE)
     tolerances |= {name: 0.0 for name, tensor in entry.items() if is_code(tensor)}
-    tolerances |= {name: _ALIKE_FOR_A_STD for name, column in encoder.traits.items() if column.role == "latents_std"}
+    tolerances |= {name: _ALIKE_FOR_A_STD for name, column in encoder.columns.items() if column.role == "latents_std"}
     return tolerances
 
 

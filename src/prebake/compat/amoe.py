@@ -91,18 +91,18 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def _draw_all(cache: PathLike, source: Stretched, seed: int) -> dict[str, Any]:
-    """Every row as one batch. The cache's files are let go on return, so that they can be deleted."""
-    rows = open(cache)
-    source.check_count(len(rows))
-    (batch,) = Loader(
-        rows,
-        len(rows),
-        shuffle=False,
-        seed=seed,
-        transforms=[SamplePosterior()],
-        rank=0,
-        world_size=1,
-        read="pread",
-        prefetch=0,
-    )
+    """Every row as one batch."""
+    with open(cache) as rows:
+        source.check_count(len(rows))
+        (batch,) = Loader(
+            rows,
+            len(rows),
+            shuffle=False,
+            seed=seed,
+            transforms=[SamplePosterior()],
+            rank=0,
+            world_size=1,
+            read="pread",
+            prefetch=0,
+        )
     return batch

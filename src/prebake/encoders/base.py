@@ -101,7 +101,7 @@ class PreparedEncoder:
     settings: Mapping[str, Any]  # all that decides its values, apart from its inputs
     reads: tuple[InputSpec, ...]
     open: Callable[[], AbstractContextManager[Encode]]
-    traits: Mapping[str, ColumnSpec]  # by field; one that is not listed takes the main field's
+    columns: Mapping[str, ColumnSpec]  # by field; one that is not listed takes the main field's
     entry_bytes: Callable[[Size, int, str], int] | None = None  # an estimate, from a size, frames and a caption
     storage: torch.dtype | None = None  # what floating-point results are cast to
     codec: str = "raw"  # how they are then stored

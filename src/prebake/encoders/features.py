@@ -124,7 +124,7 @@ class Features(Encoder):
             settings=settings,
             reads=self._reads,
             open=open,
-            traits={**dict.fromkeys(fields, ColumnSpec("features")), "pooled": ColumnSpec("features_pooled")},
+            columns={**dict.fromkeys(fields, ColumnSpec("features")), "pooled": ColumnSpec("features_pooled")},
             entry_bytes=entry_bytes,
             storage=storage,
             codec=self.codec,

@@ -56,7 +56,7 @@ class Function(Encoder):
             settings={"function": self.name, "version": str(self.version), "inputs": inputs},
             reads=self._reads,
             open=lambda: nullcontext(self._encode),
-            traits={MAIN: column},
+            columns={MAIN: column},
             storage=storage_dtype(self.dtype),
             batch=32,
             batch_pixels=1 << 22,

@@ -109,7 +109,7 @@ def _prepared(stored: Stored, asked: Asked) -> PreparedEncoder:
         settings={name: value for name, value in record.identity.items() if name not in ("behaviour", "codec")},
         reads=tuple(_input_spec(name, stored) for name in record.inputs),
         open=open,
-        traits={column.field: _column_spec(column, record) for column in stored.columns},
+        columns={column.field: _column_spec(column, record) for column in stored.columns},
         storage=dtype if isinstance(dtype, torch.dtype) else None,
         codec=asked.codec,
         multiple=needs.multiple or 1,

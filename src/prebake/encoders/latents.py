@@ -108,7 +108,7 @@ class Latents(Encoder):
             },
             reads=(InputSpec(self.input, "picture"),),
             open=partial(self._open, model, rule, placement, tiled=tiled, with_std=with_std),
-            traits=columns,
+            columns=columns,
             entry_bytes=entry_bytes,
             storage=storage,
             codec=self.codec,

@@ -101,7 +101,7 @@ class Module(Encoder):
             settings=settings,
             reads=self._reads,
             open=lambda: self._open(model, placement),
-            traits=self._traits(inputs),
+            columns=self._columns(inputs),
             storage=self._storage(placement),
             codec=self.codec,
             batch=32,
@@ -113,12 +113,12 @@ class Module(Encoder):
             warnings=placement.warnings,
         )
 
-    def _traits(self, inputs: Sequence[str]) -> dict[str, ColumnSpec]:
+    def _columns(self, inputs: Sequence[str]) -> dict[str, ColumnSpec]:
         role = self.role or ("text" if set(inputs) == {"caption"} else "tensor")
-        traits = {MAIN: ColumnSpec(role, unconditional="empty")}
+        columns = {MAIN: ColumnSpec(role, unconditional="empty")}
         if field := _SECOND_FIELDS.get(self.role or ""):
-            traits[field] = ColumnSpec(f"{role}_{field}", unconditional="empty")
-        return traits
+            columns[field] = ColumnSpec(f"{role}_{field}", unconditional="empty")
+        return columns
 
     def _storage(self, placement: Placement) -> torch.dtype | None:
         if self.role in (None, "pixels", "mask"):

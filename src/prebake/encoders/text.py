@@ -108,7 +108,7 @@ class Text(Encoder):
             settings=settings,
             reads=(InputSpec("caption", "caption"),),
             open=open,
-            traits={
+            columns={
                 MAIN: ColumnSpec("text", unconditional="empty", trimmed=trimmed),
                 "pooled": ColumnSpec("text_pooled", unconditional="empty"),
             },

@@ -41,7 +41,7 @@ def per_view(encoder: PreparedEncoder, colour: Shape) -> PreparedEncoder:
         settings={**encoder.settings, "views": True},
         reads=tuple(InputSpec("color", "tensor") if read.framed else read for read in encoder.reads),
         open=open,
-        traits={name: replace(spec, views=True) for name, spec in encoder.traits.items()},
+        columns={name: replace(spec, views=True) for name, spec in encoder.columns.items()},
         entry_bytes=None if view_bytes is None else lambda *_: views * view_bytes((width, height), 1, ""),
         batch=max(1, pictures_at_once // views),
     )

@@ -158,7 +158,7 @@ class Readable(Dataset[Batch]):
             raise InputError("to_dict needs rows of one size. Use select to take one bucket of `table`.")
         return self._read(self._rows)
 
-    def prompts(self, unconditional: bool = False) -> Batch:
+    def prompts(self, *, unconditional: bool = False) -> Batch:
         """The build's validation prompts as one batch: `caption`, and the text columns with their masks.
 
         With `unconditional`, each row is instead what the model's generation takes for its negative prompt.

@@ -71,31 +71,33 @@ def _difference(first: Content, other: Content, any_precision: bool) -> str | No
     # Precision comes last, so that its option is named only where that would help.
     for exactly in (False,) if any_precision else (False, True):
         ours, theirs = _traits(first, other, exactly), _traits(other, first, exactly)
-        for name in ours | theirs:
-            if ours.get(name) == theirs.get(name):
+        for trait in ours | theirs:
+            if ours.get(trait) == theirs.get(trait):
                 continue
+            owner, setting = trait
             advice = "Build both with the same encoders and options."
             if exactly:
                 advice = "Only their precision differs. To accept that, pass any_precision=True (--any-precision)."
-            elif name.endswith("'s behaviour"):
+            elif setting == "behaviour":
                 advice = "One's model changed outside its weights. If both have the same model now, build new caches."
-            return f"{name} ({ours.get(name)!r:.200} and {theirs.get(name)!r:.200}). {advice}"
+            name = f"{owner}'s {setting}" if owner else setting
+            return f"{name} ({ours.get(trait)!r:.200} and {theirs.get(trait)!r:.200}). {advice}"
     return None
 
 
-def _traits(content: Content, other: Content, with_precision: bool) -> dict[str, Any]:
-    """What `content` must have in common with `other`, by the name that an error gives it."""
+def _traits(content: Content, other: Content, with_precision: bool) -> dict[tuple[str, str], Any]:
+    """What `content` must have in common with `other`, by the encoder or column that has it, if any, and its name."""
     # One may have more references than the other, since a batch has only those of its bucket.
     unshared = {record.name for record in content.encoders} - {record.name for record in other.encoders}
     spared = {name for name in unshared if reference_number(name) is not None}
     # Where either has buckets, those keep shapes apart. A copy may have kept just one of its original's.
     fixed = all(own.buckets[0].size is None and len(own.buckets) == 1 for own in (content, other))
     columns = [column for column in content.columns if column.encoder not in spared]
-    traits: dict[str, Any] = {"columns": sorted(column.name for column in columns)}
+    traits: dict[tuple[str, str], Any] = {("", "columns"): sorted(column.name for column in columns)}
     for record in content.encoders:
         for key, value in record.identity.items():
             if record.name not in spared and (with_precision or key not in PRECISION_SETTINGS):
-                traits[f"{record.name}'s {key}"] = value
+                traits[record.name, key] = value
     for column in columns:
         padding = column.padding
         general = replace(
@@ -107,8 +109,8 @@ def _traits(content: Content, other: Content, with_precision: bool) -> dict[str,
         )
         for key, value in vars(general).items():
             # An encoder's dtype is a setting, which need not be that of its column.
-            traits[f"{column.name}'s {'stored dtype' if key == 'dtype' else key}"] = value
-    return traits | {"classes": content.classes}
+            traits[column.name, "stored dtype" if key == "dtype" else key] = value
+    return traits | {("", "classes"): content.classes}
 
 
 def _warn_of_behaviours(caches: Sequence[Cache]) -> None:
@@ -167,9 +169,9 @@ class Mix(Readable):
             raise InputError(f"The selection leaves none of the mix's {counted(len(self), 'row')}.")
         return mix(views, any_precision=True)  # they have been accepted once
 
-    def prompts(self, unconditional: bool = False) -> Batch:
+    def prompts(self, *, unconditional: bool = False) -> Batch:
         """Those of the first cache that has any."""
-        return widened(super().prompts(unconditional), common_dtypes(self._contents))
+        return widened(super().prompts(unconditional=unconditional), common_dtypes(self._contents))
 
     def _views(self, rows: Array) -> list[Cache]:
         offsets, views = row_offsets(self._snapshots), []

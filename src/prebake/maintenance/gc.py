@@ -426,8 +426,8 @@ def drop_snapshot(storage: Storage, id: str) -> None:
 def read_dropped(storage: Storage) -> Dropped:
     keys, files = b"", set()
     with suppress(FileNotFoundError, MismatchError):
-        listed = bytes(checked_body(storage.read(DROPPED)))
-        keys = listed[: len(listed) // 16 * 16]
+        body = bytes(checked_body(storage.read(DROPPED)))
+        keys = body[: len(body) // 16 * 16]
     for id in (name[:32] for name in storage.names("snapshots") if re.fullmatch(rf"{DIGEST}\.gone", name)):
         files.add(gone_path(id))
         with suppress(CorruptCacheError):

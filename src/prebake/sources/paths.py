@@ -115,7 +115,8 @@ def inside(root: Place, path: str) -> str | None:
     """`path` relative to `root`, by its spelling alone, or None if it leads outside."""
     path = os.path.abspath(path)
     for base in (os.path.abspath(root), os.path.realpath(root)):
-        if path.startswith(prefix := os.path.join(base, "")):
+        prefix = os.path.join(base, "")
+        if os.path.normcase(path[: len(prefix)]) == os.path.normcase(prefix):
             return path[len(prefix) :].replace(os.sep, "/")
     return None
 

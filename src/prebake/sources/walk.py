@@ -29,11 +29,12 @@ from prebake.store.tensor import Array
 # A relative stem, a lower-case extension, a relative path as an id spells it, the full path, and a stamp.
 Found: TypeAlias = tuple[str, str, str, str, bytes | None]
 _LITTER_FOLDERS = {"__MACOSX", "_latent_cache", "_t_e_cache", "_clip_vision_cache", "__pycache__", "@eaDir"}
+_LITTER_FOLDERS |= {"$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information"}  # at the root of a Windows drive
 # These may hold pictures, so they get a warning.
 _WORKING_FOLDERS = {"cache", "_controls", "workspace-cache", "wandb", "lightning_logs"}
 _SAMPLE_FOLDERS = {"sample", "samples"}  # beside checkpoints
 _MARKS = {MANIFEST, BUILD_RECORD}  # of a cache
-_LITTER_FILES = {"Thumbs.db", "desktop.ini", "metadata_cache.json"}
+_LITTER_FILES = {"Thumbs.db", "thumbs.db", "desktop.ini", "Desktop.ini", "metadata_cache.json"}
 
 
 def existing_folder(what: str, path: PathLike) -> Place:

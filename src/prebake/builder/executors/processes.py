@@ -4,8 +4,9 @@ import logging
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
@@ -21,6 +22,7 @@ from prebake.encoders.base import PreparedEncoder
 from prebake.encoders.models.precision import has_native_bf16
 from prebake.errors import EncoderError, PrebakeError, gist
 
+_Event: TypeAlias = int | tuple[int, Future[Reply]]  # progress, or a worker's number and its finished request
 _log = logging.getLogger("prebake")
 _worker: Worker | None = None  # in a worker's process
 
@@ -67,7 +69,7 @@ class Processes(Workers):
         advance: Callable[[int], None],
     ) -> Reply:
         total = Reply()
-        events: queue.SimpleQueue[int | tuple[int, Future[Reply]]] = queue.SimpleQueue()
+        events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
 
         def ask(number: int, request: Request) -> Reply:
             self._starts[number].result()
@@ -81,7 +83,7 @@ class Processes(Workers):
 
         busy = sum(map(give_work, range(len(self._pools))))
         while busy:
-            if isinstance(event := events.get(), int):
+            if isinstance(event := _next(events), int):
                 advance(event)
                 continue
             number, finished = event
@@ -116,7 +118,13 @@ def _has_own_device(encoder: PreparedEncoder) -> bool:
     return encoder.fitted is not None and encoder.fitted.has_own_device
 
 
-def _put(events: "queue.SimpleQueue[int | tuple[int, Future[Reply]]]", number: int, finished: Future[Reply]) -> None:
+def _next(events: "queue.SimpleQueue[_Event]") -> _Event:
+    while True:
+        with suppress(queue.Empty):  # on Windows, Ctrl-C cannot end a wait
+            return events.get(timeout=0.25)
+
+
+def _put(events: "queue.SimpleQueue[_Event]", number: int, finished: Future[Reply]) -> None:
     events.put((number, finished))
 
 

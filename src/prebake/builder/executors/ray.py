@@ -215,8 +215,9 @@ def local_ray() -> Iterator[None]:
     clustered = getattr(constants, "ENABLE_RAY_CLUSTER", True)
     with tempfile.TemporaryDirectory(prefix="prebake-") as home, ExitStack() as stack:
         # Even with statistics off, Ray asks the clouds' metadata services where it is, unless HOME has this file.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        settings = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+        Path(home, "ray_bootstrap_config.yaml").write_bytes(b"{}")
+        settings = {"HOME": home, "USERPROFILE": home}  # the second is Windows'
+        settings |= {"PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
         # Despite its name, this is what keeps Ray to loopback on every system.
         with _environment(settings | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
             constants.ENABLE_RAY_CLUSTER = False

@@ -14,6 +14,7 @@ import torch
 import xxhash
 
 from prebake._devices import is_out_of_memory
+from prebake._file_state import file_state
 from prebake.encoders.files.building import DEPTH
 from prebake.encoders.files.opening import file_named
 from prebake.encoders.files.part import FilePart
@@ -185,7 +186,7 @@ class Model:
         """Of the files that surely matter. A log beside them may grow."""
         adapters = sorted(self.folder.glob("adapter_*"))
         settings = [self.folder / name for name in SETTINGS_FILES]
-        stats = [file.stat() for file in self._weights + adapters + settings if file.exists()]
+        stats = [file_state(file) for file in self._weights + adapters + settings if file.exists()]
         return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
 

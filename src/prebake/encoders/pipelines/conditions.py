@@ -50,7 +50,7 @@ class _Condition(PipelineLatents):
         return [self]
 
     def _adapt(self, prepared: PreparedEncoder, rule: VaeRule) -> PreparedEncoder:
-        return replace(super()._adapt(prepared, rule), kind="condition", traits={MAIN: ColumnSpec("condition")})
+        return replace(super()._adapt(prepared, rule), kind="condition", columns={MAIN: ColumnSpec("condition")})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ class _ImageEmbeds(Encoder):
             },
             reads=self._reads,
             open=open,
-            traits={MAIN: ColumnSpec("condition")},
+            columns={MAIN: ColumnSpec("condition")},
             storage=storage_dtype(self.latents.dtype) or torch.float16,
             models=(model, processor),
             model_bytes=description["bytes"],

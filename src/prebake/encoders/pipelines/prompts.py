@@ -107,7 +107,7 @@ class PipelineText(Encoder):
             },
             reads=(InputSpec("caption", "caption"),),
             open=open,
-            traits=columns,
+            columns=columns,
             entry_bytes=text_entry_bytes(length, columns[MAIN].trimmed, token_bytes),
             storage=storage,
             codec=self.codec,

@@ -32,6 +32,8 @@ def local_path(what: str, path: PathLike) -> Path:
         raise InputError(f"{what} must be a path, not {path!r}.")
     if (path := os.fspath(path)).startswith("file://"):
         path = unquote(path.removeprefix("file://"), errors="surrogateescape")
+        if os.path.splitdrive(path[1:])[0]:  # file:///C:/photos
+            path = path[1:]
     if re.match(r"(s3a?|gc?s|az|abfs|https?|hf|memory):[/\\][^/]", path):
         raise InputError(f"{what}, {path}, looks like a URL that has lost a slash. Give it as a str, and not a Path.")
     if "://" in path:

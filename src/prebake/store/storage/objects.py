@@ -34,7 +34,8 @@ def is_remote(path: object) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url)
+    """A name without a password is a token on the web, but Azure's container elsewhere."""
+    return re.sub(r"(?<=://)[^/@]*:[^/@]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@", "", url)
 
 
 def _stat(info: Mapping[str, Any]) -> Stat:
