@@ -96,3 +96,8 @@ for options in ({}, {"preload": True}, {"prefetch": 0}):
 print(torch._C._cuda_hasPrimaryContext(0), torch._C._cuda_hasPrimaryContext(1))
 """
     assert python(code, numbered(16)._snapshot.storage.label).split() == ["False", "True"]
+
+
+@pytest.mark.cuda
+def test_torch_tells_whether_a_gpu_has_a_context():
+    assert torch._C._cuda_hasPrimaryContext(torch.ones(1, device="cuda").device.index) is True
