@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-oldest test-windows lint reference bench bench-load gpu
+.PHONY: demo test test-oldest test-windows lint reference bench bench-load gpu gpu-wheels
 
 demo: .venv/ready
 	$(BIN)/python -m examples.demo demo
@@ -11,7 +11,7 @@ demo: .venv/ready
 # Compiling first spares each process that a test starts from doing so, where Python is set to write no bytecode.
 test: export OMP_NUM_THREADS = 1
 test: .venv/ready
-	$(BIN)/python -m compileall -q src examples tests/support
+	$(BIN)/python -m compileall -q src examples benchmarks/gpu tests/support
 	$(BIN)/python tests/support/isolated.py $(BIN)/python -m pytest -q -m servers > .venv/servers.log 2>&1 & \
 	$(BIN)/python -m pytest -q -m "not servers" -n 2 --dist worksteal; status=$$?; \
 	wait $$! || status=1; cat .venv/servers.log; exit $$status
@@ -49,6 +49,11 @@ bench-load: .venv-bench/ready
 
 gpu:
 	PYTHON=$(PYTHON) WHEELS=$(WHEELS) .ci/gpu
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		-c constraints.txt -r benchmarks/gpu/wheels.txt -d wheels
 
 # The quantisers and timm lie apart for the tests that need them, since the model libraries would import them anywhere.
 .venv/ready: pyproject.toml constraints.txt

@@ -17,6 +17,8 @@ those whose tests are elsewhere:
                       loading/test_lightning.py: test_the_shorter_of_two_loaders_never_repeats_an_epoch_and_resumes
     numpy         _core.multiarray._reconstruct and _core.numeric._frombuffer, as pickles name them
                       sources/test_cifar.py: test_pickles_that_python_3_wrote
+    torch         _C._cuda_hasPrimaryContext
+                      loading/test_cuda.py: test_torch_tells_whether_a_gpu_has_a_context
     torch         Module._apply
                       geometry/test_tensor_cache.py: test_inside_a_module
     torch         a compiled model's _orig_mod

@@ -162,7 +162,7 @@ def test_a_wrong_caption_file_names_its_cause(root, tmp_path, name, content, wor
 def test_the_order_of_lines_is_stated_where_it_matters(src, cache, tmp_path):
     for name in ("1", "2", "10"):
         put(src / f"{name}.png", int(name))
-    (tmp_path / "lines.txt").write_text("image, tag\n\nthird\u2028line\n")
+    (tmp_path / "lines.txt").write_text("image, tag\n\nthird\u2028line\n", "utf-8")
     for flags, order in (([], ["1", "2", "10"]), (["--line-order", "string"], ["1", "10", "2"])):
         result = cli("build", src, cache, "--pixels", "--captions", tmp_path / "lines.txt", *flags)
         assert f"so line 2 is {order[1]}.png's" in result.stderr

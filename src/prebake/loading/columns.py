@@ -241,7 +241,7 @@ class Gatherer:
         slots: Array = np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum())
         if with_empty and column.encoder in self._empty_slots:
             # Twice, which tells a reader of extents that rows share it.
-            return np.append(slots, [self._empty_slots[column.encoder]] * 2)
+            return np.concatenate([slots, [self._empty_slots[column.encoder]] * 2])
         return slots
 
 

@@ -46,7 +46,10 @@ class RowTable:
 
     def batches(self) -> Iterator[Any]:
         for number, view in enumerate(self._views):
-            starts = {name: np.append(0, np.cumsum(encoder.counts[number])) for name, encoder in self._encoders.items()}
+            starts = {
+                name: np.concatenate([[0], np.cumsum(encoder.counts[number])])
+                for name, encoder in self._encoders.items()
+            }
             for first in range(0, len(view.rows), _ROWS_AT_ONCE):
                 span = slice(first, first + _ROWS_AT_ONCE)
                 columns = {

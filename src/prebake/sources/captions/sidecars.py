@@ -66,7 +66,7 @@ class Sidecars:
             bare = np.flatnonzero(firsts < 0)
             spelled = map(os.path.splitext, ids.take(bare).to_pylist())
             firsts[bare] = table.find(stem_keys(match_key(stem) + extension for stem, extension in spelled))
-        return np.append(self._chosen, -1)[firsts]
+        return np.concatenate([self._chosen, [-1]])[firsts]
 
     def _choose(self, stems: Array) -> Array:
         """For the first file of each stem, the one that is used. For the others, -1."""
