@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from support.layouts import SOURCES
 
 import prebake
 from prebake import IncompleteCacheError, InputError, encoders
+from prebake.builder.executors.processes import Processes
 from prebake.builder.executors.workers import packed
 from prebake.errors import EncoderError
 from prebake.sources.base import Scan
@@ -36,12 +38,11 @@ def running_ray():
         yield
 
 
-@pytest.fixture(params=["local", RAY])
-def two(request):
-    if request.param == "local":
-        return {"device": "cpu,cpu"}
-    request.getfixturevalue("running_ray")
-    return {"executor": "ray", "workers": 2, "device": "cpu"}
+@pytest.fixture
+def one_process(monkeypatch):
+    """Where a second worker would show nothing more, since each takes seconds to import torch."""
+    monkeypatch.setattr("prebake.builder.executors.Processes", lambda devices: Processes(devices[:1]))
+    return {"workers": 2, "device": "cpu"}
 
 
 def recorded(log, then=None):
@@ -61,43 +62,54 @@ def calls(log):
     return [line.split() for line in log.read_text().splitlines()]
 
 
-def test_two_workers_give_what_one_process_gives(src, tmp_path, saved, two):
+@pytest.mark.parametrize("executor", ["local", RAY])
+def test_two_workers_give_what_one_process_gives(src, tmp_path, saved, executor, request, monkeypatch):
+    """They also check a named model against what a patched one stored, and on Ray the cluster does the hashing."""
+    fill(src, 3, (32, 32))
+    prebake.build(src, tmp_path / "one", encoders=encoders.Text(patched_forward(models.t5()), models.word_tokenizer()))
+    shutil.copytree(tmp_path / "one", tmp_path / "two")
     fill(src, 70, (32, 32))
     put(src / "copy.png", 3, (32, 32), caption="photo 3\nanother")
     put(src / "wide.png", 1, (64, 16), caption="wide")
     (src / "cut.png").write_bytes((src / "000.png").read_bytes()[:900])
-    chosen = [encoders.Latents(saved / "vae", precision="fp32"), letters(), recorded(tmp_path / "log")]
+    named = [encoders.Latents(saved / "vae", precision="fp32"), encoders.Text(saved / "t5", precision="fp32")]
+    chosen = [*named, letters("letters"), recorded(tmp_path / "log")]
     options = {"encoders": chosen, "size": prebake.Buckets(32, 16), "flip": True, "val": 5}
-    spread = prebake.build(src, tmp_path / "two", **options, **two)
+    two = {"device": "cpu,cpu"}
+    with monkeypatch.context() as patch:
+        if executor == "ray":
+            request.getfixturevalue("running_ray")
+            two = {"executor": "ray", "workers": 2, "device": "cpu"}
+            patch.setattr("prebake.builder.executors.ray._WORTH_THE_CLUSTER", 0)
+            patch.setattr("prebake.builder.executors.ray._MOST_CALLS", 1)
+            patch.setattr("prebake.builder.hashing.make_record", None)
+        spread = prebake.build(src, tmp_path / "two", **options, **two)
     assert len(calls(tmp_path / "log")) == spread.encoded["colour"] == 142
+    assert spread.reasons["text"] == {"behaviour changed": 73}
     assert str(os.getpid()) not in (pids := {pid for pid, _ in calls(tmp_path / "log")})
-    assert len(pids) == 2 or "executor" in two  # an actor that starts late may find nothing left
+    assert len(pids) == 2 or executor == "ray"  # an actor that starts late may find nothing left
     assert spread == prebake.build(src, tmp_path / "one", **options)
-    assert_same(rows(tmp_path / "two"), rows(tmp_path / "one"), atol=2e-3, rtol=2e-3)
+    assert_same(rows(tmp_path / "two"), rows(tmp_path / "one"), atol=5e-3, rtol=5e-3)
 
 
-def test_workers_check_a_named_model_and_write_under_its_behaviour(src, cache, saved, tmp_path, two):
-    fill(src, 3)
-    prebake.build(src, cache, encoders=encoders.Text(patched_forward(models.t5()), models.word_tokenizer()))
-    named = encoders.Text(saved / "t5", precision="fp32")
-    assert prebake.build(src, cache, encoders=named, **two).reasons == {"text": {"behaviour changed": 4}}
-    prebake.build(src, tmp_path / "fresh", encoders=named)
-    assert_same(rows(cache), rows(tmp_path / "fresh"), atol=5e-3, rtol=5e-3)
-
-
-def test_a_patch_that_does_not_reach_the_workers_is_an_error(src, cache, monkeypatch):
+def test_a_patch_that_does_not_reach_the_workers_is_an_error(src, cache, monkeypatch, one_process):
     fill(src, 2)
     model = models.t5()
     monkeypatch.setattr(type(model.encoder.block[0].layer[1]), "forward", lambda self, states: states.roll(1, -1))
     with pytest.raises(InputError, match="the workers' copy of the model gives other values"):
-        prebake.build(src, cache, encoders=encoders.Text(model, models.word_tokenizer()), workers=2, device="cpu")
+        prebake.build(src, cache, encoders=encoders.Text(model, models.word_tokenizer()), **one_process)
     assert not shards(cache)
 
 
-def test_a_failure_in_a_worker_is_the_builds_error(src, cache, two):
+@pytest.mark.parametrize("executor", ["local", RAY])
+def test_a_failure_in_a_worker_is_the_builds_error(src, cache, executor, request, one_process):
     fill(src, 4)
+    options = one_process
+    if executor == "ray":
+        request.getfixturevalue("running_ray")
+        options = {"executor": "ray", "workers": 1, "device": "cpu"}
     with pytest.raises(EncoderError, match=r"broken failed on 00.\.png.*ZeroDivisionError"):
-        prebake.build(src, cache, encoders=encoders.Function("broken", lambda _: 1 / 0), **two)
+        prebake.build(src, cache, encoders=encoders.Function("broken", lambda _: 1 / 0), **options)
 
 
 @pytest.mark.parametrize("executor", ["local", RAY])
@@ -127,38 +139,29 @@ def test_a_killed_worker_costs_only_its_unsealed_shard(src, cache, tmp_path, exe
 
 
 @pytest.mark.servers
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_cluster_does_the_hashing(src, cache, tmp_path, running_ray, monkeypatch):
-    fill(src, 6)
-    alone = prebake.build(src, tmp_path / "one", encoders=colour())
-    monkeypatch.setattr("prebake.builder.executors.ray._WORTH_THE_CLUSTER", 0)
-    monkeypatch.setattr("prebake.builder.hashing.make_record", None)
-    assert prebake.build(src, cache, encoders=colour(), executor="ray", workers=1, device="cpu") == alone
-
-
-@pytest.mark.servers
 def test_the_command_starts_a_local_ray(src, tmp_path):
     fill(src, 5)
     command = [sys.executable, "-m", "prebake", "build", "src", "cache", "--pixels", "--executor", "ray", "--json"]
+    command += ["--workers", "1"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240, check=False)
     assert result.returncode == 0, result.stderr
     assert (json.loads(result.stdout)["encoded"], len(rows(tmp_path / "cache"))) == ({"pixels": 5}, 5)
 
 
-def test_a_loaded_model_gives_its_hidden_states_in_a_worker_that_ignores_sigterm(src, tmp_path):
+def test_a_loaded_model_gives_its_hidden_states_in_a_worker_that_ignores_sigterm(src, tmp_path, one_process):
     fill(src, 2)
     deaf = recorded(tmp_path / "log", lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
     prebake.build(
-        src, tmp_path / "two", encoders=[encoders.Features(models.vision("dinov2"), layer=-2), deaf], workers=2
+        src, tmp_path / "two", encoders=[encoders.Features(models.vision("dinov2"), layer=-2), deaf], **one_process
     )
     prebake.build(src, tmp_path / "one", encoders=[encoders.Features(models.vision("dinov2"), layer=-2), colour()])
     assert_same(rows(tmp_path / "two"), rows(tmp_path / "one"), atol=2e-3, rtol=2e-3)
 
 
-def test_workers_that_cannot_see_the_cache_say_so(src, tmp_path):
+def test_workers_that_cannot_see_the_cache_say_so(src, tmp_path, one_process):
     fill(src, 1)
     with pytest.raises(InputError, match="a worker cannot see it"):
-        prebake.build(src, f"memory://{tmp_path.name}", encoders=colour(), workers=2)
+        prebake.build(src, f"memory://{tmp_path.name}", encoders=colour(), **one_process)
 
 
 def test_ctrl_c_makes_the_workers_seal_and_end(src, cache, tmp_path):
