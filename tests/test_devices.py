@@ -191,6 +191,13 @@ class TestPrecision:
     def test_a_cache_keeps_its_own(self, on, saved):
         assert on(7, [encoders.Text(saved / "clip")], text="fp32") == ["fp32"]
 
+    def test_an_encoder_that_was_left_out_comes_back_in_its_own(self, src, cache, saved):
+        fill(src, 2)
+        for wanted in (encoders.Features(saved / "dinov2", precision="fp16"), encoders.Pixels()):
+            prebake.build(src, cache, encoders=wanted, size=32, device="cpu")
+        report = prebake.build(src, cache, encoders=encoders.Features(saved / "dinov2"), size=32, device="cpu")
+        assert report.encoded == {"features": 0}
+
     def test_wans_vae_and_image_encoder_keep_fp32_unless_the_cache_has_another(self, on, tmp_path):
         wanted = encoders.from_pipeline(models.save(tmp_path, pipelines.make("wan i2v")))
         assert [encoder.name for encoder in wanted] == ["latents", "text", "condition", "image_embeds"]

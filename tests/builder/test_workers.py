@@ -1,5 +1,6 @@
 """Worker processes and Ray give what one process gives."""
 
+import _thread
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 from support import models
@@ -121,15 +123,15 @@ def test_a_killed_worker_costs_only_its_unsealed_shard(src, cache, tmp_path, exe
         own = [pid for pid, *_ in map(str.split, log.read_text().splitlines()) if pid == str(os.getpid())]
         time.sleep(0.05)
         if len(own) >= 8 and not os.path.lexists(once):
-            os.symlink(log, once)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.mkdir(once)
+            os.kill(os.getpid(), 9)
 
     options = {"encoders": recorded(log, die), "batch_size": 1, "shard_bytes": 200, "device": "cpu"}
     if executor == "ray":
         request.getfixturevalue("running_ray")
         assert prebake.build(src, cache, executor="ray", workers=1, **options).encoded == {"colour": 24}
     else:
-        with pytest.raises(EncoderError, match="worker on cpu ended with status -9"):
+        with pytest.raises(EncoderError, match="worker on cpu ended with status -?9"):
             prebake.build(src, cache, workers=2, **options)
         prebake.build(src, cache, **options)
     assert once.exists()
@@ -171,14 +173,13 @@ def test_ctrl_c_makes_the_workers_seal_and_end(src, cache, tmp_path):
     def interrupt():
         while not log.exists() or len(calls(log)) < 6:
             time.sleep(0.01)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        _thread.interrupt_main()
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         prebake.build(src, cache, encoders=recorded(log, lambda: time.sleep(0.2)), workers=2, batch_size=1)
     for pid in {pid for pid, _ in calls(log)}:
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(pid), 0)
+        assert not psutil.pid_exists(int(pid))
     with pytest.raises(IncompleteCacheError):
         prebake.open(cache)
     assert prebake.build(src, cache, encoders=colour()).reused["colour"] >= len(calls(log)) - 2

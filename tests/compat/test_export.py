@@ -1,5 +1,6 @@
 """What an export makes of the things that caches hold, what it refuses, and how it keeps its folder."""
 
+import errno
 import json
 import os
 import re
@@ -555,3 +556,12 @@ def test_the_printed_command_survives_a_shell(built, tmp_path, monkeypatch):
     assert shlex.split(command)[2:] == [report["script"], *report["flags"]]
     assert report["flags"][:2] == ["--dataset_config", str(tmp_path / folder / "dataset.toml")]
     assert len(exports.musubi_items(tmp_path / folder)) == 3
+
+
+def test_an_export_to_a_disk_without_flock_knows_its_own_lock(built, out, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    export_cache(built["musubi"], out, to="musubi")
+    assert (out / "dataset.toml").is_file()

@@ -11,7 +11,7 @@ from support.windows import held, strict_files
 
 import prebake
 from prebake.errors import StorageError
-from prebake.store.storage import busy
+from prebake.store.storage import busy, stale
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_a_commit_waits_for_a_moment_and_then_names_the_busy_file(cache, monkeyp
     bake(cache, range(4))
     with open(cache / "prebake.json", "rb") as manifest:
         with monkeypatch.context() as patch:
-            patch.setattr(busy, "PAUSES", (0.0,))
+            patch.setattr(stale, "PAUSES", (0.0,))
             with pytest.raises(StorageError, match=r"prebake\.json: cannot be written .* Close the programs"):
                 bake(cache, range(5))
         assert len(prebake.open(cache)) == 4

@@ -10,6 +10,7 @@ import pytest
 from support.damage import bake, content, flip
 from support.faults import failing
 from support.files import assert_same, shards
+from support.windows import STRIDE
 from torch import nn
 
 import prebake
@@ -61,7 +62,7 @@ def test_stopped_at_every_step(cache, tmp_path, prepare, mode, monkeypatch):
     start, before, old = shutil.copytree(cache, tmp_path / "start"), readable(cache), prebake.open(cache).snapshot
     act()
     after, undisturbed = readable(cache), verify(cache)
-    for at in count():
+    for at in count(step=STRIDE):
         shutil.rmtree(cache)
         shutil.copytree(start, cache)
         with failing(at, mode) as struck:

@@ -14,6 +14,7 @@ from support import fixture, models
 from support.changes import hooked, patched_forward
 from support.files import assert_same, cli, fill, put
 from support.functions import letters
+from support.windows import STRIDE
 from torch import nn
 
 import prebake
@@ -276,9 +277,9 @@ class ModelEdits(RuleBasedStateMachine):
 
 
 TestModelEdits = ModelEdits.TestCase
-TestModelEdits.settings = settings(max_examples=12, stateful_step_count=16)
+TestModelEdits.settings = settings(max_examples=12 // STRIDE, stateful_step_count=16)
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=25, stateful_step_count=25)
+TestEdits.settings = settings(max_examples=25 // STRIDE, stateful_step_count=25)
 
 
 class TestFormat1:

@@ -1,4 +1,4 @@
-"""Windows' rules for files that are in use, on Linux, and marks for the tests that cannot run on Windows."""
+"""How the tests differ on Windows, and Windows' rules for files that are in use, on Linux."""
 
 import errno
 import os
@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 WINDOWS = sys.platform == "win32"
+# Files are some ten times slower under Wine, so there an exhaustive test takes one case in this many.
+STRIDE = 7 if WINDOWS else 1
 
 
 def not_on_windows(reason):

@@ -62,7 +62,8 @@ class Destination:
 
     def begin(self, precisions: Mapping[str, str], places: Mapping[str, object]) -> None:
         """Under the lock, before the first shard. `places` are where the source and the models were found."""
-        claim(self.storage, dict(precisions), relative_hints(self.storage, places))
+        # An encoder that is left out keeps its precision, and so its entries, for when it comes back.
+        claim(self.storage, self.precisions() | dict(precisions), relative_hints(self.storage, places))
         self.memo.flush()
         self.memo.release()
         pa.default_memory_pool().release_unused()  # what planning took, Arrow would otherwise keep

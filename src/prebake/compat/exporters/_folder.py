@@ -24,9 +24,11 @@ from prebake.errors import InputError, counted, listed, printable
 from prebake.store.format.documents import DIGEST
 from prebake.store.storage.base import LOCK, TEMPORARY, PathLike, Storage, local_path
 from prebake.store.storage.local import LocalStorage
+from prebake.store.storage.locks import NOTE
 
 _PUT_ASIDE = f"{CONFIG}.unfinished"
 _PARTIAL = re.compile(rf"{DIGEST}\.partial")
+_UNFINISHED = re.compile(rf"{DIGEST}\.(partial|note)")  # a note may be of the lock that this export holds
 _RECORD_EVERY = 30.0  # seconds: the most work that a hard kill loses
 _log = logging.getLogger("prebake")
 
@@ -117,7 +119,7 @@ class ExportFolder(LocalStorage):
     def _is_scratch(self, name: str) -> bool:
         """All that an export leaves if it is killed before its first record."""
         if name == TEMPORARY and os.path.isdir(self.path(name)):
-            return all(map(_PARTIAL.fullmatch, self.names(name)))
+            return all(_UNFINISHED.fullmatch(file) or NOTE.fullmatch(file) for file in self.names(name))
         return name == LOCK
 
     def _current(self, record: Record, layout: Layout) -> dict[str, Written]:

@@ -3,11 +3,11 @@
 import errno
 import filecmp
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)  # seconds. Readers of small files and virus scanners soon let go
+from prebake.store.storage.stale import retried
+
 _WINDOWS_ERRORS = (5, 32, 1224)  # access denied, a sharing violation, and a mapped section
 _KEPT_BY_READERS = (".safetensors", ".arrow")
 
@@ -17,14 +17,8 @@ def is_busy(error: BaseException | None) -> bool:
 
 
 def patiently(change: Callable[[], None]) -> None:
-    for pause in PAUSES:
-        try:
-            return change()
-        except OSError as error:
-            if not is_busy(error):
-                raise
-        time.sleep(pause)
-    change()
+    """Readers of small files, and virus scanners, soon let go."""
+    retried(change, is_busy)
 
 
 def remove(path: Path) -> None:

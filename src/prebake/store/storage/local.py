@@ -40,7 +40,7 @@ class LocalStorage(Storage):
     def _mode(self, name: str) -> int | None:
         """`os.path.exists` would call a file absent whatever went wrong, and an absent file is written anew."""
         with suppress(FileNotFoundError), self.reading(name):
-            return os.stat(self.path(name)).st_mode
+            return despite_replacing(lambda: os.stat(self.path(name))).st_mode
         return None
 
     def size(self, name: str) -> int:
@@ -53,7 +53,7 @@ class LocalStorage(Storage):
     def names(self, folder: str = "") -> list[str]:
         try:
             with self.reading(folder):
-                return sorted(os.listdir(self.path(folder)))
+                return sorted(despite_replacing(lambda: os.listdir(self.path(folder))))
         except FileNotFoundError:
             return []
 
@@ -72,7 +72,7 @@ class LocalStorage(Storage):
     def load(self, name: str, use: Callable[[str], _Loaded]) -> _Loaded:
         self.size(name)
         with self.reading(name):
-            return use(self.path(name))
+            return despite_replacing(lambda: use(self.path(name)))
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
         target = Path(self.path(name))

@@ -14,11 +14,15 @@ _Out = TypeVar("_Out")
 
 def despite_replacing(attempt: Callable[[], _Out]) -> _Out:
     """`attempt` must find the file by its name each time."""
+    return retried(attempt, lambda error: error.errno in _PASSING)
+
+
+def retried(attempt: Callable[[], _Out], may_pass: Callable[[OSError], bool]) -> _Out:
     for pause in PAUSES:
         try:
             return attempt()
         except OSError as error:
-            if error.errno not in _PASSING:
+            if not may_pass(error):
                 raise
         time.sleep(pause)
     return attempt()
