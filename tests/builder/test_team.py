@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.files import assert_same, cli, fill, put, rows
 from support.functions import colour, letters
+from support.ranks import NO_GROUPS
+from support.windows import not_on_windows
 
 import prebake
 from prebake import IncompleteCacheError, encoders
@@ -129,6 +131,7 @@ prebake.build(sys.argv[1], sys.argv[2], encoders=stuck)"""
 
 
 @pytest.mark.servers
+@not_on_windows(NO_GROUPS)
 def test_under_torchrun(src, cache, tmp_path):
     fill(src, 12)
     launch = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 -m prebake"

@@ -131,7 +131,7 @@ def test_a_killed_worker_costs_only_its_unsealed_shard(src, cache, tmp_path, exe
         request.getfixturevalue("running_ray")
         assert prebake.build(src, cache, executor="ray", workers=1, **options).encoded == {"colour": 24}
     else:
-        with pytest.raises(EncoderError, match="worker on cpu ended with status -?9"):
+        with pytest.raises(EncoderError, match=r"worker on cpu ended with status -?9"):
             prebake.build(src, cache, workers=2, **options)
         prebake.build(src, cache, **options)
     assert once.exists()

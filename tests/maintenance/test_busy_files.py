@@ -3,6 +3,7 @@
 import gc
 import json
 import threading
+from contextlib import suppress
 
 import pytest
 from support.damage import bake, content, flip
@@ -11,6 +12,7 @@ from support.windows import held, strict_files
 
 import prebake
 from prebake.errors import StorageError
+from prebake.maintenance.repair import verify
 from prebake.store.storage import busy, stale
 
 
@@ -24,7 +26,6 @@ def strict():
 
 
 def run(*arguments):
-    gc.collect(1)  # what an earlier command left in cycles would have gone with its process
     return json.loads(cli(*arguments, "--json").stdout)
 
 
@@ -44,12 +45,18 @@ def test_no_command_gets_in_its_own_way(cache):
         assert run("verify", cache, "--repair")["busy"] == []
         bake(cache, range(12, 24))
         assert run("verify", cache)["ok"]
+        assert held(cache) == []
     assert list(cache.glob("tmp/*")) == []
 
 
-def test_a_build_holds_nothing_once_it_returns(cache):
-    for count in (4, 8):
-        bake(cache, range(count))
+@pytest.mark.parametrize("pattern", ["nothing", "shards/*/*", "index/*", "snapshots/parts/*"])
+def test_no_file_stays_held_after_meeting_damage(cache, pattern):
+    bake(cache, range(4))
+    for path in cache.glob(pattern):
+        flip(path, 50)
+    for use in (content, verify, lambda cache: bake(cache, range(8))):
+        with suppress(prebake.CorruptCacheError):
+            use(cache)
         assert held(cache) == []
 
 

@@ -5,8 +5,16 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
+from support.windows import WINDOWS
+
+NO_GROUPS = "under Wine, a torch.distributed group never forms"
+
 
 def run_ranks(*arguments):
+    if WINDOWS:
+        pytest.skip(NO_GROUPS)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}

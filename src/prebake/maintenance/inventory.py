@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from prebake.errors import CorruptCacheError, IncompleteCacheError
-from prebake.store.format.documents import damaged
+from prebake.store.format.documents import damaged, to_keep
 from prebake.store.format.index import KeyIndex, index_path, make_index, read_index, write_index
 from prebake.store.format.schema import EncoderRecord
 from prebake.store.format.shard import Shard, read_shard, shard_paths
@@ -31,7 +31,7 @@ class Inventory:
         return [snapshot for snapshot in self.history if snapshot.id not in self.incomplete]
 
     def add_fault(self, error: CorruptCacheError) -> None:
-        self.faults[str(error.file)] = error
+        self.faults[str(error.file)] = to_keep(error)
 
     def attempt(self, read: Callable[[], _Out]) -> _Out | None:
         """What `read` returns, or None with its fault noted."""
@@ -69,7 +69,7 @@ def _read_rows(snapshot: Snapshot, found: Inventory) -> None:
     try:
         _confirmed(lambda: snapshot.rows.table())
     except CorruptCacheError as error:
-        found.incomplete[snapshot.id] = error
+        found.incomplete[snapshot.id] = to_keep(error)
         # No build brings back what an older snapshot lacks, and the cache is whole without it.
         if error._kind != "missing" or snapshot.id == found.current:
             found.add_fault(error)

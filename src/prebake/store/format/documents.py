@@ -6,7 +6,6 @@ Only a failed checksum proves damage. A file that passes, and is not understood,
 import json
 import operator
 import re
-import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +47,12 @@ def damaged(storage: Storage, name: str, cause: str, kind: FaultKind = "damaged"
     return error
 
 
+def to_keep(error: CorruptCacheError) -> CorruptCacheError:
+    """Without its traceback, whose frames would keep the damaged cache's files mapped."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
 @contextmanager
 def parsing(storage: Storage, name: str) -> Iterator[None]:
     """Report whatever goes wrong in reading a file as a fault of that file, of the right kind."""
@@ -58,7 +63,6 @@ def parsing(storage: Storage, name: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise damaged(storage, name, "the file is missing", "missing") from error
     except MismatchError as error:
-        traceback.clear_frames(error.__traceback__)  # they would keep the file mapped while a repair replaces it
         raise damaged(storage, name, f"the file is damaged ({error})") from error
     except MISREADINGS as error:
         raise damaged(storage, name, f"the file cannot be used ({gist(error)})", "unusable") from error

@@ -13,7 +13,7 @@ import xxhash
 from prebake.errors import CorruptCacheError, EncoderError
 from prebake.store import keys as numpy_keys
 from prebake.store.format.container import entry_bytes, make_header, parse_header
-from prebake.store.format.documents import MismatchError, parsing
+from prebake.store.format.documents import MismatchError, parsing, to_keep
 from prebake.store.format.shard import SHARD_PATH, FieldTable, Shard, read_shard, shard_paths
 from prebake.store.keys import KeyTable, keys_of, narrowest_index
 from prebake.store.storage.base import Storage, mapped
@@ -106,7 +106,7 @@ def read_key_indexes(
             if error._kind == "missing":
                 gone.add(path)
             else:
-                unreadable[path] = error
+                unreadable[path] = to_keep(error)
 
     while True:
         paths = list(shard_paths(storage))

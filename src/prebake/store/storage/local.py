@@ -105,7 +105,7 @@ class LocalStorage(Storage):
         with self.writing(name):
             self._inside(source.parent)
             self._inside(target.parent)
-            busy.patiently(lambda: os.replace(source, target))
+            busy.patiently(lambda: os.rename(source, target))
             _sync_folder(target.parent)
 
     def _inside(self, path: Path) -> Path:
