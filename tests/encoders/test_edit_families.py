@@ -107,6 +107,7 @@ def test_the_denoiser_gets_what_its_pipeline_would_give_it(family, tmp_path, cac
 
 
 def test_qwens_text_is_not_what_diffusers_gives_without_the_pictures_positions(tmp_path, cache):
+    pytest.importorskip("transformers", minversion="5.3")  # before that, the model found the pictures itself
     pipeline = make("qwen-image-edit")
     prebake.build(
         lay_out(tmp_path, [(64, 64)]),

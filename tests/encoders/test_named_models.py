@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import models, pipelines
+from support import models, pipelines, versions
 from support.files import assert_same, fill, put, rows
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
@@ -110,7 +110,7 @@ def test_a_mislabelled_tokenizer_keeps_its_spaces_and_its_padding(tmp_path, kind
 def test_a_loaded_processor_is_mended_in_a_copy(tmp_path):
     truth = mislabelled(tmp_path / "tokenizer")
     faulty = transformers.LlamaTokenizer.from_pretrained(tmp_path, subfolder="tokenizer")
-    processor = transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(), faulty, image_token="<pad>")
+    processor = transformers.LlavaProcessor(versions.image_processor("CLIP")(), faulty, image_token="<pad>")
     assert tokenizers.tokenizer_model(processor).take().tokenizer(CAPTION)["input_ids"] == truth.encode(CAPTION).ids
     assert processor.tokenizer is faulty
 

@@ -292,6 +292,7 @@ class TestSiblings:
     def test_every_class_is_in_diffusers_and_in_one_family(self):
         names = [name for family in FAMILIES for name in family.classes]
         assert len(set(names)) == len(names)
+        pytest.importorskip("diffusers", minversion="0.40")  # which added the last of the modular pipelines
         denoisers = [family.denoiser for family in FAMILIES if family.denoiser]
         assert set(names + denoisers) <= set(dir(diffusers))
 
@@ -301,8 +302,10 @@ class TestSiblings:
     )
     def test_one_with_its_own_copy_of_the_text_code_gives_the_same_text(self, src, cache, monkeypatch, family, sibling):
         put(src / "a.png", 0, caption="a red cat")
+        if family == "klein":
+            pytest.importorskip("diffusers", minversion="0.38")
+            monkeypatch.setattr(diffusers.Flux2KleinKVPipeline, "_set_kv_attn_processors", lambda self: None)
         sibling = getattr(diffusers, sibling)
-        monkeypatch.setattr(diffusers.Flux2KleinKVPipeline, "_set_kv_attn_processors", lambda self: None)
         options = {"pag_applied_layers": []} if "PAG" in sibling.__name__ else {}
         pipeline = sibling(**pipelines.make(family).components, **options)
         prebake.build(src, cache, encoders=encoders.from_pipeline(pipeline, dtype="fp32")[1])

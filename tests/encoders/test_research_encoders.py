@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import models
+from support import models, versions
 from support.files import ROOT, assert_same, cli, fill, noise, put, python, rows
 from support.pipelines import causal_vae
 from support.videos import film
@@ -117,7 +117,7 @@ def test_a_siglip_tower_without_a_head_pools_by_the_mean(src, cache):
 def test_naflex_gives_what_its_processor_and_padding_give(src, cache, tmp_path, size):
     fill(src, 2, size)
     model = naflex()
-    processor = transformers.Siglip2ImageProcessorPil(patch_size=8, max_num_patches=16)
+    processor = versions.image_processor("Siglip2")(patch_size=8, max_num_patches=16)
     encoder = encoders.Features(models.save(tmp_path / "model", model), **EXACT)
     for row in built(src, cache, encoder, size=None):
         inputs = processor(row["pixels"], return_tensors="pt")
@@ -127,7 +127,7 @@ def test_naflex_gives_what_its_processor_and_padding_give(src, cache, tmp_path, 
 
 
 def test_naflex_takes_as_many_patches_as_its_processor(tmp_path):
-    processor = transformers.Siglip2ImageProcessorPil(patch_size=8, max_num_patches=100)
+    processor = versions.image_processor("Siglip2")(patch_size=8, max_num_patches=100)
     encoder = prepared(encoders.Features(models.save(tmp_path, naflex(), processor), **EXACT))
     for size in [(640, 480), (333, 500), (64, 48), (900, 7), (11, 13), (1024, 576)]:
         count = processor(Image.new("RGB", size), return_tensors="pt")["pixel_attention_mask"].sum()
@@ -372,7 +372,7 @@ def test_pretrained_siglip(src, cache):
     name = "google/siglip-base-patch16-224"
     prebake.build(src, cache, encoders=[encoders.Features(name, **EXACT), encoders.Pixels()], size="auto")
     (row,) = prebake.open(cache)
-    inputs = transformers.SiglipImageProcessorPil.from_pretrained(name)(row["pixels"], return_tensors="pt")
+    inputs = versions.image_processor("Siglip").from_pretrained(name)(row["pixels"], return_tensors="pt")
     expected = transformers.SiglipModel.from_pretrained(name).get_image_features(**inputs)
     close(row["features"], expected.last_hidden_state[0], 2e-3)
     close(row["features_pooled"], expected.pooler_output[0], 2e-3)

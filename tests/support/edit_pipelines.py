@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from support import pipelines
+from support import pipelines, versions
 from support.models import WORDS, t5, vae
 from support.pipelines import HEADS, LANGUAGE, causal_vae, clips, flow, words
 
@@ -51,7 +51,7 @@ def qwen_edit(kind, tokenizer=None):
     text["vocab_size"] = len(tokenizer)
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
     config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"initializer_range": 0.1}, **ids)
-    pictures = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 3136, "longest_edge": 12845056})
+    pictures = versions.image_processor("Qwen2VL")(size={"shortest_edge": 3136, "longest_edge": 12845056})
     return getattr(diffusers, kind)(
         scheduler=flow(),
         vae=causal_vae("AutoencoderKLQwenImage"),
@@ -102,7 +102,7 @@ def make(family, **options):
 
 
 def give_pictures_their_positions(model):
-    """What the pipelines do under transformers 4, and fail to under 5."""
+    """What the pipelines do up to transformers 5.2, and fail to from 5.3."""
 
     def add_types(module, arguments, options):
         types = (options["input_ids"] == model.config.image_token_id).int()

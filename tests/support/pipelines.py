@@ -4,6 +4,7 @@ import diffusers
 import torch
 import transformers
 
+from support import versions
 from support.models import SMALL, clip_text, clip_tokenizer, seeded, t5, unet, vae, word_tokenizer
 
 TEMPLATE = (
@@ -68,7 +69,7 @@ def flux2():
     )
     # The published model has PixtralProcessor, which needs torchvision. Both inherit their handling of text.
     tokenizer = word_tokenizer(4096, "<s> $A", bos_token="<s>")
-    pictures = transformers.CLIPImageProcessorPil()
+    pictures = versions.image_processor("CLIP")()
     processor = transformers.LlavaProcessor(pictures, tokenizer, chat_template=TEMPLATE, image_token="29")
     return diffusers.Flux2Pipeline(flow(), flux2_vae(), model, processor, None)
 
@@ -123,7 +124,7 @@ def wan(kind="WanPipeline", **options):
         denoiser |= {"in_channels": 36, "image_dim": 16, "added_kv_proj_dim": 24}
         vision = transformers.CLIPVisionConfig(**SMALL, image_size=16, patch_size=8)
         parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(vision)
-        parts["image_processor"] = transformers.CLIPImageProcessorPil(size=16, crop_size=16)
+        parts["image_processor"] = versions.image_processor("CLIP")(size=16, crop_size=16)
     return getattr(diffusers, kind)(
         **parts, transformer=diffusers.WanTransformer3DModel(**HEADS, **denoiser), **options
     )

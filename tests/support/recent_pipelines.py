@@ -4,6 +4,7 @@ import diffusers
 import torch
 import transformers
 
+from support import versions
 from support.models import SMALL, clip_text, t5, vae, word_tokenizer
 from support.pipelines import HEADS, LANGUAGE, TEMPLATE, causal_vae, clips, flow, flux2_vae, words
 
@@ -29,6 +30,7 @@ def z_image():
 
 
 def krea2():
+    versions.skip_without("Krea2Pipeline")
     image = {"attention_head_dim": 8, "num_key_value_heads": 1, "intermediate_size": 16, "timestep_embed_dim": 8}
     text = {"hidden_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 16}
     denoiser = diffusers.Krea2Transformer2DModel(
@@ -45,6 +47,7 @@ def krea2():
 
 
 def anima():
+    versions.skip_without("AnimaModularPipeline")
     denoiser = diffusers.CosmosTransformer3DModel(
         **HEADS,
         attention_head_dim=16,
@@ -68,6 +71,8 @@ def anima():
 
 
 def ideogram4():
+    versions.skip_without("Ideogram4Pipeline")
+
     def denoiser():
         sizes = {"attention_head_dim": 8, "intermediate_size": 16, "adaln_dim": 8, "mrope_section": (2, 1, 1)}
         return diffusers.Ideogram4Transformer2DModel(8, **HEADS, **sizes, llm_features_dim=13 * 16)
@@ -79,6 +84,7 @@ def ideogram4():
 
 
 def ernie_image():
+    versions.skip_without("ErnieImagePipeline")
     sizes = {"ffn_hidden_size": 16, "in_channels": 8, "out_channels": 8, "text_in_dim": 16, "rope_axes_dim": (4, 2, 2)}
     text = {**LANGUAGE, "model_type": "mistral", "num_hidden_layers": 3}
     vision = {**SMALL, "model_type": "pixtral", "head_dim": 8, "image_size": 16, "patch_size": 8}
@@ -135,7 +141,7 @@ def hunyuan_video_15(from_picture=False):
     if not from_picture:
         return diffusers.HunyuanVideo15Pipeline(**parts)
     siglip = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**SMALL, image_size=16, patch_size=8))
-    processor = transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16})
+    processor = versions.image_processor("Siglip")(size={"height": 16, "width": 16})
     return diffusers.HunyuanVideo15ImageToVideoPipeline(**parts, image_encoder=siglip, feature_extractor=processor)
 
 

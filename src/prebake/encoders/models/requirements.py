@@ -5,7 +5,27 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from prebake.encoders.models.hub import Repository
-from prebake.errors import MissingExtraError, import_extra
+from prebake.errors import InputError, MissingExtraError, import_extra
+
+# The families' pipelines that came after the lowest diffusers that pyproject.toml admits, and the release of each.
+FIRST_DIFFUSERS = {
+    "ErnieImagePipeline": "0.38",
+    "AnimaModularPipeline": "0.39",
+    "Ideogram4Pipeline": "0.39",
+    "Krea2Pipeline": "0.39",
+}
+
+
+def check_pipeline_class(family: str, class_name: str) -> None:
+    diffusers = import_extra("diffusers", "models")
+    if hasattr(diffusers, class_name):
+        return
+    lack = f"diffusers {diffusers.__version__} has no {class_name}"
+    if first := FIRST_DIFFUSERS.get(class_name):
+        raise InputError(
+            f'The family {family} needs diffusers {first} or later, and {lack}. Run: pip install "diffusers>={first}"'
+        )
+    raise InputError(f"{lack}. Upgrade it, or check the pipeline's name in the family {family}.")
 
 
 def check_libraries(repository: Repository, subfolder: str, config: Mapping[str, Any]) -> None:
