@@ -10,6 +10,7 @@ import torch
 
 from prebake.encoders.base import Output
 from prebake.encoders.models.loading import quiet
+from prebake.encoders.models.requirements import check_pipeline_class
 from prebake.encoders.models.tokenizer import tokenizer_of
 from prebake.encoders.pipelines.components import Components
 from prebake.encoders.pipelines.rules import FamilyRule, TextRule
@@ -46,8 +47,8 @@ def bare_pipeline(family: FamilyRule, given: Mapping[str, Any]) -> Any:
     """A pipeline that has these components and settings, and None for its other components."""
     assert family.text is not None
     with quiet("transformers"), quiet("diffusers") as diffusers:
-        if isinstance(family.pipeline, str) and not hasattr(diffusers, family.pipeline):
-            raise InputError(f"diffusers {diffusers.__version__} has no {family.pipeline}. Upgrade it.")
+        if isinstance(family.pipeline, str):
+            check_pipeline_class(family.name, family.pipeline)
         if not family.text.has_pipeline:
             return SimpleNamespace(**given)
         pipeline_class = getattr(diffusers, family.pipeline) if isinstance(family.pipeline, str) else family.pipeline
