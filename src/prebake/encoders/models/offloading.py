@@ -48,7 +48,7 @@ class StandIn(torch.Tensor):
             ids, table = args
             # A caption needs few rows of a vocabulary, so only those travel.
             if isinstance(table._source, torch.Tensor) and ids.numel() < table.shape[0]:
-                return table._source[ids.to(table._source.device)].to(table.device, table.dtype)
+                return torch.embedding(table._source, ids.to(table._source.device)).to(table.device, table.dtype)
         return func(*_fetched(args), **{name: _fetched(value) for name, value in kwargs.items()})
 
     def _fetch(self) -> torch.Tensor:
