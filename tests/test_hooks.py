@@ -36,7 +36,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import models, pipelines
+from support import models, pipelines, versions
 from support.files import ROOT
 
 from prebake import encoders
@@ -117,6 +117,7 @@ class TestDiffusers:
         assert names <= description["cutting"].keys()
 
     def test_the_attributes_that_hold_a_pipelines_template(self):
+        versions.skip_without("Krea2Pipeline")
         wanted = [(family, name) for family in FAMILIES if family.text for name in family.text.attributes]
         absent = [(family.name, name) for family, name in wanted if not hasattr(bare_pipeline(family, {}), name)]
         assert absent == [("klein", "system_message")]  # it shares the rule of Flux2, which has one
