@@ -126,6 +126,7 @@ def real(row, name):
 
 
 def test_boxes_people_and_voxels_go_to_their_own_rows(src, cache):
+    pytest.importorskip("safetensors", minversion="0.6.1")  # for uint16 and uint32
     centres, joints = torch.rand(2, 3, 3), torch.rand(2, T, 2, 4, 3)
     rotations = torch.ones(2, T, 2, 4, 4)
     rotations[0, :, 1] = 0

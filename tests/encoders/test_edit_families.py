@@ -107,8 +107,9 @@ def test_the_denoiser_gets_what_its_pipeline_would_give_it(family, tmp_path, cac
 
 
 def test_qwens_text_is_not_what_diffusers_gives_without_the_pictures_positions(tmp_path, cache):
-    pytest.importorskip("transformers", minversion="5.3")  # before that, the model found the pictures itself
     pipeline = make("qwen-image-edit")
+    with torch.no_grad():  # first, since transformers 5.3 would use positions left over from an earlier call
+        plain, _ = pipeline.encode_prompt(CAPTION, smooth(0, (64, 64)))
     prebake.build(
         lay_out(tmp_path, [(64, 64)]),
         cache,
@@ -116,10 +117,8 @@ def test_qwens_text_is_not_what_diffusers_gives_without_the_pictures_positions(t
         size=64,
         reference_size="own",
     )
-    with torch.no_grad():
-        plain, _ = pipeline.encode_prompt(CAPTION, smooth(0, (64, 64)))
-        with edit_pipelines.give_pictures_their_positions(pipeline.text_encoder):
-            placed, _ = pipeline.encode_prompt(CAPTION, smooth(0, (64, 64)))
+    with torch.no_grad(), edit_pipelines.give_pictures_their_positions(pipeline.text_encoder):
+        placed, _ = pipeline.encode_prompt(CAPTION, smooth(0, (64, 64)))
     text = prebake.open(cache)[0]["text"]
     assert_same(text, placed[0], atol=1e-4, rtol=1e-4)
     assert (text - plain[0]).abs().max() > 0.01

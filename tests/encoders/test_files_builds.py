@@ -208,7 +208,7 @@ def test_a_folder_takes_its_place_in_a_checkpoint_even_as_half_of_a_whole_clip(s
     fill(src, 1)
     sizes = {"text_config": pipeline.text_encoder.config.to_dict(), "vision_config": models.SMALL}
     clip = transformers.CLIPModel(transformers.CLIPConfig(**sizes))
-    clip.text_model.load_state_dict(pipeline.text_encoder.state_dict())
+    clip.text_model.load_state_dict(getattr(pipeline.text_encoder, "text_model", pipeline.text_encoder).state_dict())
     file = write(tmp_path / "flux.sft", checkpoints.without(checkpoints.whole("flux", pipeline), "clip_l."))
     flags = ["--model", file, "--model-config", configs, "--text", models.save(tmp_path / "clip", clip)]
     assert cli("build", src, cache, *flags, "--size", 32, "--precision", "fp32").exit_code == 0

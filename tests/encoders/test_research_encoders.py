@@ -121,7 +121,7 @@ def test_naflex_gives_what_its_processor_and_padding_give(src, cache, tmp_path, 
     encoder = encoders.Features(models.save(tmp_path / "model", model), **EXACT)
     for row in built(src, cache, encoder, size=None):
         inputs = processor(row["pixels"], return_tensors="pt")
-        expected = model.vision_model(**inputs)
+        expected = model.vision_model(inputs.pixel_values, inputs.pixel_attention_mask, inputs.spatial_shapes)
         close(row["features"], expected.last_hidden_state[inputs["pixel_attention_mask"].bool()])
         close(row["features_pooled"], expected.pooler_output[0])
 
@@ -180,7 +180,9 @@ def test_vjepa_works_beside_a_video_vae(src, cache):
 def test_a_model_and_its_tower_have_one_key_as_objects_and_as_folders(tmp_path, make, part):
     whole = make()
     tower = getattr(whole, part)
-    forms = [whole, tower, models.save(tmp_path / "whole", whole), models.save(tmp_path / "tower", tower)]
+    forms = [whole, tower, models.save(tmp_path / "whole", whole)]
+    if hasattr(transformers, type(tower).__name__):  # older releases have an inner class, which they cannot load
+        forms.append(models.save(tmp_path / "tower", tower))
     assert len({prepared(encoders.Features(form, **EXACT)).fingerprint for form in forms}) == 1
 
 

@@ -48,7 +48,7 @@ def test_a_videos_chunks_share_a_split_and_its_caption(src, cache):
     for number in range(8):
         film(src / f"{number}.mp4", [numbered(number * 10 + step) for step in range(9)])
         (src / f"{number}.txt").write_text(str(number))
-    build(src, cache, 3, take="chunks", val=0.5)
+    build(src, cache, 3, take="chunks", val=12)  # a share would depend on the bytes that this ffmpeg writes
     table = prebake.open(cache, None).table.to_pylist()
     assert len({(row["caption"], row["split"]) for row in table}) == 8
     assert (len(table), len({row["split"] for row in table})) == (24, 2)

@@ -102,7 +102,7 @@ def make(family, **options):
 
 
 def give_pictures_their_positions(model):
-    """What the pipelines do up to transformers 5.2, and fail to from 5.3."""
+    """What the pipelines do under transformers 4, and fail to under 5."""
 
     def add_types(module, arguments, options):
         types = (options["input_ids"] == model.config.image_token_id).int()
