@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import models, pipelines
+from support import models, pipelines, versions
 from support.files import assert_same, fill, put, rows
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
@@ -30,7 +30,9 @@ def settled_build(src, cache, encoder):
 def test_an_adapter_beside_the_weights_counts(src, cache, saved, tmp_path):
     def adapt(seed, alpha):
         config = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["q", "v"], init_lora_weights=False)
-        models.seeded(lambda: peft.get_peft_model(models.t5(), config), seed).save_pretrained(folder)
+        base = models.t5()
+        base.name_or_path = str(saved / "t5")  # older transformers loads the base that an adapter names
+        models.seeded(lambda: peft.get_peft_model(base, config), seed).save_pretrained(folder)
 
     fill(src, 2)
     folder = shutil.copytree(saved / "t5", tmp_path / "t5")
@@ -110,7 +112,7 @@ def test_a_mislabelled_tokenizer_keeps_its_spaces_and_its_padding(tmp_path, kind
 def test_a_loaded_processor_is_mended_in_a_copy(tmp_path):
     truth = mislabelled(tmp_path / "tokenizer")
     faulty = transformers.LlamaTokenizer.from_pretrained(tmp_path, subfolder="tokenizer")
-    processor = transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(), faulty, image_token="<pad>")
+    processor = transformers.LlavaProcessor(versions.image_processor("CLIP")(), faulty, image_token="<pad>")
     assert tokenizers.tokenizer_model(processor).take().tokenizer(CAPTION)["input_ids"] == truth.encode(CAPTION).ids
     assert processor.tokenizer is faulty
 
