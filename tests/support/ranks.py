@@ -9,12 +9,10 @@ import pytest
 
 from support.windows import WINDOWS
 
-NO_GROUPS = "under Wine, a torch.distributed group never forms"
-
 
 def run_ranks(*arguments):
     if WINDOWS:
-        pytest.skip(NO_GROUPS)
+        pytest.skip("under Wine, torch.distributed's own all_reduce never returns")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
