@@ -191,6 +191,11 @@ class TestPrecision:
     def test_a_cache_keeps_its_own(self, on, saved):
         assert on(7, [encoders.Text(saved / "clip")], text="fp32") == ["fp32"]
 
+    @pytest.mark.parametrize(("model", "warns"), [("clip", False), ("t5", True)])
+    def test_a_model_that_inherits_fp16_and_may_overflow_says_so(self, saved, model, warns):
+        prepared = encoders.Text(saved / model)._prepare(Environment(torch.device("cpu"), precisions={"text": "fp16"}))
+        assert (prepared.settings["precision"], "may overflow" in str(prepared.warnings)) == ("fp16", warns)
+
     def test_an_encoder_that_was_left_out_comes_back_in_its_own(self, src, cache, saved):
         fill(src, 2)
         for wanted in (encoders.Features(saved / "dinov2", precision="fp16"), encoders.Pixels()):

@@ -9,7 +9,7 @@ _ROOT = Path(__file__).resolve().parents[2]
 
 
 def run(deadline: float) -> bool:
-    """False if one fails. Running out of time is said, and is no failure."""
+    """Whether they all passed in time."""
     print("tests", flush=True)
     # The other files import libraries that this machine may lack.
     files = [path for path in sorted(_ROOT.glob("tests/*/test_*.py")) if "@pytest.mark.cuda" in path.read_text("utf-8")]
@@ -20,7 +20,7 @@ def run(deadline: float) -> bool:
         lines = (cut.stdout or b"").decode(errors="replace").splitlines()
         failures = [line for line in lines if " FAILED" in line or " ERROR" in line]
         print(*failures, "  NOT FINISHED, for lack of time. Run: .ci/gpu --only tests", sep="\n")
-        return not failures
+        return False
     lines = done.stdout.decode(errors="replace").splitlines()
     print(*(lines if done.returncode else lines[-1:]), sep="\n")
     return done.returncode == 0

@@ -183,5 +183,16 @@ def test_a_task_that_waits_may_be_among_those_that_do_not(run, cache):
 
 def test_builders_that_start_together_leave_nothing_to_one_that_has_not_come(run, tmp_path):
     assert outcomes([run(step(0, 4), tmp_path / "own")]) == [(ROWS, True)]
-    reports = [run(array(task, 2) | torchrun(0, 2), tmp_path / "shared") for task in range(2)]
+    reports = [run(array(task, 2) | step(0, 2), tmp_path / "shared") for task in range(2)]
     assert outcomes(reports) == [(32, False), (32, True)]
+
+
+def test_a_torchrun_in_each_task_commits_a_cache_of_its_own(run, tmp_path):
+    reports = [run(array(task, 2) | torchrun(0, 1), tmp_path / f"part-{task}") for task in range(2)]
+    assert outcomes(reports) == [(ROWS, True)] * 2
+
+
+def test_nothing_is_left_to_a_later_task_that_has_already_failed(run, cache):
+    with pytest.raises(EncoderError):
+        run(array(1, 2), cache, lambda _: 1 / 0)
+    assert outcomes([run(array(0, 2), cache)]) == [(ROWS, True)]

@@ -82,6 +82,14 @@ def test_a_loop_whose_cache_is_closed_raises_and_its_state_resumes(cache):
     assert_same(list(resumed), list(prebake.Loader(prebake.open(cache), 2))[1:])
 
 
+def test_closing_while_a_batch_is_being_made_ends_the_loop(cache):
+    opened = prebake.open(cache)
+    loader = prebake.Loader(opened, 2, prefetch=0, transforms=[lambda batch, _: opened.close() or batch])
+    with pytest.raises(InputError, match="has been closed"):
+        next(iter(loader))
+    assert held(cache) == []
+
+
 def test_closing_leaves_other_openings_alone(cache):
     first, second = prebake.open(cache), prebake.open(cache)
     copied = pickle.loads(pickle.dumps(first))

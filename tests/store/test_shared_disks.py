@@ -16,6 +16,7 @@ import torch
 
 import prebake
 from prebake.errors import StorageError
+from prebake.store.read import positioned
 from prebake.store.storage import locks, stale
 from prebake.store.storage.disk_cache import DiskCache
 from prebake.store.storage.file_locks import locks_stay_local
@@ -86,6 +87,22 @@ def test_a_read_is_tried_again_while_its_file_is_replaced(storage, monkeypatch, 
         failures = fail_at_first(monkeypatch, module, name, code, 3)
         (seen,) = Watcher(storage, "builder").look().values()
     assert (seen.dead, failures) == (False, [])
+
+
+def test_a_loader_opens_a_shard_again_when_its_handle_goes_stale(cache, monkeypatch):
+    prebake.build(prebake.sources.Tensors({"x": torch.arange(256.0).view(4, 64)}), cache)
+    real, seen = positioned._read, []
+
+    def read(file, *arguments):
+        seen.append(file)
+        if file is seen[0]:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        real(file, *arguments)
+
+    monkeypatch.setattr(positioned, "_read_cached", lambda *_: False)
+    monkeypatch.setattr(positioned, "_read", read)
+    (batch,) = prebake.Loader(prebake.open(cache), 4, shuffle=False, read="pread")
+    assert torch.equal(batch["x"], torch.arange(256.0).view(4, 64))
 
 
 @pytest.mark.parametrize(("code", "times"), [(errno.ESTALE, 4), (errno.EIO, 1)])

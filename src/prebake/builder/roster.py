@@ -45,12 +45,13 @@ class Roster:
                 self._unanswered.append(f"left-{place}-{task}")
 
     def expected(self) -> set[int]:
-        """The later tasks that can be expected to come here."""
+        """The later tasks that have yet to come here, and can be expected to."""
         own, here = self._seat.task, self._here()
         elsewhere = {task for _, task in self._records("came")} - here - {own}
-        is_first = own == 0 and not elsewhere
-        if here - {own} or (is_first and self._is_heard):
-            return set(range(own + 1, self._seat.tasks)) - elsewhere
+        # Release 1 committed a cache for each task's torchrun, so such a task takes nothing on trust.
+        may_trust = own == 0 and not elsewhere and self._is_heard and not self._seat.grouped
+        if here - {own} or may_trust:
+            return set(range(own + 1, self._seat.tasks)) - elsewhere - here
         return set()
 
     def leave_to(self, tasks: set[int]) -> bool:

@@ -17,6 +17,7 @@ class Seat:
     world_size: int
     tasks: int = 1
     inferred: bool = False  # so nobody has said that the other builders write to the same cache
+    grouped: bool = False  # by torchrun or torch.distributed
 
     @property
     def task(self) -> int:
@@ -41,7 +42,9 @@ def find_seat(rank: int | None, world_size: int | None) -> Seat:
     group, step, array = _torch_group(), _slurm_step(), _slurm_array()
     whole, tasks = _nest(group, step, array)
     if rank is None and world_size is None:
-        return Seat(whole.rank, whole.size, tasks, inferred=whole.size > 1)
+        return Seat(
+            whole.rank, whole.size, tasks, inferred=whole.size > 1, grouped=group.size > 1 or "RANK" in os.environ
+        )
     # Half of a seat is completed by the launcher that it fits.
     if world_size is None:
         world_size = group.size if group.size > 1 else array.size

@@ -154,6 +154,7 @@ class Loader:
         self._grouped: tuple[int, list[Array]] | None = None
         self._warned_at: int | list[int] | None = None
         self._warned_of_rival = False
+        self._closed = False
         cache._add_holder(self)
         if drop_last:
             len(self)  # warns now of buckets that can never fill a batch
@@ -174,6 +175,8 @@ class Loader:
                 with closing(self._batches(loop.epoch, loop.batch)) as batches:
                     self._epochs_under_way.add(batches)
                     for batch in batches:
+                        if self._closed:  # by another thread, while this batch was being made
+                            break
                         cursor.count(loop)
                         yield batch
                         if loop.displaced:
@@ -188,6 +191,7 @@ class Loader:
                 cursor.leave(loop)
 
     def _let_go(self) -> None:
+        self._closed = True
         for batches in list(self._epochs_under_way):
             if not batches.gi_running:  # type: ignore[attr-defined]
                 batches.close()

@@ -16,6 +16,9 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 _NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 # Trained in fp16, so within its range. T5 and the language models were trained in bf16, and can leave it.
 _FP16_TYPES = ("clip", "clip_text_model", "clip_vision_model", "dinov2", "dinov2_with_registers")
+_INHERITED_FP16 = (
+    "it runs in fp16, as this cache was built, and this model may overflow there. Choose with precision (--precision)"
+)
 
 
 def check_precision(precision: str, dtype: Any, codec: str = "raw") -> None:
@@ -81,11 +84,14 @@ def choose_placement(
             return Placement(own, device, (f"its model is quantised, so it runs in its own {own} and not in {asked}",))
     if asked != "auto":
         return Placement(asked, environment.device)
-    chosen = _settled_precision(name, next(iter(models)), environment)
+    first = next(iter(models))
+    chosen = _settled_precision(name, first, environment)
     if chosen is None:
         chosen = "fp32" if prefers_fp32 else _quickest_precision(models, environment)
     if chosen not in PRECISIONS or (chosen == "fp16" and not auto_fp16):
         chosen = "fp32"
+    if chosen == "fp16" and first.loaded_dtype is None and not all(map(_stays_within_fp16, models)):
+        return Placement(chosen, environment.device, (_INHERITED_FP16,))
     return Placement(chosen, environment.device)
 
 

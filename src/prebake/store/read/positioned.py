@@ -1,5 +1,6 @@
 """Reading shards by positioned reads, with a bounded number of open files, for a cache that outgrows memory."""
 
+import errno
 import os
 import threading
 import weakref
@@ -37,7 +38,15 @@ class PositionedReader(Reader):
         numbers = sorted(wanted)
         with self._storage.reading("shards"):
             for first in range(0, len(numbers), _OPEN_FILES // 2):
-                self._read_ranges({shard: wanted[shard] for shard in numbers[first : first + _OPEN_FILES // 2]})
+                some = {shard: wanted[shard] for shard in numbers[first : first + _OPEN_FILES // 2]}
+                try:
+                    self._read_ranges(some)
+                except OSError as error:
+                    if error.errno != errno.ESTALE:
+                        raise
+                    # Another machine has replaced or deleted a shard. Opening it by name tells which.
+                    _POOL.release(id(self))
+                    self._read_ranges(some)
         return out
 
     def _read_ranges(self, wanted: dict[int, list[tuple[memoryview, int]]]) -> None:
