@@ -22,7 +22,9 @@ class Hub:
     def info(self, url: str) -> dict[str, Any]:
         resolved = self._again_if_missing(url, lambda: self._system.resolve_path(url))
         # Without `expand_info`, a fresh answer leaves out the file's hashes. With it, the root's lists all commits.
-        found: dict[str, Any] = self._system.info(url, refresh=True, expand_info=bool(resolved.path))
+        found: dict[str, Any] = self._again_if_missing(
+            url, lambda: self._system.info(url, refresh=True, expand_info=bool(resolved.path))
+        )
         listing = self._system.dircache.get(posixpath.dirname(found["name"]), [])
         if any(kept["name"] == found["name"] and _hashes(kept) != _hashes(found) for kept in listing):
             self._system.invalidate_cache(url)
