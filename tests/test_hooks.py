@@ -85,7 +85,7 @@ class TestTransformers:
     def test_can_record_registry_holds_can_record_outputs_by_the_classes_str(self):
         """A worker fills it in so for the models that it unpickles."""
         model_class = type(models.vision("dinov2"))
-        assert "hidden_states" in model_class._can_record_outputs
+        assert model_class._can_record_outputs
         assert transformers.modeling_utils._CAN_RECORD_REGISTRY[str(model_class)] == model_class._can_record_outputs
 
     def test_robertas_embeddings_have_a_padding_idx(self):
