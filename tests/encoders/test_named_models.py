@@ -30,10 +30,9 @@ def settled_build(src, cache, encoder):
 def test_an_adapter_beside_the_weights_counts(src, cache, saved, tmp_path):
     def adapt(seed, alpha):
         config = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["q", "v"], init_lora_weights=False)
-        base = models.t5()
-        base.name_or_path = str(saved / "t5")  # older transformers loads the base that an adapter names
-        models.seeded(lambda: peft.get_peft_model(base, config), seed).save_pretrained(folder)
+        models.seeded(lambda: peft.get_peft_model(models.t5(), config), seed).save_pretrained(folder)
 
+    pytest.importorskip("transformers", minversion="5.7")  # before that, it cannot report on loading an adapter
     fill(src, 2)
     folder = shutil.copytree(saved / "t5", tmp_path / "t5")
     settled_build(src, cache, encoders.Text(folder))
