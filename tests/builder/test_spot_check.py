@@ -6,6 +6,7 @@ import logging
 import random
 import shutil
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_packed_weights_which_are_no_parameters_are_noticed(src, cache, tmp_path
         model = models.clip_text()
         for layer in [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]:
             layer.weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(seed))
-        with pytest.warns((DeprecationWarning, UserWarning)):
+        with warnings.catch_warnings(action="ignore"):  # newer releases deprecate it
             quantised = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
         return encoders.Text(quantised, models.clip_tokenizer())
 
