@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import re
+import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -20,6 +21,16 @@ _VERSIONS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "Last
 _Out = TypeVar("_Out")
 _log = logging.getLogger("prebake")
 _systems: dict[object, Any] = {}
+
+
+def _forget_parents_loop() -> None:
+    """Before 2025.3.2, fsspec in a forked process waits for ever on the parent's thread."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.reset_lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_parents_loop)
 
 
 class Stat(NamedTuple):
