@@ -159,11 +159,11 @@ def test_the_wrong_kind_of_model_is_named(src, cache, saved, make, words):
 
 
 def test_a_model_with_missing_or_broken_weights_is_refused(src, cache, tmp_path):
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load, save_file
 
     fill(src, 1)
     weights = models.save(tmp_path / "dino", models.vision("dinov2")) / "model.safetensors"
-    save_file({name: each for name, each in load_file(weights).items() if "layer.1" not in name}, weights)
+    save_file({name: each for name, each in load(weights.read_bytes()).items() if "layer.1" not in name}, weights)
     with pytest.raises(InputError, match="lack weights"):
         prebake.build(src, cache, encoders=encoders.Features(weights.parent))
     cut_in_half(weights)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.files import assert_same, put, python, shards
 from support.functions import letters
+from support.windows import not_on_windows
 from torch.utils.data import DataLoader
 
 import prebake
@@ -171,7 +172,7 @@ for read in ("auto", "pread"):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=not_on_windows("Windows cannot fork")), "spawn"])
 def test_a_cache_in_a_stock_dataloader(cache, method):
     tensors = {"x": torch.arange(6.0), "caption": ["a" * count for count in range(6)]}
     prebake.build(sources.Tensors(tensors), cache, encoders=letters())

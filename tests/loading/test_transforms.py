@@ -36,7 +36,7 @@ def test_sample_posterior():
     mean, std = torch.full((50, 4, 8, 8), 1.5).half(), torch.full((50, 4, 8, 8), 0.5).half()
     batch = apply(transforms.SamplePosterior(), latents=mean, latents_std=std)
     assert (list(batch), batch["latents"].dtype) == (["latents"], torch.float32)
-    assert (batch["latents"].mean(), batch["latents"].std()) == pytest.approx((1.5, 0.5), abs=0.02)
+    assert (batch["latents"].mean().item(), batch["latents"].std().item()) == pytest.approx((1.5, 0.5), abs=0.02)
     with pytest.raises(InputError, match="needs latents_std"):
         apply(transforms.SamplePosterior(), latents=mean)
 
@@ -59,9 +59,9 @@ def test_a_flip_refuses_latents_before_the_first_batch(rich):
 
 def test_ranges():
     pixels = torch.tensor([0, 51, 255], dtype=torch.uint8).view(1, 3, 1, 1)
-    assert apply(transforms.ToRange(-1, 1), pixels=pixels)["pixels"].flatten() == pytest.approx([-1, -0.6, 1])
+    assert apply(transforms.ToRange(-1, 1), pixels=pixels)["pixels"].flatten().tolist() == pytest.approx([-1, -0.6, 1])
     normalised = apply(transforms.Normalize([0.5, 0.1, 0], [0.5, 0.1, 2]), pixels=pixels)["pixels"]
-    assert normalised.flatten() == pytest.approx([-1, 1, 0.5])
+    assert normalised.flatten().tolist() == pytest.approx([-1, 1, 0.5])
 
 
 def test_a_transform_must_be_an_instance_and_return_the_batch(numbered):

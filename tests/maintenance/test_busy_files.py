@@ -49,12 +49,13 @@ def test_no_command_gets_in_its_own_way(cache):
     assert list(cache.glob("tmp/*")) == []
 
 
+@pytest.mark.parametrize("at", [50, -1])
 @pytest.mark.parametrize("pattern", ["nothing", "shards/*/*", "index/*", "snapshots/parts/*"])
-def test_no_file_stays_held_after_meeting_damage(cache, pattern):
+def test_no_file_stays_held_after_meeting_damage(cache, pattern, at):
     bake(cache, range(4))
     for path in cache.glob(pattern):
-        flip(path, 50)
-    for use in (content, verify, lambda cache: bake(cache, range(8))):
+        flip(path, at)
+    for use in (content, verify, lambda cache: reader(cache, "mmap"), lambda cache: bake(cache, range(8))):
         with suppress(prebake.CorruptCacheError):
             use(cache)
         assert held(cache) == []

@@ -59,7 +59,10 @@ class _Worker(Generic[_Item]):
     def take(self) -> _Item:
         item, error = self._ready.get()
         if error is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or its traceback and this frame would keep each other, and the cache's files
         self._room.put(None)
         return cast(_Item, item)
 

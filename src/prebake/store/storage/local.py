@@ -110,7 +110,7 @@ class LocalStorage(Storage):
 
     def _inside(self, path: Path) -> Path:
         """Links are followed for reading, where checksums vouch for what is found, but never for a change."""
-        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.root)):
+        if not _real(path).is_relative_to(_real(self.root)):
             raise StorageError(f"{path} is a link out of the cache, so nothing is changed there. Move its files in.")
         return path
 
@@ -133,6 +133,11 @@ class LocalStorage(Storage):
             if not locked or locks_stay_local(self.root):
                 held.enter_context(beacon_lock(self, quiet))
             yield
+
+
+def _real(path: Path) -> Path:
+    """On Windows, `realpath` leaves its own prefix on a path that another writer creates while it looks."""
+    return Path(os.path.realpath(path).replace("\\\\?\\UNC\\", "\\\\", 1).removeprefix("\\\\?\\"))
 
 
 def _make_folder(folder: Path) -> None:
