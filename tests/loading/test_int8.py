@@ -9,6 +9,7 @@ import torch
 from support import models
 from support.files import assert_same, cli, put
 from support.serving import served
+from support.windows import WINDOWS
 from torch.utils.data import DataLoader
 
 import prebake
@@ -83,7 +84,9 @@ def test_indexing_to_dict_prompts_and_workers_give_floats(pair):
     expected = rounded(raw.select(slice(0, None, 2)).to_dict())
     square = int8.select(slice(0, None, 2))
     assert_same(square.to_dict(), expected)
-    assert_same(list(DataLoader(square, 5, num_workers=1, multiprocessing_context="fork")), [expected])
+    assert_same(
+        list(DataLoader(square, 5, num_workers=1, multiprocessing_context="spawn" if WINDOWS else "fork")), [expected]
+    )
     for unconditional in (False, True):
         assert_same(int8.prompts(unconditional=unconditional), rounded(raw.prompts(unconditional=unconditional)))
 

@@ -132,8 +132,8 @@ def test_a_download_that_has_only_begun_is_a_cache(view, tmp_path, out):
     (begun / ".cache/huggingface/download").mkdir(parents=True)
     (begun / ".gitattributes").write_text("*.arrow filter=lfs\n")
     card = (out / "README.md").read_text()
-    for text in (card[:60], card.replace("viewer: false", "license: mit\nviewer: false")):
-        (begun / "README.md").write_text(text)
+    for text in (card[:60], card[:60].replace("\n", "\r\n"), card.replace("viewer:", "license: mit\nviewer:")):
+        (begun / "README.md").write_bytes(text.encode())
         assert is_cache(LocalStorage(begun))
     (begun / ".cache/pip").mkdir()
     assert not is_cache(LocalStorage(begun))

@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 from support.damage import bake, flip
 from support.files import cli, shards
+from support.windows import not_on_windows
 
 from prebake.maintenance.gc import collect
 from prebake.maintenance.info import describe
@@ -32,6 +33,7 @@ def check_build(cache, ids, caplog):
     assert "damaged" not in caplog.text
 
 
+@not_on_windows("it stands in for a writer by deleting files that are mapped")
 @pytest.mark.parametrize("check", [check_gc, check_info, check_build])
 def test_writers_at_every_step(cache, tmp_path, monkeypatch, caplog, check):
     monkeypatch.setattr(os, "fsync", lambda _: None)

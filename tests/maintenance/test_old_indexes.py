@@ -1,6 +1,7 @@
 """Plain gc drops the indexes of old snapshots, which read the same without them."""
 
 import json
+from pathlib import Path
 
 import pytest
 from support.damage import bake, content, flip
@@ -46,8 +47,9 @@ def test_old_snapshots_read_the_same_and_an_open_one_goes_on(cache, history, rea
     expected = list(prebake.Loader(oldest, 1))
     batches = iter(prebake.Loader(oldest, 1, read=read, prefetch=0))
     first = next(batches)
-    assert gc.collect(cache).shards_rewritten
-    assert indexes(cache) == current_indexes(cache)
+    done = gc.collect(cache)
+    assert done.shards_rewritten
+    assert indexes(cache) - {Path(path).stem for path in done.busy} == current_indexes(cache)
     assert_same([first, *batches], expected)
     assert_same({id: content(cache, snapshot=id) for id in history}, history)
     verdict = verify(cache)

@@ -78,11 +78,12 @@ def test_a_lost_manifest_names_the_newest_snapshot_though_its_rows_are_yet_to_co
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.EACCES, errno.ESTALE])
 def test_a_file_that_cannot_be_looked_at_is_not_missing(built, monkeypatch, code):
+    monkeypatch.setattr("prebake.store.storage.stale.PAUSES", (0,))
     before, stat = files(built), os.stat
     for name in (name for name in before if not name.startswith("memo/")):  # which is disposable
 
         def failing(path, name=name, **options):
-            if str(path).endswith(name):
+            if str(path).replace(os.sep, "/").endswith(name.replace(os.sep, "/")):
                 raise OSError(code, os.strerror(code))
             return stat(path, **options)
 

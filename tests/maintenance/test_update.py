@@ -92,8 +92,8 @@ class TestFlags:
         self, here, monkeypatch, tmp_path_factory
     ):
         run("build photos cache --text t5 --features dinov2")
-        moved = shutil.move(here, tmp_path_factory.mktemp("moved") / "project")
-        monkeypatch.chdir(moved.parent)
+        monkeypatch.chdir(elsewhere := tmp_path_factory.mktemp("moved"))
+        moved = shutil.move(here, elsewhere / "project")
         put(moved / "photos/new.png", 7, caption="a dog")
         assert run("update project/cache")["encoded"] == {"text": 1, "features": 1}
         models.t5(seed=5).save_pretrained(moved / "t5")

@@ -75,7 +75,7 @@ def _files(storage: Storage, folder: str = "") -> Iterator[tuple[str, bool]]:
 
 def _is_card(content: bytes) -> bool:
     """Whether a copy wrote it, though it may be cut short or edited."""
-    return content.startswith(CARD_OPENING.encode()) or CARD_MARK.encode() in content
+    return content.replace(b"\r\n", b"\n").startswith(CARD_OPENING.encode()) or CARD_MARK.encode() in content
 
 
 def _in_transit(prefix: str, name: str) -> bool:

@@ -22,6 +22,7 @@ LOCK = "prebake.lock"
 MANIFEST = "prebake.json"
 TEMPORARY = "tmp"
 
+_INVALID_NAME = 123  # Windows' error for a path that no file could have
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 _log = logging.getLogger("prebake")
@@ -142,9 +143,9 @@ class Storage(ABC):
             yield
         except (FileNotFoundError, PrebakeError):
             raise
-        except NotADirectoryError as error:
-            raise FileNotFoundError(self.describe(name)) from error
         except OSError as error:
+            if isinstance(error, NotADirectoryError) or getattr(error, "winerror", None) == _INVALID_NAME:
+                raise FileNotFoundError(self.describe(name)) from error
             raise StorageError(f"{self.describe(name)}: cannot be read ({error.strerror or gist(error)}).") from error
 
     @contextmanager
