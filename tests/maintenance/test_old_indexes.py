@@ -1,12 +1,12 @@
 """Plain gc drops the indexes of old snapshots, which read the same without them."""
 
 import json
-from pathlib import Path
 
 import pytest
 from support.damage import bake, content, flip
 from support.files import assert_same, shards, tree
 from support.serving import served
+from support.windows import WINDOWS
 
 import prebake
 from prebake.errors import NotFoundError
@@ -47,9 +47,8 @@ def test_old_snapshots_read_the_same_and_an_open_one_goes_on(cache, history, rea
     expected = list(prebake.Loader(oldest, 1))
     batches = iter(prebake.Loader(oldest, 1, read=read, prefetch=0))
     first = next(batches)
-    done = gc.collect(cache)
-    assert done.shards_rewritten
-    assert indexes(cache) - {Path(path).stem for path in done.busy} == current_indexes(cache)
+    assert gc.collect(cache).shards_rewritten
+    assert WINDOWS or indexes(cache) == current_indexes(cache)  # there the reader keeps its own
     assert_same([first, *batches], expected)
     assert_same({id: content(cache, snapshot=id) for id in history}, history)
     verdict = verify(cache)

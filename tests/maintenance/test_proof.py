@@ -83,7 +83,7 @@ def test_a_file_that_cannot_be_looked_at_is_not_missing(built, monkeypatch, code
     for name in (name for name in before if not name.startswith("memo/")):  # which is disposable
 
         def failing(path, name=name, **options):
-            if str(path).replace(os.sep, "/").endswith(name.replace(os.sep, "/")):
+            if str(path).replace(os.sep, "/").endswith(name):
                 raise OSError(code, os.strerror(code))
             return stat(path, **options)
 

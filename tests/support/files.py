@@ -72,7 +72,7 @@ def tree(folder):
     """Every file's bytes and time, to show that nothing was touched. An old filelock does touch its lock."""
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     times = {path: path.stat().st_mtime_ns for path in files if path.name != "prebake.lock"}
-    return {str(path.relative_to(folder)): (path.read_bytes(), times.get(path)) for path in files}
+    return {path.relative_to(folder).as_posix(): (path.read_bytes(), times.get(path)) for path in files}
 
 
 def reasons(pairs, id):
