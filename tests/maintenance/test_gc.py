@@ -108,9 +108,7 @@ def test_other_peoples_files_are_never_touched(cache):
         (cache / name).write_text("mine")
     collect(cache, keep=1, unfinished=True)
     verify(cache, repair=True)
-    assert sorted(name for name, (data, _) in tree(cache).items() if data == b"mine") == sorted(
-        map(os.path.normpath, theirs)
-    )
+    assert sorted(name for name, (data, _) in tree(cache).items() if data == b"mine") == sorted(theirs)
 
 
 @pytest.mark.parametrize("pattern", ["shards/x/*", "snapshots/*.json"])
