@@ -155,9 +155,10 @@ def test_a_forged_index_never_reads_outside_a_shard(cache, name, value, checksum
     bake(cache, range(3))
     expected = content(cache)["x"]
     for path in cache.glob("index/*"):
-        metadata = parse_header(path.read_bytes()).metadata
+        header = parse_header(path.read_bytes())
+        metadata = header.metadata
         with safe_open(path, "np") as file:
-            arrays = {key: file.get_tensor(key) for key in file.offset_keys() if key != "checksum"}
+            arrays = {key: file.get_tensor(key) for key in header.spans if key != "checksum"}
         if name == "shards":
             metadata[name] = json.dumps([[value, 100]])
         else:

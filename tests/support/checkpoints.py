@@ -4,6 +4,7 @@ import json
 import re
 
 import gguf
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -254,6 +255,8 @@ def as_bytes(value):
 
 def write_gguf(path, tensors, architecture, config, kind="Q8_0"):
     """By the gguf package's names and writer, and llama.cpp's changes. Returns the weights that it stands for."""
+    if architecture not in gguf.MODEL_ARCH_NAMES.values():
+        pytest.skip(f"this gguf cannot write {architecture}")
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, kind = gguf.get_tensor_name_map(number, 64), gguf.GGMLQuantizationType[kind]
     writer, exact = gguf.GGUFWriter(path, architecture), {}

@@ -33,5 +33,6 @@ def run_ranks(*arguments):
     finally:
         for process in ranks:
             process.kill()
+            process.communicate()
     assert [process.returncode for process in ranks] == [0, 0]
     return outputs
