@@ -5,6 +5,7 @@ import sys
 import pytest
 import typer
 from support.files import cli, fill, put, python, rows
+from support.windows import not_on_windows
 from typer.testing import CliRunner
 
 import prebake
@@ -141,7 +142,7 @@ def test_progress_has_a_rate_and_the_time_left(src, cache, monkeypatch):
     assert any(line.startswith("pixels: 2 of 4, ") and "a second" in line and "left" in line for line in lines)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
+@not_on_windows("Windows allows no such name")
 def test_a_files_name_cannot_drive_the_terminal(src, cache):
     fill(src, 5)
     (src / "\x1b[2J[red]x.png").touch()

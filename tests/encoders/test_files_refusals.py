@@ -11,7 +11,8 @@ from support import checkpoints, models
 from support.checkpoints import as_bytes, denoiser, under, without, write
 
 from prebake import InputError
-from prebake.encoders.files.matching import Place, as_file, parts_of_checkpoint, parts_of_files, recognise
+from prebake.encoders.files.matching import Place, parts_of_checkpoint, parts_of_files, recognise
+from prebake.encoders.files.opening import file_named
 from prebake.encoders.files.part import FilePart
 from prebake.encoders.models.finding import Location
 from prebake.encoders.models.loading import Model
@@ -205,10 +206,10 @@ def test_a_checkpoints_other_objects_are_never_made(tmp_path, places, monkeypatc
 
 
 def test_paths_are_told_from_folders_and_hub_names(tmp_path, file):
-    assert [as_file(given) for given in (tmp_path, "stabilityai/sdxl-vae", None, models.vae())] == [None] * 4
+    assert [file_named(given) for given in (tmp_path, "stabilityai/sdxl-vae", None, models.vae())] == [None] * 4
     with pytest.raises(NotFoundError, match=r"given\.safetensors does not exist"):
-        as_file(file)
-    assert as_file(str(write(file, vae()))) == file
+        file_named(file)
+    assert file_named(str(write(file, vae()))) == file
     with pytest.raises(InputError, match=r"--family.*encoders\.from_files"):
         Model(file, load=None)
 

@@ -1,7 +1,6 @@
 import gc
 import os
 import shutil
-import sys
 import threading
 
 import pyarrow.compute as pc
@@ -156,7 +155,7 @@ def test_a_program_can_end_in_mid_loop(rich):
     assert python(f"{code}; print('done')", rich) == "done\n"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs ulimit")
+@not_on_windows("needs ulimit")
 def test_ten_thousand_shards_under_a_limit_of_256_files(cache, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
     prebake.build(sources.Tensors({"x": torch.arange(10_000)}), cache, shard_bytes=1)

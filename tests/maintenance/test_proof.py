@@ -4,12 +4,12 @@ import errno
 import json
 import os
 import shutil
-import sys
 
 import pyarrow as pa
 import pytest
 from support.damage import bake, content, current, files, flip, forge
 from support.files import assert_same, cli, shards
+from support.windows import not_on_windows
 
 import prebake
 from prebake.errors import StorageError
@@ -125,7 +125,7 @@ def test_a_snapshot_that_is_whole_but_does_not_fit_its_rows_stays(built):
     assert files(built) == before
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+@not_on_windows("needs links")
 def test_a_link_to_a_file_that_is_out_of_reach_stays(built, tmp_path):
     for path in (built / "prebake.json", current(built), rows_of(current(built)), shards(built)[0]):
         shutil.move(path, tmp_path / "unmounted")

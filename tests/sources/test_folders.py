@@ -1,5 +1,4 @@
 import os
-import sys
 import unicodedata
 
 import numpy as np
@@ -8,12 +7,13 @@ from PIL import Image
 from support.archives import scanned
 from support.files import assert_same, cli, fill, noise, planes, put, python, reasons, rows
 from support.functions import colour
+from support.windows import not_on_windows
 
 import prebake
 from prebake import InputError, encoders
 from prebake.sources import Folder
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+posix = not_on_windows("needs links")
 
 
 def lay_out(root, *names):

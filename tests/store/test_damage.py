@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import shutil
-import sys
 from contextlib import suppress
 from functools import partial
 
@@ -15,7 +14,7 @@ import xxhash
 from safetensors import safe_open
 from support.damage import bake, content, current, forge
 from support.files import assert_same, cli, shards, tree
-from support.windows import STRIDE
+from support.windows import STRIDE, not_on_windows
 
 import prebake
 from prebake import PrebakeError
@@ -176,7 +175,7 @@ def test_a_forged_index_never_reads_outside_a_shard(cache, name, value, checksum
     assert_same(content(cache)["x"], expected)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
+@not_on_windows("needs links and pipes")
 class TestSpecialFiles:
     def test_a_pipe_in_any_files_place_does_not_hang(self, cache):
         bake(cache, range(3))

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.windows import not_on_windows
 
 import prebake
 from prebake.errors import StorageError
@@ -23,7 +24,7 @@ from prebake.store.storage.file_locks import locks_stay_local
 from prebake.store.storage.local import LocalStorage
 from prebake.store.storage.locks import Beacon, Watcher
 
-needs_flock = pytest.mark.skipif(sys.platform == "win32", reason="Windows locks files by other means")
+needs_flock = not_on_windows("Windows locks files by other means")
 needs_mounts = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's mount options")
 
 

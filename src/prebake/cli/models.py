@@ -6,7 +6,7 @@ from typing import Any
 from prebake import encoders
 from prebake.cli.declare import Settings, Target, arguments_for, flag_of
 from prebake.cli.options import BUILD_OPTIONS
-from prebake.encoders.files.matching import as_file
+from prebake.encoders.files.opening import file_named
 from prebake.encoders.models.finding import Location
 from prebake.encoders.models.fitting import Fitting
 from prebake.encoders.models.loading import refuse_bare_file
@@ -48,7 +48,7 @@ def has_lone_text(settings: Settings) -> bool:
     texts = settings.get("text", [])
     if not texts or "family" in settings:
         return False
-    return "model" not in settings or not any(map(as_file, [settings["model"], *texts]))
+    return "model" not in settings or not any(map(file_named, [settings["model"], *texts]))
 
 
 def encoders_of_flags(settings: Settings) -> list[Any]:

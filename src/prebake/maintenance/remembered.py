@@ -9,7 +9,8 @@ from typing import Any
 from prebake import encoders
 from prebake.encoders.base import Encoder, Environment, PreparedEncoder
 from prebake.encoders.calls import renamed
-from prebake.encoders.files.matching import as_file, kinds_in, labels_in, names_files
+from prebake.encoders.files.matching import kinds_in, labels_in, names_files
+from prebake.encoders.files.opening import file_named
 from prebake.encoders.models.finding import Location, in_hub_cache
 from prebake.encoders.models.variants import variants_among
 from prebake.encoders.pipelines.choosing import family_of
@@ -44,9 +45,9 @@ class Remembered:
     ) -> None:
         """`given` are models that the user named, which are tried for every encoder."""
         self._environment = environment
-        self._files = {file: kinds_in(file) for file in map(as_file, given) if file}
+        self._files = {file: kinds_in(file) for file in map(file_named, given) if file}
         # A name from the hub is kept, since only what has been asked for is in its folder.
-        self._names = {Location(name).settings(): name for name in given if not as_file(name)}
+        self._names = {Location(name).settings(): name for name in given if not file_named(name)}
         self._origins = snapshot.notes.origins
         hints = Hints(snapshot.storage)
         origins = {} if only_given else snapshot.notes.origins

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from prebake.encoders.files.denoisers import denoiser_in, is_adapter
 from prebake.encoders.files.held import VAE, Held, Outline
-from prebake.encoders.files.opening import file_named, named_like_weights, open_weights
+from prebake.encoders.files.opening import named_like_weights, open_weights
 from prebake.encoders.files.packing import Packing
 from prebake.encoders.files.part import FilePart, models_in
 from prebake.encoders.files.stored import WeightsFile
@@ -40,11 +40,6 @@ class Checkpoint(NamedTuple):
 class _Found(NamedTuple):
     file: WeightsFile
     held: Held
-
-
-def as_file(given: Any) -> Path | None:
-    """None unless `given` names a file of weights."""
-    return file_named(given)
 
 
 def labels_in(origin: str) -> list[str]:

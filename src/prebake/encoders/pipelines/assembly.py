@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prebake.encoders.files.matching import Place, as_file, parts_of_checkpoint, parts_of_files, recognise
+from prebake.encoders.files.matching import Place, parts_of_checkpoint, parts_of_files, recognise
+from prebake.encoders.files.opening import file_named
 from prebake.encoders.models.finding import Location, as_location
 from prebake.encoders.pipelines.choosing import are_akin, family_named, family_of
 from prebake.encoders.pipelines.components import Components, config_of
@@ -41,7 +42,7 @@ class Assembly(NamedTuple):
 def assemble(request: Request) -> Assembly:
     if request.pipeline is None and request.family is None:
         raise InputError("Give a pipeline, or for separate files name their family, such as 'sdxl' or 'flux'.")
-    checkpoint = as_file(request.pipeline)
+    checkpoint = file_named(request.pipeline)
     in_files = checkpoint is not None or request.pipeline is None
     stated = None if request.family is None else family_named(request.family)
     if in_files:
@@ -77,7 +78,7 @@ def assemble(request: Request) -> Assembly:
         components = components.moved(dict.fromkeys(absent))
 
     vae = request.vae
-    if file := as_file(vae):
+    if file := file_named(vae):
         vae = parts_of_files([file], _places(components, family, ["vae"]))["vae"]
     elif vae is None:
         vae = parts.get("vae") if in_files else components.find("vae")
@@ -88,7 +89,7 @@ def assemble(request: Request) -> Assembly:
 
 def _family_and_config(checkpoint: Path | None, stated: FamilyRule | None, config: Any) -> tuple[Any, Any]:
     """The family as far as it is known yet, and where the configs and tokenizers are."""
-    if config is not None and (as_file(config) or not as_location(config)):
+    if config is not None and (file_named(config) or not as_location(config)):
         raise InputError(f"config (--model-config) must be a diffusers repository or folder, not {config!r:.200}.")
     found = recognise(checkpoint) if checkpoint else None
     if found and stated is None:
@@ -137,7 +138,7 @@ def _kept_elsewhere(components: Components, family: FamilyRule, given: Sequence[
         absent = [name for name in family.elsewhere if not components.has(name)]
     else:
         absent = [name for name in family.elsewhere if not components.location.inside(name).settings().is_dir()]
-    folders = [as_location(model) for model in given if not as_file(model)]
+    folders = [as_location(model) for model in given if not file_named(model)]
     own = next((folder for folder in folders if folder and config_of(folder).get("model_type") == "llama"), None)
     return {name: own or Location(family.elsewhere[name]) for name in absent}
 
@@ -160,7 +161,7 @@ def _places(components: Components, family: FamilyRule, names: Sequence[str]) ->
 
 def _given_text_encoders(given: Sequence[Any], places: Mapping[str, Place]) -> dict[str, Location]:
     """Each in its place. A folder or a hub name is known by its config, and a file by its weights."""
-    files = [as_file(model) for model in given]
+    files = [file_named(model) for model in given]
     parts: dict[str, Location] = {}
     for model in (model for model, file in zip(given, files, strict=True) if file is None):
         location = as_location(model)

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from prebake._devices import resolve_device
-from prebake.encoders.files.matching import Place, as_file, names_files, parts_of_files
+from prebake.encoders.files.matching import Place, names_files, parts_of_files
+from prebake.encoders.files.opening import file_named
 from prebake.encoders.latents import vae_of
 from prebake.encoders.models.finding import Location, in_hub_cache, read_json
 from prebake.encoders.models.loading import Model
@@ -172,7 +173,7 @@ class Decoder:
 
 def _vae_at(place: str | Path, config: Path | None) -> Any:
     """`config` is the one that the build used, if it is still there."""
-    file = as_file(place)
+    file = file_named(place)
     if file is None:
         return vae_of(place)
     if config is None:
