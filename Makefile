@@ -7,14 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: .venv/ready
 	$(BIN)/python -m examples.demo demo
 
-# The tests that start servers get a network namespace of their own. The rest take longer, so two workers share them.
-# Compiling first spares each process that a test starts from doing so, where Python is set to write no bytecode.
-test: export OMP_NUM_THREADS = 1
 test: .venv/ready
-	$(BIN)/python -m compileall -q src examples benchmarks/gpu tests/support
-	$(BIN)/python tests/support/isolated.py $(BIN)/python -m pytest -q -m servers > .venv/servers.log 2>&1 & \
-	$(BIN)/python -m pytest -q -m "not servers" -n 2 --dist worksteal; status=$$?; \
-	wait $$! || status=1; cat .venv/servers.log; exit $$status
+	.ci/test .venv
 
 test-oldest:
 	.ci/oldest
