@@ -1,5 +1,6 @@
 """Each kind of file gives the model that the same weights give in a folder."""
 
+import json
 import pickle
 
 import diffusers
@@ -257,11 +258,10 @@ def test_tensors_that_are_not_aligned_are_read(tmp_path):
     assert identity(from_file(file, tmp_path, model)) == model_identity(model)
 
 
-def test_t5s_second_embedding_is_the_first_even_where_transformers_reports_it_missing(tmp_path):
-    class Untying(transformers.UMT5EncoderModel):
-        _tied_weights_keys = None  # as version 5.0 has it for Wan's config
-
+def test_t5s_second_embedding_is_the_first_even_if_the_config_unties_its_head_as_wans_does(tmp_path):
     model = made("umt5", tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": False}))
     save_file(without(as_saved(tmp_path), "embed_tokens"), tmp_path / "model.safetensors", {"format": "pt"})
     with quiet("transformers"):
-        assert model_identity(load_pretrained(Untying, tmp_path, None)) == model_identity(model)
+        assert model_identity(load_pretrained(type(model), tmp_path, None)) == model_identity(model)

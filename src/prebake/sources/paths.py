@@ -39,9 +39,6 @@ class Remote(os.PathLike[str]):
     def __hash__(self) -> int:
         return hash(self._url)
 
-    def __lt__(self, other: "Place") -> bool:
-        return self._url < os.fspath(other)
-
     def __truediv__(self, name: str | PurePosixPath | Path) -> "Remote":
         return Remote(f"{self._url}/{name}")
 

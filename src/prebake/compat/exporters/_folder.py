@@ -6,7 +6,6 @@ The config is put aside first and written last. The record lists each file befor
 import logging
 import os
 import posixpath
-import re
 import stat
 import time
 from contextlib import suppress
@@ -21,14 +20,11 @@ from prebake.compat.exporters._config import CONFIG
 from prebake.compat.exporters._layout import File, Layout
 from prebake.compat.exporters._record import Record, Written, read_record, write_record
 from prebake.errors import InputError, counted, listed, printable
-from prebake.store.format.documents import DIGEST
+from prebake.store.format.recognition import LEFTOVER, PARTIAL
 from prebake.store.storage.base import LOCK, TEMPORARY, PathLike, Storage, local_path
 from prebake.store.storage.local import LocalStorage
-from prebake.store.storage.locks import NOTE
 
 _PUT_ASIDE = f"{CONFIG}.unfinished"
-_PARTIAL = re.compile(rf"{DIGEST}\.partial")
-_UNFINISHED = re.compile(rf"{DIGEST}\.(partial|note)")  # a note may be of the lock that this export holds
 _RECORD_EVERY = 30.0  # seconds: the most work that a hard kill loses
 _log = logging.getLogger("prebake")
 
@@ -119,7 +115,7 @@ class ExportFolder(LocalStorage):
     def _is_scratch(self, name: str) -> bool:
         """All that an export leaves if it is killed before its first record."""
         if name == TEMPORARY and os.path.isdir(self.path(name)):
-            return all(_UNFINISHED.fullmatch(file) or NOTE.fullmatch(file) for file in self.names(name))
+            return all(map(LEFTOVER.fullmatch, self.names(name)))
         return name == LOCK
 
     def _current(self, record: Record, layout: Layout) -> dict[str, Written]:
@@ -206,7 +202,7 @@ class ExportFolder(LocalStorage):
 
     def _partial_files(self) -> list[str]:
         """Of an export that was killed."""
-        return [f"{TEMPORARY}/{name}" for name in self.names(TEMPORARY) if _PARTIAL.fullmatch(name)]
+        return [f"{TEMPORARY}/{name}" for name in self.names(TEMPORARY) if PARTIAL.fullmatch(name)]
 
     def _tidy(self) -> None:
         for name in self._partial_files():

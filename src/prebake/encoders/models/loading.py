@@ -261,10 +261,6 @@ def load_pretrained(model_class: Any, folder: Path, variant: str | None, **optio
     """Weights that the files lack would be random. A pooler without weights is dropped, and any other is an error."""
     model, report = model_class.from_pretrained(str(folder), variant=variant, output_loading_info=True, **options)
     absent = set(report["missing_keys"])
-    if "encoder.embed_tokens.weight" in absent and hasattr(model, "shared") and "shared.weight" not in absent:
-        # transformers 5.0 does not tie T5's two embeddings if the config says that its head is untied, as Wan's does.
-        model.encoder.embed_tokens.weight = model.shared.weight
-        absent.remove("encoder.embed_tokens.weight")
     missing = sorted(name for name in absent if not name.startswith("pooler."))
     if missing:
         raise InputError(f"{folder}: the files lack weights that {type(model).__name__} needs: {listed(missing, 3)}.")

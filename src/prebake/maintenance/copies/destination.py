@@ -1,6 +1,5 @@
 """Making sure that a copy's destination holds nothing but that very copy, whole or begun."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,8 +9,9 @@ from prebake.errors import InputError, listed
 from prebake.maintenance.copies.slots import EncoderCopy
 from prebake.store.claim import check_destination, claim
 from prebake.store.format.codecs import needed_format
-from prebake.store.format.documents import DIGEST, digest_of
+from prebake.store.format.documents import digest_of
 from prebake.store.format.index import index_path
+from prebake.store.format.recognition import PARTIAL
 from prebake.store.format.schema import Content, as_json
 from prebake.store.format.shard import read_shard, shard_paths
 from prebake.store.format.snapshot import Snapshot, open_snapshot, read_manifest, snapshot_path
@@ -36,7 +36,7 @@ def claimed(storage: Storage, content: Content, encoders: Sequence[EncoderCopy])
                 f"{storage.label} {cause} ({listed(strays, 2)}). Give a new or empty folder, or delete this one."
             )
         for name in storage.names(TEMPORARY):
-            if re.fullmatch(rf"{DIGEST}\.partial", name):  # of a writer that was killed
+            if PARTIAL.fullmatch(name):  # of a writer that was killed
                 storage.delete(f"{TEMPORARY}/{name}")
         if not finished or not storage.exists(BUILD_RECORD):
             # The snapshot's encoders tell a later build their precisions.

@@ -14,6 +14,9 @@ CARD_OPENING = "---\nviewer: false\ntags:\n- prebake\n"
 CARD_MARK = "<!-- Written by prebake copy"
 _LONGEST_CARD = 1 << 20
 _FOLDER = re.compile(rf"{TEMPORARY}|memo|index|snapshots|snapshots/parts|shards|shards/{NAME}")
+# In the folder of temporary files: what is being written, and all that a killed writer can leave.
+PARTIAL = re.compile(rf"{DIGEST}\.partial")
+LEFTOVER = re.compile(rf"{DIGEST}\.(partial|note)|{NOTE.pattern}")
 _FILES = (
     re.escape(BUILD_RECORD),
     re.escape(LOCK),
@@ -21,7 +24,7 @@ _FILES = (
     rf"snapshots/({DIGEST}\.(json|gone)|dropped\.bin|parts/{DIGEST}\.arrow)",
     rf"index/{DIGEST}\.safetensors",
     r"memo/\d+\.bin",
-    rf"{TEMPORARY}/({DIGEST}\.(partial|note)|{NOTE.pattern})",
+    rf"{TEMPORARY}/({LEFTOVER.pattern})",
 )
 _FILE = re.compile("|".join(_FILES))
 # The names under which rsync, rclone and the AWS command line write a file until it is whole.
