@@ -3,6 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
+_COUNTS = (
+    "patch",
+    "levels",
+    "subsamples",
+    "eyes",
+    "width",
+    "memory_width",
+    "heads",
+    "inner_steps",
+    "trajectory_tokens",
+    "repeats",
+    "repeat_chunk",
+    "policy_updates",
+)
+
 
 @dataclass(frozen=True)
 class Config:
@@ -59,12 +74,8 @@ class Config:
     gate_at: float = 0.5
 
     def __post_init__(self) -> None:
-        counts = (
-            "patch levels subsamples eyes width memory_width heads inner_steps trajectory_tokens repeats repeat_chunk"
-        )
-        rules = {f"{name} must be at least 1": getattr(self, name) >= 1 for name in counts.split()}
+        rules = {f"{name} must be at least 1": getattr(self, name) >= 1 for name in _COUNTS}
         rules |= {
-            "policy_updates must be at least 1": self.policy_updates >= 1,
             "min_steps must be from 1 to max_steps": 1 <= self.min_steps <= self.max_steps,
             "backprop_steps and truncate cannot be negative": min(self.backprop_steps, self.truncate) >= 0,
             "set backprop_steps or truncate, not both": not (self.backprop_steps and self.truncate),

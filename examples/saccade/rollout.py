@@ -42,6 +42,7 @@ def rollout(
     """`explore` adds noise to the fixations. `replay` repeats an earlier rollout's actions."""
     config, sampler, state = model.config, model.sampler(views), model.start(views)
     window = max(steps - config.backprop_steps, 0) if config.backprop_steps else 0
+    has_reward = explore and replay is None and config.information_stride > 0
     for span in stretches(config, steps):
         found = Stretch(state, state.trajectory.new_zeros(len(state.trajectory)))
         for at in span:
@@ -57,8 +58,8 @@ def rollout(
                 places = fixation.flatten(0, 1) if config.cross_view else fixation
                 glimpse = sampler(places[..., :2], places[..., 2:]).view(*fixation.shape[:2], 3, config.patch, -1)
                 token = model.embed(glimpse.flatten(2))
-                rewarded = explore and replay is None and config.information_stride > 0
-                if rewarded := rewarded and at % config.information_stride == 0:
+                rewarded = has_reward and at % config.information_stride == 0
+                if rewarded:
                     found.information += _blind_error(model, state, views, fixation, token)
                 found.state = state = model.step(state, views, fixation, token)
                 if rewarded:
