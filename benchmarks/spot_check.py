@@ -70,7 +70,8 @@ def lora(share: float) -> Change:
         random = torch.Generator().manual_seed(layer.weight.numel())
         delta = torch.randn(layer.in_features, 8, generator=random) @ torch.randn(8, output.shape[-1], generator=random)
         delta *= share * layer.weight.float().norm().cpu() / delta.norm()
-        return output + inputs[0] @ delta.to(output)
+        # On a CPU, `linear` is several times as quick in fp16 as `@`.
+        return output + torch.nn.functional.linear(inputs[0], delta.T.contiguous().to(output))
 
     return partial(hooked, hook=add, only="attention")
 
