@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -66,12 +66,18 @@ def other_kernels(model: torch.nn.Module) -> Iterator[None]:
 def lora(share: float) -> Change:
     """Of rank 8 on the attention layers, with `share` of each weight's norm."""
 
-    def add(layer: torch.nn.Linear, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    @cache
+    def delta_of(layer: torch.nn.Linear) -> torch.Tensor:
         random = torch.Generator().manual_seed(layer.weight.numel())
-        delta = torch.randn(layer.in_features, 8, generator=random) @ torch.randn(8, output.shape[-1], generator=random)
+        down = torch.randn(layer.in_features, 8, generator=random)
+        up = torch.randn(8, layer.out_features, generator=random)
+        delta = down @ up
         delta *= share * layer.weight.float().norm().cpu() / delta.norm()
+        return delta.T.contiguous()
+
+    def add(layer: torch.nn.Linear, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
         # On a CPU, `linear` is several times as quick in fp16 as `@`.
-        return output + torch.nn.functional.linear(inputs[0], delta.T.contiguous().to(output))
+        return output + torch.nn.functional.linear(inputs[0], delta_of(layer).to(output))
 
     return partial(hooked, hook=add, only="attention")
 
@@ -88,10 +94,10 @@ def lay_out(coco: Path, folder: Path, count: int) -> Path:
 
 def all_cases(source: Path, encoder: Encoder) -> list[Case]:
     """Every entry of a build on the CPU, in batches of 16, with its input."""
-    cache, scan = source.with_name("cache"), Scan()
-    shutil.rmtree(cache, ignore_errors=True)
-    prebake.build(source, cache, encoders=encoder, size=224, device="cpu", batch_size=16)
-    prepared, storage = encoder._prepare(Environment(torch.device("cpu"))), storage_at(cache)
+    folder, scan = source.with_name("cache"), Scan()
+    shutil.rmtree(folder, ignore_errors=True)
+    prebake.build(source, folder, encoders=encoder, size=224, device="cpu", batch_size=16)
+    prepared, storage = encoder._prepare(Environment(torch.device("cpu"))), storage_at(folder)
     options = Options(224)
     items = list_items(as_source(source), scan, options)
     hasher = Hasher(scan.memo, scan.cores, items.count, keeps=False)

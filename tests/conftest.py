@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 import shutil
 import signal
@@ -42,6 +43,13 @@ def src(tmp_path):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache-out"
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    """Imports a module of benchmarks/, where each finds its neighbours as a script does."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,10 @@
 """The benchmarks that call private code, on tiny inputs, so that a change to that code cannot break them unseen."""
 
-import importlib
 import sys
 
 import pytest
 from support import models
-from support.files import ROOT, fill
+from support.files import fill
 
 import prebake
 from prebake import encoders
@@ -13,14 +12,8 @@ from prebake import encoders
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
 
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
-
-
-def test_the_spot_checks_benchmark_tells_a_changed_model_from_the_same(script, src):
-    benchmark, model = script("spot_check"), models.t5()
+def test_the_spot_checks_benchmark_tells_a_changed_model_from_the_same(benchmarks, src):
+    benchmark, model = benchmarks("spot_check"), models.t5()
     fill(src, 3)
     for number, path in enumerate(sorted(src.glob("*.txt"))):
         path.write_text(" ".join(models.WORDS[number : number + 3]))
@@ -31,14 +24,14 @@ def test_the_spot_checks_benchmark_tells_a_changed_model_from_the_same(script, s
         assert [check.agrees for check in benchmark.checks(encoder, cases)] == [False]
 
 
-def test_the_scale_benchmark_writes_a_cache_that_loads(script, tmp_path):
-    benchmark = script("scale")
+def test_the_scale_benchmark_writes_a_cache_that_loads(benchmarks, tmp_path):
+    benchmark = benchmarks("scale")
     benchmark.widen(cache := benchmark.template(tmp_path), 120)
     loader = prebake.Loader(prebake.open(cache, None), 1, shuffle=False)
     assert {batch["id"][0] for batch in loader} == {f"photos/part-0/{number}.jpg" for number in range(120)}
 
 
-def test_the_quantising_benchmark_gives_each_token_once(script, tmp_path):
+def test_the_quantising_benchmark_gives_each_token_once(benchmarks, tmp_path):
     models.save(tmp_path, models.t5(), models.word_tokenizer())
     captions = [" ".join(models.WORDS[:count]) for count in (2, 5)]
-    assert script("quantising").tokens(str(tmp_path), captions, "fp32", "int8").shape == (2 + 1 + 5 + 1, 64)
+    assert benchmarks("quantising").tokens(str(tmp_path), captions, "fp32", "int8").shape == (2 + 1 + 5 + 1, 64)

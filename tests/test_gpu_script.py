@@ -14,11 +14,6 @@ import prebake
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="on a CPU the script forks, with torch loaded")
 
 
-@pytest.fixture
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-
-
 def test_every_check_passes():
     environment = os.environ | {"PYTHON": sys.executable, "WHEELS": ""}
     command = [ROOT / ".ci/gpu", "--device", "cpu"]
@@ -55,19 +50,16 @@ print(run_steps(steps, time.monotonic() + 200, "fork"), run_steps(steps[-1:], 0,
         (lambda x: x / 0 * 0, False),
     ],
 )
-def test_values_that_are_off_swapped_or_nan_do_not_agree(importable, tmp_path, change, holds):
-    from gpu.comparing import agreement
-
+def test_values_that_are_off_swapped_or_nan_do_not_agree(benchmarks, tmp_path, change, holds):
     values = torch.tensor([[1.0, 2.0], [-3.0, 1.0]])
     for name, tensor in {"found": change(values), "expected": values}.items():
         prebake.build(prebake.sources.Tensors({"x": tensor}), tmp_path / name)
     found, expected = prebake.open(tmp_path / "found"), prebake.open(tmp_path / "expected")
-    assert agreement("x", found, expected, "x", 0.01).holds is holds
+    assert benchmarks("gpu.comparing").agreement("x", found, expected, "x", 0.01).holds is holds
 
 
-def test_the_real_models_have_the_published_numbers_of_weights(importable):
-    from gpu import models, sizes
-
+def test_the_real_models_have_the_published_numbers_of_weights(benchmarks):
+    models, sizes = benchmarks("gpu.models"), benchmarks("gpu.sizes")
     published = {
         models.unet: 2_567_463_684,
         models.vae: 83_653_863,

@@ -1,6 +1,7 @@
 """Worker processes and Ray give what one process gives."""
 
 import _thread
+import gc
 import json
 import os
 import pickle
@@ -10,6 +11,8 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -36,8 +39,13 @@ RAY = pytest.param("ray", marks=[pytest.mark.servers, pytest.mark.filterwarnings
 def running_ray():
     from prebake.builder.executors.ray import local_ray
 
-    with local_ray():
+    with ExitStack() as stack:
+        stack.enter_context(local_ray())
         yield
+        # An old Ray does not wait for the processes that it stops, which would fail whichever test came next.
+        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+            stack.close()
+            gc.collect()
 
 
 @pytest.fixture

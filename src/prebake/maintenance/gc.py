@@ -19,7 +19,7 @@ from prebake.maintenance.inventory import Inventory, encoders_of, rewrite_indexe
 from prebake.store.format.documents import DIGEST, MismatchError, damaged, parsing
 from prebake.store.format.index import Keys, checked_body, index_path, key_array, key_bytes, positions
 from prebake.store.format.parts import Rows, part_path
-from prebake.store.format.recognition import require_cache
+from prebake.store.format.recognition import PARTIAL, require_cache
 from prebake.store.format.shard import Shard, shard_paths
 from prebake.store.format.snapshot import Snapshot, read_description, snapshot_path
 from prebake.store.format.writer import Place, read_entry, rewrite, shard_entry_bytes
@@ -28,7 +28,11 @@ from prebake.store.storage.locate import storage_at
 from prebake.store.storage.locks import NOTE, alone, despite_writers
 from prebake.store.tensor import Array
 
-_SIDE_FILES = {"index": "safetensors", "snapshots/parts": "arrow", TEMPORARY: "partial"}
+_SIDE_FILES = {
+    "index": re.compile(rf"{DIGEST}\.safetensors"),
+    "snapshots/parts": re.compile(rf"{DIGEST}\.arrow"),
+    TEMPORARY: PARTIAL,
+}
 _log = logging.getLogger("prebake")
 
 
@@ -165,11 +169,9 @@ def _part_files(snapshots: Sequence[Snapshot]) -> set[str]:
 
 def _stored_side_files(storage: Storage) -> list[str]:
     paths = []
-    for folder, extension in _SIDE_FILES.items():
+    for folder, pattern in _SIDE_FILES.items():
         for name in storage.names(folder):
-            ours = re.fullmatch(rf"{DIGEST}\.{extension}", name) or (
-                name.startswith("committed") and NOTE.fullmatch(name)
-            )
+            ours = pattern.fullmatch(name) or (name.startswith("committed") and NOTE.fullmatch(name))
             if ours and storage.is_file(f"{folder}/{name}"):
                 paths.append(f"{folder}/{name}")
     return paths
