@@ -4,6 +4,7 @@ import gc
 import json
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from support.damage import bake, content, flip
@@ -62,7 +63,9 @@ def test_no_file_stays_held_after_meeting_damage(cache, pattern, at):
 
 
 @pytest.mark.parametrize("read", ["mmap", "pread"])
-def test_gc_and_builds_work_beside_a_reader(cache, read):
+def test_gc_and_builds_work_beside_a_reader(cache, read, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(stale, "time", SimpleNamespace(sleep=pauses.append))
     bake(cache, range(12))
     loader, before = reader(cache, read)
     bake(cache, range(16))
@@ -75,6 +78,7 @@ def test_gc_and_builds_work_beside_a_reader(cache, read):
     assert run("gc", cache, "--keep", 2)["busy"] == []
     assert len(shards(cache)) == 2
     assert list(cache.glob("tmp/*")) == []
+    assert pauses == []
 
 
 def test_dropped_entries_in_a_busy_shard_go_with_the_next_gc(cache):

@@ -22,8 +22,8 @@ def patiently(change: Callable[[], None]) -> None:
 
 
 def remove(path: Path) -> None:
-    """It is no use waiting for a file that a reader keeps."""
-    if path.suffix in _KEPT_BY_READERS:
+    """It is no use waiting for a file that a reader keeps, also once `replace` has set it aside as a partial one."""
+    if path.suffix in (*_KEPT_BY_READERS, ".partial"):
         os.unlink(path)
     else:
         patiently(lambda: os.unlink(path))
