@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import os
 import shutil
@@ -9,8 +10,8 @@ import tarfile
 import pytest
 import torch
 from hypothesis import settings
-from support import models
-from support.files import ROOT, SHARED, python
+from support import first_release, models
+from support.files import ROOT, SHARED
 
 from prebake.store.storage import disk_cache
 
@@ -23,9 +24,21 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all of torch and the model libraries
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """support/faults.py checks that a file is synced before it is named, and other processes really sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -94,9 +107,5 @@ def release_1(tmp_path_factory):
         pytest.skip("needs the repository's history")
     with tarfile.open(root / "release.tar") as archive:
         archive.extractall(root, filter="data")
-
-    def run(code, *arguments):
-        guard = f"import prebake; assert prebake.__file__.startswith({str(root)!r})\n"
-        return python(guard + code, *arguments, env=os.environ | {"PYTHONPATH": str(root / "src")})
-
-    return run
+    with first_release.running(root / "src") as run:
+        yield run

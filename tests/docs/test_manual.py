@@ -48,10 +48,11 @@ def lay_out(folder, text, saved):
     for name in list(demo.CAPTIONS)[4:]:
         for path in (folder / "photos").glob(f"{name.partition('.')[0]}.*"):
             path.unlink()
-    for path in (folder / "photos").glob("*.png") if "edges/" in text else ():
+    if "edges/" in text:
         for kind in ("masks", "edges"):
-            (folder / kind).mkdir(exist_ok=True)
-            (folder / kind / path.name).write_bytes(path.read_bytes())
+            (folder / kind).mkdir()
+            for path in (folder / "photos").glob("*.png"):
+                shutil.copy(path, folder / kind)
     if "videos/" in text:
         (folder / "videos").mkdir()
         film(folder / "videos/a.mp4", 80)

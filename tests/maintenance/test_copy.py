@@ -24,11 +24,6 @@ from prebake.store.format.shard import read_shard, shard_paths
 from prebake.store.storage.local import LocalStorage
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @pytest.fixture(scope="module")
 def rich(tmp_path_factory, saved):
     """The path of a cache with most that a cache can have, and the function that built it."""

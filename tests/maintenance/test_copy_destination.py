@@ -1,6 +1,5 @@
 """A copy's folder: stopped at every write, in use for something else, and with its card."""
 
-import os
 import shutil
 from itertools import count
 
@@ -21,11 +20,6 @@ from prebake.store.storage.local import LocalStorage
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def view(cache):
     bake(cache, range(6))
     return prebake.open(cache).select([4, 0])
@@ -33,7 +27,6 @@ def view(cache):
 
 @pytest.mark.parametrize("mode", ["crash", "torn write", "full disk"])
 def test_stopped_at_every_step(view, out, mode, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(entries, "SHARD_BYTES", 300)
     prebake.copy(view, out)
     undisturbed, expected = files(out), view.to_dict()

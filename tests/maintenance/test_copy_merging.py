@@ -16,11 +16,6 @@ from prebake.store.storage.local import LocalStorage
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def built(tmp_path_factory):
     def build(source, **options):
         prebake.build(source, path := tmp_path_factory.mktemp("built"), **options)

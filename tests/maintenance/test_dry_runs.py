@@ -36,7 +36,6 @@ def check_build(cache, ids, caplog):
 @not_on_windows("it stands in for a writer by deleting files that are mapped")
 @pytest.mark.parametrize("check", [check_gc, check_info, check_build])
 def test_writers_at_every_step(cache, tmp_path, monkeypatch, caplog, check):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     before, after = tmp_path / "before", tmp_path / "after"
     ids = [bake(before, range(rows)).snapshot for rows in (4, 5)]
     ids.append(bake(shutil.copytree(before, after), range(6)).snapshot)

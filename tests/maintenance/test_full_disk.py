@@ -92,7 +92,6 @@ def test_a_kill_at_any_step_on_a_full_disk_loses_nothing(crowded, tmp_path, monk
 
         return call
 
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     expected, start = content(crowded), shutil.copytree(crowded, tmp_path / "start")
     limit(monkeypatch, crowded, size(crowded))
     for at in count():

@@ -148,7 +148,6 @@ def test_bytes_that_are_spoilt_once_on_their_way_condemn_nothing(built, monkeypa
         return data[:-2] + bytes([data[-2] ^ 1, data[-1]]) if len(reads) == at else data
 
     monkeypatch.setattr(LocalStorage, "read", spoiling)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     while len(reads) >= at:
         at += 1
         reads.clear()

@@ -1,7 +1,6 @@
 """A rollback, and what the other commands make of the cache after it."""
 
 import json
-import os
 import shlex
 import shutil
 import threading
@@ -235,8 +234,7 @@ print(json.dumps(prebake.open(sys.argv[1]).to_dict()["x"][:, 0].tolist()))
 
 
 @pytest.mark.parametrize("mode", ["crash", "torn write", "full disk"])
-def test_stopped_at_every_step(cache, ids, tmp_path, mode, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+def test_stopped_at_every_step(cache, ids, tmp_path, mode):
     collect(cache)  # so that there are indexes to write
     start, contents = shutil.copytree(cache, tmp_path / "start"), {id: content(cache, snapshot=id) for id in ids}
     outcomes = set()

@@ -32,6 +32,7 @@ def test_every_byte_of_every_file(cache, harm):
     for name, (data, _) in tree(cache).items():
         for at in range(0, len(data), STRIDE**2):
             changed = bytes([data[at] ^ 1 << at % 8])
+            (cache / name).unlink()  # ext4 flushes a file that is overwritten
             (cache / name).write_bytes(data[:at] if harm == "cut" else data[:at] + changed + data[at + 1 :])
             try:
                 assert_same(content(cache), expected)
@@ -47,8 +48,11 @@ def test_every_byte_of_every_file(cache, harm):
 
 def leaves(value, path=()):
     yield path
-    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from leaves(inner, (*path, key))
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from leaves(inner, (*path, key))
 
 
 def assert_right(batches, rows, names):

@@ -1,7 +1,6 @@
 """A build, an update, a repair and a gc, stopped at every write, sync, rename and deletion in turn."""
 
 import errno
-import os
 import shutil
 from contextlib import suppress
 from itertools import count
@@ -56,8 +55,7 @@ def readable(cache):
 
 @pytest.mark.parametrize("mode", ["crash", "torn write", "full disk"])
 @pytest.mark.parametrize("prepare", [prepare_build, prepare_update, prepare_gc, prepare_repair])
-def test_stopped_at_every_step(cache, tmp_path, prepare, mode, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+def test_stopped_at_every_step(cache, tmp_path, prepare, mode):
     act = prepare(cache)
     start, before, old = shutil.copytree(cache, tmp_path / "start"), readable(cache), prebake.open(cache).snapshot
     act()
@@ -68,7 +66,9 @@ def test_stopped_at_every_step(cache, tmp_path, prepare, mode, monkeypatch):
         with failing(at, mode) as struck:
             act()
         assert_same(readable(cache), before if prebake.open(cache).snapshot == old else after)
-        assert prepare is prepare_repair or (verify(cache).ok, verify(cache).older) == (True, {})
+        if prepare is not prepare_repair:
+            verdict = verify(cache)
+            assert (verdict.ok, verdict.older) == (True, {})
         act()
         assert_same(readable(cache), after)
         again = verify(cache)
@@ -88,7 +88,8 @@ def test_a_disk_that_fills_at_the_fifth_shard(cache, monkeypatch):
     before, write, written = content(cache), LocalStorage.write, []
 
     def fills(self, name, chunks):
-        written.extend([name] * name.startswith("shards"))
+        if name.startswith("shards"):
+            written.append(name)
         with self.writing(name):
             if len(written) >= 5:
                 raise OSError(errno.ENOSPC, "No space left on device")

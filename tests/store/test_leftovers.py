@@ -21,8 +21,7 @@ def in_transit(name, chance):
 
 
 @pytest.fixture
-def original(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
+def original(tmp_path):
     original = tmp_path / "original"
     bake(original, range(4))
     bake(original, range(6))

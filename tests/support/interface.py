@@ -99,10 +99,14 @@ def reference():
         if module is not last:
             blocks += [f"## {(last := module).__name__}", inspect.cleandoc(module.__doc__)]
         if about is None:
-            blocks += [f"`{spelling}`"] * ("=" in spelling)
+            if "=" in spelling:
+                blocks.append(f"`{spelling}`")
             continue
         text, _, arguments = inspect.cleandoc(about).partition("\n\nArgs:\n")
-        blocks += [f"### {spelling.partition('(')[0]}", *[f"`{spelling}`"] * ("(" in spelling), text]
+        blocks.append(f"### {spelling.partition('(')[0]}")
+        if "(" in spelling:
+            blocks.append(f"`{spelling}`")
+        blocks.append(text)
         if arguments:
             blocks.append(_table("Argument", re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", arguments, re.MULTILINE)))
         if inner:

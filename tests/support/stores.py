@@ -99,7 +99,9 @@ class _Relay(BaseHTTPRequestHandler):
             content = reply.read()
         finally:
             connection.close()
-        dropped = ("connection", "transfer-encoding", *["content-length"] * (self.command != "HEAD"))
+        dropped = ["connection", "transfer-encoding"]
+        if self.command != "HEAD":
+            dropped.append("content-length")
         headers = [pair for pair in reply.getheaders() if pair[0].lower() not in dropped]
         if self.command != "HEAD" or reply.getheader("Content-Length") is None:
             headers.append(("Content-Length", len(content)))
