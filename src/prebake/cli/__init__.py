@@ -1,5 +1,7 @@
 """The `prebake` command: argument parsing and printing only. Heavy imports wait for their command."""
 
+import atexit
+from gc import freeze
 from typing import Annotated
 
 import typer
@@ -43,5 +45,6 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(freeze)  # or Python's last collections walk the model libraries for two seconds
     # On Windows, typer would expand patterns such as --exclude "*.gif" against the current folder, quoted or not.
     app(prog_name="prebake", windows_expand_args=False)
