@@ -94,12 +94,14 @@ def test_captions_that_do_not_fit_are_refused(src, pipe, tmp_path, captions, mes
     fill(src, 2)
     if isinstance(captions, str):
         (tmp_path / "lines.txt").write_text(captions)
+        captions = tmp_path / "lines.txt"
     with pytest.raises(InputError, match=message):
-        run(src, pipe, captions=tmp_path / "lines.txt" if isinstance(captions, str) else captions)
+        run(src, pipe, captions=captions)
 
 
 def test_pictures_with_one_stem_never_share_a_caption(src, pipe):
-    put(src / "a.jpg", 0), put(src / "a.png", 1)
+    put(src / "a.jpg", 0)
+    put(src / "a.png", 1)
     with pytest.raises(InputError, match="Several pictures have the stem a"):
         run(src, pipe, captions={"a": "cat"})
     found = run(src, pipe, captions={"a.jpg": "cat", "a.png": "dog"})
@@ -138,7 +140,8 @@ def test_exif_rotation_is_applied(src, pipe):
 def test_a_mask_drawn_on_the_stored_pixels_turns_with_its_picture(src, pipe, tmp_path):
     exif, mask = Image.Exif(), np.zeros((40, 64), np.uint8)
     exif[0x0112], mask[:, :32] = 6, 255
-    put(src / "a.png", 0, (64, 40), exif=exif), put(tmp_path / "masks/a.png", mask)
+    put(src / "a.png", 0, (64, 40), exif=exif)
+    put(tmp_path / "masks/a.png", mask)
     assert run(src, pipe, blob_masks=tmp_path / "masks")["blob"][0].tolist() == [[1] * 4] * 2 + [[0] * 4] * 2
 
 

@@ -23,6 +23,11 @@ def amoe(rows=5, **more):
 
 
 class Trap:
+    """Unpickling it makes a file."""
+
+    def __init__(self, path):
+        self.path = path
+
     def __reduce__(self):
         return Path.touch, (self.path,)
 
@@ -53,7 +58,7 @@ def test_caption_dropout_never_passes_over_imported_text(src, cache):
 
 
 def test_what_is_no_cache_is_refused_and_nothing_in_it_runs(src, cache):
-    (trap := Trap()).path = src / "ran"
+    trap = Trap(src / "ran")
     contents = {"is never loaded": amoe(x=trap), "not an amoe cache": [1], "same number of rows": amoe(val_ehs=None)}
     for message, content in contents.items():
         torch.save(content, src / "a.pt")
@@ -82,9 +87,10 @@ print(peak() - before)"""
 def test_finetrainers_files_are_paired_by_number(src, cache, layout):
     samples = precompute(src, layout, 13)
     lost, empty = (src / LAYOUTS[layout].format(kind="latent", number=number) for number in (1, 3))
-    lost.unlink(), empty.write_bytes(b"")
+    lost.unlink()
+    empty.write_bytes(b"")
     report, kept = import_cache(src, cache), [each for at, each in enumerate(samples) if at not in (1, 3)]
-    assert sorted(why[-12:] for _, why in report.rejected) == ["it is empty)", "f its number"][::-1]
+    assert sorted(why[-12:] for _, why in report.rejected) == ["f its number", "it is empty)"]
     assert LAYOUTS[layout].format(kind="condition", number=1) in dict(report.rejected)
     found = prebake.open(cache).to_dict()
     posterior = DiagonalGaussianDistribution(torch.cat([each["latents"] for each in kept]).float())
@@ -114,7 +120,8 @@ def test_texts_of_several_lengths(src, cache):
 def test_cogvideox_has_its_frames_first(src, cache, frames, cogvideox):
     (sample,) = precompute(src, "0.2.0", 1, shape=(frames, 32, 2, 2))
     edit(src / "latent-0-0.pt", latents_mean=None, original_size=torch.ones(1, 2))
-    edit(src / "condition-0-0.pt", **{"pooled_projections": None} if cogvideox else {})
+    if cogvideox:
+        edit(src / "condition-0-0.pt", pooled_projections=None)
     import_cache(src, cache)
     row, moments = prebake.open(cache)[0], sample["latents"][0]
     assert_same(
@@ -154,11 +161,10 @@ def test_zeroverse_chunks_in_numeric_order_with_our_poses(src, cache, tmp_path, 
         with pa.output_stream(src / f"{number}.safetensors{'.' + codec if codec else ''}", compression=codec) as file:
             file.write(safetensors.torch.save(flat))
     (src / "11.safetensors").write_bytes(b"cut")
-    report, true = import_cache(src, cache), list(prebake.scenes.Scenes(13, views=2, width=12, height=8))
-    assert ([id for id, _ in report.rejected], sorted(dict(report.warnings))) == (
-        ["11.safetensors"],
-        ["depth", "normal"],
-    )
+    report = import_cache(src, cache)
+    assert [id for id, _ in report.rejected] == ["11.safetensors"]
+    assert sorted(dict(report.warnings)) == ["depth", "normal"]
+    true = list(prebake.scenes.Scenes(13, views=2, width=12, height=8))
     found = prebake.open(cache).to_dict()
     for name in ("color", "world_from_view", "view_from_world", "fovy", "intrinsics"):
         assert_same(found[name], torch.stack([each[name] for each in true]), atol=1e-4, rtol=0)

@@ -16,10 +16,8 @@ def numbered(count):
 
 
 def test_the_five_fields_in_that_tools_conventions():
-    dataset, ours = (
-        BevyZeroverseDataset(False, True, 2, 30, 20, 3, seed=5),
-        Scenes(3, seed=5, views=2, width=30, height=20)[1],
-    )
+    dataset = BevyZeroverseDataset(False, True, 2, 30, 20, 3, seed=5)
+    ours = Scenes(3, seed=5, views=2, width=30, height=20)[1]
     sample = dataset[1]
     assert list(sample) == ["color", "depth", "normal", "view_from_world", "fovy"]
     for name in ("color", "depth", "normal"):

@@ -124,10 +124,8 @@ def test_a_constant_image_gives_a_constant_patch_at_any_fixation(options):
 @pytest.mark.parametrize("laplacian", [True, False])
 def test_a_patched_glimpse_is_a_window_of_its_level(laplacian):
     images, mu = noise(1, 3, 32, 64), torch.tensor([[0.25, 0.5]])
-    sampler, levels = (
-        FoveatedSampler(images, 4, 2, mode="patched", laplacian=laplacian),
-        geometry.gaussian_pyramid(images),
-    )
+    sampler = FoveatedSampler(images, 4, 2, mode="patched", laplacian=laplacian)
+    levels = geometry.gaussian_pyramid(images)
     fine, coarse = images[..., 14:18, 14:18], levels[1][..., 6:10, 6:10]
     for radius, expected in ((0, fine), (1, coarse), (0.25, 0.75 * fine + 0.25 * coarse)):
         close(sampler(mu, torch.tensor([0.1]), torch.tensor([radius])), expected)

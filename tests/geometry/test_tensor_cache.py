@@ -55,7 +55,8 @@ def test_device_and_dtype_are_part_of_the_key():
     with torch.device("meta"):
         assert get(cache, 1).is_meta
     assert (get(cache, 1).device.type, get(cache, 1).dtype) == ("cpu", torch.float32)
-    get(cache, 1, device="cpu"), get(cache, 1, device=torch.device("cpu"))
+    get(cache, 1, device="cpu")
+    get(cache, 1, device=torch.device("cpu"))
     assert (cache.misses, cache.hits) == (5, 2)
 
 

@@ -58,8 +58,8 @@ def test_peeks_and_validation_inside_the_loop_do_not_move_the_steps(numbered, ac
         list(validation)
 
     assert train(accelerator, [loader] * 2, look)[0] == [False, True, True] * 2
-    firsts = iter([True])
-    assert train(accelerator, [loader], lambda: next(firsts, False) and next(held))[0] == [False, True, True]
+    one_batch = islice(held, 1)  # the first step takes it, which leaves that loop open
+    assert train(accelerator, [loader], lambda: next(one_batch, None))[0] == [False, True, True]
     held.close()
 
 
@@ -84,7 +84,7 @@ def test_what_is_no_accelerator_or_has_lost_the_hook_is_refused(numbered):
 
 def test_a_program_ends_quietly_in_mid_loop(numbered):
     code = """
-import os, sys, threading, accelerate, prebake
+import os, sys, accelerate, prebake
 os.dup2(1, 2)
 def same(batch, random):
     return batch

@@ -39,8 +39,10 @@ def fit(*loaders, model=None, saving=(), checkpoint=None, **options):
 
 
 def plain(cache, epochs, limit=None):
-    loader = Loader(cache, 4)
-    return [rows for _ in range(epochs) for rows in [batch["row"].tolist() for batch in loader][:limit]]
+    loader, batches = Loader(cache, 4), []
+    for _ in range(epochs):
+        batches += [batch["row"].tolist() for batch in loader][:limit]
+    return batches
 
 
 @pytest.mark.parametrize("validation", [None, 1.0, 2], ids="validation={}".format)

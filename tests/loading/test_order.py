@@ -255,9 +255,11 @@ class TestResume:
 
     def test_a_state_from_the_end_of_an_epoch_goes_on_with_the_next(self, numbered):
         first = Loader(numbered(64), 16)
-        states = [[saved_state(first) for _ in first][-1], saved_state(first)]  # inside the loop, and after it
+        for _ in first:
+            inside_loop = saved_state(first)
+        after_loop = saved_state(first)
         expected = order(first)
-        for state in states:
+        for state in (inside_loop, after_loop):
             second = Loader(numbered(64), 16)
             second.load_state_dict(state)
             assert order(second) == expected

@@ -38,9 +38,14 @@ def test_reading_needs_no_posix_calls(rich, monkeypatch):
 
 @pytest.mark.parametrize(
     ("read", "memory", "unused"),
-    [("auto", 1 << 40, "PositionedReader"), ("mmap", 1000, "PositionedReader"), ("pread", 1 << 40, "MappedReader")],
+    [
+        ("auto", 1 << 40, "PositionedReader"),
+        ("auto", 1000, "MappedReader"),
+        ("mmap", 1000, "PositionedReader"),
+        ("pread", 1 << 40, "MappedReader"),
+    ],
 )
-def test_a_small_cache_is_mapped_unless_read_says_otherwise(rich, monkeypatch, read, memory, unused):
+def test_a_cache_is_mapped_if_it_fits_in_memory_unless_read_says_otherwise(rich, monkeypatch, read, memory, unused):
     expected = drawn(rich)
     monkeypatch.setattr(access, "total_memory", lambda: memory)
     monkeypatch.setattr(access, unused, None)
@@ -64,13 +69,6 @@ def test_cold_ranges_are_all_announced_before_any_is_read(cache, monkeypatch):
     assert [call[1:] for call in calls[:4]] == [call[1:] for call in calls[4:]]
 
 
-def test_a_cache_larger_than_memory_is_not_mapped(rich, monkeypatch):
-    expected = drawn(rich)
-    monkeypatch.setattr(access, "total_memory", lambda: 1000)
-    monkeypatch.setattr(access, "MappedReader", None)
-    assert_same(drawn(rich), expected)
-
-
 @ways
 def test_a_batch_belongs_to_its_user(rich, way):
     loader, expected = Loader(prebake.open(rich), 3, caption_dropout=0.3, **way), drawn(rich)
@@ -80,7 +78,10 @@ def test_a_batch_belongs_to_its_user(rich, way):
         for batch, right in zip(loader, expected, strict=True):
             assert_same(batch, right)
             for value in batch.values():
-                value.clear() if isinstance(value, list) else value.fill_(1)
+                if isinstance(value, list):
+                    value.clear()
+                else:
+                    value.fill_(1)
     assert_same(kept, expected)
 
 

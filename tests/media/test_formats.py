@@ -204,7 +204,7 @@ def test_awkward_animations(src, cache, tmp_path):
     animate(src / "hasty.gif", 3, duration=0)
     animate(src / "stand-in.png", 4, default_image=True)
     (src / "cut.gif").write_bytes(animate(tmp_path / "whole.gif", 9).read_bytes()[:-20])
-    write_tar(tmp_path / "a.tar", {f"{path.stem}{path.suffix}": path.read_bytes() for path in src.iterdir()})
+    write_tar(tmp_path / "a.tar", {path.name: path.read_bytes() for path in src.iterdir()})
     report = build(tmp_path / "a.tar", cache, clips=Clips(3))
     assert {id: numbers(row["pixels"]) for id, row in rows(cache).items()} == {
         "hasty": [0, 1, 2],

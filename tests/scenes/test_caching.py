@@ -114,9 +114,8 @@ def test_sample_views_takes_the_same_views_of_every_column(built):
         return batch | {"lines": plucker(batch["world_from_view"], batch["intrinsics"], (32, 48), 8)}
 
     whole, some = first_batch(built, lines), first_batch(built, lines, transforms.SampleViews(2))
-    chosen = (
-        (some["world_from_view"][:, :, None] == whole["world_from_view"][:, None]).flatten(3).all(3).byte().argmax(2)
-    )
+    same_pose = (some["world_from_view"][:, :, None] == whole["world_from_view"][:, None]).flatten(3).all(3)
+    chosen = same_pose.byte().argmax(2)
     assert (chosen[:, 0] != chosen[:, 1]).all()
     assert len(chosen.unique(dim=0)) > 2
     for name, values in whole.items():
