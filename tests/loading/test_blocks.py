@@ -1,3 +1,4 @@
+import re
 from itertools import islice
 
 import numpy as np
@@ -42,7 +43,7 @@ def test_it_resumes_at_another_world_size_and_after_gc(cache):
     first = Loader(prebake.open(cache), 24, seed=3, **BLOCKS)
     running = iter(first)  # held, since a loop that is left ends its epoch
     assert order(islice(running, 17)) == whole[:17]
-    assert "0 shards" not in cli("gc", cache).stdout
+    assert re.search(r"compacted [1-9]", cli("gc", cache).stdout)
     ranks = [Loader(prebake.open(cache), 8, seed=3, rank=rank, world_size=3, **BLOCKS) for rank in range(3)]
     for loader in ranks:
         loader.load_state_dict(first.state_dict())

@@ -172,6 +172,7 @@ def test_colours_by_number_are_converted_or_warned_of(src, cache, extension):
     for name, tags in {"srgb": (1, 13), "p3": (12, 13), "pq": (9, 16), "linear": (1, 8)}.items():
         tagged(src / f"{name}.{extension}", *tags)
     report = build(src, cache, size=16)
+    assert report.rejected == []
     for id, row in rows(cache).items():
         assert np.abs(row["pixels"][:, 8, 8].numpy() - np.array(P3_AS_SRGB if "p3" in id else P3)).max() <= 2
     said = {id.partition(".")[0]: why for id, why in report.warnings}
@@ -226,6 +227,7 @@ def test_controls_are_matched_frame_for_frame_or_named(src, cache, tmp_path):
         (src / f"{name}.mp4").write_bytes(target)
     wanted = [encoders.Pixels(), encoders.Pixels(name="guide", input="control")]
     report = build(sources.Folder(src, control=controls), cache, encoders=wanted, clips=Clips(4, 12, "middle"))
+    assert report.rejected == []
     for id, row in rows(cache).items():
         assert numbers(row["pixels"]) == [8, 10, 12, 14]
         assert numbers(row["guide"]) == ([16, 20, 24, 28] if id == "doubled.mp4" else [8, 10, 12, 14])

@@ -175,7 +175,8 @@ def test_transparency_shows_the_background(src, cache, tmp_path):
         "a.apng": "",
     }
     ffmpeg(f"{pattern(12)},{fading}", *(word for name, options in ways.items() for word in (options, src / name)))
-    assert build(src, cache, background="#0000ff").warnings == []
+    report = build(src, cache, background="#0000ff")
+    assert report.rejected == report.warnings == []
     for name, found in clips_by_video(cache).items():
         expected = played(src / name).copy()
         assert np.abs(expected[6:, :, 32:].astype(int) - (0, 0, 255)).mean() > 50
