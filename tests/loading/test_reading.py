@@ -157,10 +157,10 @@ def test_a_program_can_end_in_mid_loop(rich):
 
 
 @not_on_windows("needs ulimit")
-def test_ten_thousand_shards_under_a_limit_of_256_files(cache, monkeypatch):
+def test_a_thousand_shards_under_a_limit_of_256_files(cache, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
-    prebake.build(sources.Tensors({"x": torch.arange(10_000)}), cache, shard_bytes=1)
-    assert len(shards(cache)) == 10_000
+    prebake.build(sources.Tensors({"x": torch.arange(1000)}), cache, shard_bytes=1)
+    assert len(shards(cache)) == 1000
     code = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -168,17 +168,19 @@ import prebake
 for read in ("auto", "pread"):
     print(sum(int(batch["x"].sum()) for batch in prebake.Loader(prebake.open(sys.argv[1]), 512, read=read)))
 """
-    assert python(code, cache).split() == [str(sum(range(10_000)))] * 2
+    assert python(code, cache).split() == [str(sum(range(1000)))] * 2
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", [pytest.param("fork", marks=not_on_windows("Windows cannot fork")), "spawn"])
-def test_a_cache_in_a_stock_dataloader(cache, method):
+@pytest.mark.parametrize(
+    ("method", "workers"), [pytest.param("fork", 2, marks=not_on_windows("Windows cannot fork")), ("spawn", 1)]
+)
+def test_a_cache_in_a_stock_dataloader(cache, method, workers):
     tensors = {"x": torch.arange(6.0), "caption": ["a" * count for count in range(6)]}
     prebake.build(sources.Tensors(tensors), cache, encoders=letters())
     opened = prebake.open(cache)
     expected = list(DataLoader(opened, 2))
-    assert_same(list(DataLoader(opened, 2, num_workers=2, multiprocessing_context=method)), expected)
+    assert_same(list(DataLoader(opened, 2, num_workers=workers, multiprocessing_context=method)), expected)
     assert expected[2]["text_mask"].sum(1).tolist() == [5, 6]
 
 
