@@ -14,6 +14,7 @@ import prebake
 from prebake import InputError, transforms
 from prebake.compat.importers import import_cache
 from prebake.compat.zeroverse import BevyZeroverseDataset
+from prebake.scenes import Scenes
 
 
 def amoe(rows=5, **more):
@@ -73,14 +74,22 @@ def test_what_is_no_cache_is_refused_and_nothing_in_it_runs(src, cache):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_follow_the_file(src, cache):
-    torch.save({"lat": torch.rand(180, 4, 512, 512), "ehs": torch.rand(180, 2, 2)}, src / "a.pt")
+    """The buffers are cut to a quarter, so that 300 MiB is a large file."""
+    torch.save(amoe(), src / "small.pt")
+    torch.save({"lat": torch.rand(300, 4, 256, 256), "ehs": torch.rand(300, 2, 2)}, src / "a.pt")
     code = """import re, sys
-from prebake.compat.importers import import_cache
+from prebake.builder import batcher, encode
+from prebake.compat.importers import _amoe, import_cache
+_amoe._MAPPED_BYTES //= 4
+batcher._BATCH_BYTES //= 4
+encode._DECODED_BYTES //= 4
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+small, large, cache = sys.argv[1:]
+import_cache(small, cache + "-warm-up")  # loads the libraries
 before = peak()
-import_cache(*sys.argv[1:])
+import_cache(large, cache)
 print(peak() - before)"""
-    assert int(python(code, src / "a.pt", cache)) < (src / "a.pt").stat().st_size / 2
+    assert int(python(code, src / "small.pt", src / "a.pt", cache)) < (src / "a.pt").stat().st_size / 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -149,10 +158,15 @@ def test_a_chunk_with_other_views_is_not_padded(src, cache):
     ]
 
 
+@pytest.fixture(scope="module")
+def rendered():
+    """The same scenes in bevy_zeroverse's conventions and in ours."""
+    return list(BevyZeroverseDataset(False, True, 2, 12, 8, 13)), list(Scenes(13, views=2, width=12, height=8))
+
+
 @pytest.mark.parametrize("layout", ["by sample", "stacked", "lz4", "zstd"])
-def test_zeroverse_chunks_in_numeric_order_with_our_poses(src, cache, tmp_path, layout):
-    dataset = BevyZeroverseDataset(False, True, 2, 12, 8, 13)
-    samples = [dataset[at] for at in range(13)]
+def test_zeroverse_chunks_in_numeric_order_with_our_poses(rendered, src, cache, tmp_path, layout):
+    samples, true = rendered
     for number, some in ((2, samples[:12]), (10, samples[12:])):
         flat = {name: torch.stack([each[name] for each in some]) for name in some[0]}
         if layout == "by sample":
@@ -164,7 +178,6 @@ def test_zeroverse_chunks_in_numeric_order_with_our_poses(src, cache, tmp_path, 
     report = import_cache(src, cache)
     assert [id for id, _ in report.rejected] == ["11.safetensors"]
     assert sorted(dict(report.warnings)) == ["depth", "normal"]
-    true = list(prebake.scenes.Scenes(13, views=2, width=12, height=8))
     found = prebake.open(cache).to_dict()
     for name in ("color", "world_from_view", "view_from_world", "fovy", "intrinsics"):
         assert_same(found[name], torch.stack([each[name] for each in true]), atol=1e-4, rtol=0)
