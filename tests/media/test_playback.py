@@ -1,7 +1,6 @@
 """Files that the ffmpeg program writes in many ways, against the frames that it reads from them."""
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -90,6 +89,17 @@ def assert_frames(found, expected, tolerance=1.5):
     assert errors.max() < tolerance, errors.round(1)
 
 
+def all_played(source, scratch):
+    """`played` for each of `NAMES`, in one run, since ffmpeg takes longer to start than to read such a file."""
+    raw = "-sws_flags lanczos+full_chroma_int+accurate_rnd -pix_fmt rgb24 -f rawvideo"
+    inputs, outputs = [], []
+    for number, name in enumerate(NAMES):
+        inputs += ["-i", source / name]
+        outputs += [f"-map {number}:v", READ_WITH.get(name, "-fps_mode passthrough"), raw, scratch / name]
+    ffmpeg(*inputs, *outputs)
+    return {name: np.fromfile(scratch / name, np.uint8).reshape(-1, 48, 64, 3) for name in NAMES}
+
+
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
     source, cache = tmp_path_factory.mktemp("videos"), tmp_path_factory.mktemp("cache")
@@ -100,12 +110,7 @@ def many(tmp_path_factory):
     (source / "joined.ts").write_bytes(transport * 2)
     (source / "mid-packet.ts").write_bytes(transport[100:])
     (source / "notes.mp4").write_bytes((source / "h264.mp4").read_bytes() + b"Recorded with an app")
-
-    def reference(name):
-        return played(source / name, after=READ_WITH.get(name, "-fps_mode passthrough"))
-
-    with ThreadPoolExecutor(2) as pool:
-        expected = dict(zip(NAMES, pool.map(reference, NAMES), strict=True))
+    expected = all_played(source, tmp_path_factory.mktemp("frames"))
     report = build(source, cache)
     return SimpleNamespace(source=source, cache=cache, report=report, found=clips_by_video(cache), expected=expected)
 
