@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import ImageFile
 from support import models
 from support.files import fill, noise, planes, put, reasons, rows, tree
 from support.functions import colour
@@ -32,11 +33,9 @@ def test_half_a_jpeg_is_rejected_by_name_and_remembered(src, cache, monkeypatch)
 
 
 def test_half_a_jpeg_is_rejected_even_where_the_program_told_pillow_to_pad_it(src, cache, monkeypatch):
-    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     cut_in_half(fill(src, 10, extension="jpg")[9])
     assert prebake.build(src, cache, encoders=encoders.Pixels()).rows == 9
-    from PIL import ImageFile
-
     assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 

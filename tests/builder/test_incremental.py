@@ -241,5 +241,6 @@ def test_a_damaged_memo_is_only_forgotten(src, cache):
     settle()
     first = prebake.build(src, cache, encoders=colour())
     memo = next((cache / "memo").iterdir())
+    assert b"photo 1" in memo.read_bytes()
     memo.write_bytes(memo.read_bytes().replace(b"photo 1", b"photo 7"))
     assert prebake.build(src, cache, encoders=colour()).snapshot == first.snapshot

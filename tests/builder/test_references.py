@@ -74,7 +74,7 @@ def test_the_size_that_is_asked_for(build, cache, options, shape):
 
 def test_one_of_its_targets_shape_is_cropped_and_mirrored_with_it(build, cache):
     build([(100, WIDE)], target=WIDE, size=32, crops=3, flip=True, reference_size="target")
-    batches = [batch for _ in range(40) for batch in Loader(prebake.open(cache), 1, seed=_)]
+    batches = [batch for seed in range(40) for batch in Loader(prebake.open(cache), 1, seed=seed)]
     assert len({batch["pixels"].numpy().tobytes() for batch in batches}) >= 4
     for batch in batches:
         assert_same(batch["reference_0_pixels"], batch["pixels"])
@@ -85,11 +85,8 @@ def test_one_that_rows_share_is_encoded_once_in_whatever_place(build, cache, sav
     by_row = [logo], [logo], [other, logo], [logo, other], [logo]
     options = {"wanted": encoders.Latents(saved / "vae"), "size": 64, "reference_size": "own"}
     planned = build(*by_row, dry_run=True, **options).encoded
-    assert (
-        planned
-        == build(*by_row, **options).encoded
-        == {"latents": 5, "reference_0_latents": 2, "reference_1_latents": 0}
-    )
+    encoded = build(*by_row, **options).encoded
+    assert planned == encoded == {"latents": 5, "reference_0_latents": 2, "reference_1_latents": 0}
     cached = rows(cache)
     assert_same(cached["2.png"]["reference_1_latents"], cached["0.png"]["reference_0_latents"])
     (batch,) = Loader(prebake.open(cache).select([0]), 1, transforms=transforms.SamplePosterior())

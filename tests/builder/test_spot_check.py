@@ -115,6 +115,7 @@ def test_a_named_model_is_checked_when_it_has_work_and_is_loaded_once(src, cache
     (src / "000.txt").write_text("a dog")
     caplog.set_level(logging.DEBUG, "prebake")
     assert prebake.build(src, cache, encoders=named).reasons == {"text": {"behaviour changed": 4}}
+    assert sum("loading" in message for message in caplog.messages) == 1
     caplog.clear()
     assert prebake.build(src, cache, encoders=named).encoded == {"text": 0}
     assert "loading" not in caplog.text
@@ -143,7 +144,7 @@ def test_after_an_upgrade_a_named_model_is_checked_even_without_work(src, cache,
 
 def test_a_folder_does_not_inherit_the_entries_of_its_patched_object(src, cache, saved):
     fill(src, 3)
-    time.sleep(0.12)
+    time.sleep(0.12)  # for the memo to trust the files' times
     named = encoders.Text(saved / "t5", precision="fp32")
     first = prebake.build(src, cache, encoders=named)
     assert prebake.build(src, cache, encoders=text(patched_forward(models.t5()))).snapshot != first.snapshot
@@ -330,7 +331,7 @@ def test_a_check_leaves_the_cache_and_the_programs_random_numbers_alone(src, cac
         return torch.rand(1).item(), random.random(), np.random.rand()
 
     fill(src, 3)
-    time.sleep(0.12)
+    time.sleep(0.12)  # for the memo to trust the files' times
     draws(build=True)
     before = tree(cache)
     assert draws(build=True) == draws(build=False)

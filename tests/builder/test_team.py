@@ -1,5 +1,6 @@
 """Independent builders of one cache."""
 
+import functools
 import json
 import os
 import subprocess
@@ -34,7 +35,13 @@ def build(src, cache, picture=None, **options):
 
 
 def after(event):
-    return encoders.Function("colour", lambda image: event() and image.float().mean((2, 3)))
+    """The colour encoder, which calls `event` before each batch."""
+
+    def encode(image):
+        event()
+        return image.float().mean((2, 3))
+
+    return encoders.Function("colour", encode)
 
 
 @pytest.mark.parametrize("ranks", [(0, 1), (1, 0), (2, 0, 1)])
@@ -68,9 +75,12 @@ def test_all_return_after_the_one_commit(src, cache, alone, monkeypatch, rehash)
     meeting = threading.Barrier(3)
 
     def run(rank):
-        met = []
-        picture = after(lambda: met or met.append(meeting.wait(60)) or time.sleep(0.2 * rank) or True)
-        report = build(src, cache, picture, rank=rank, world_size=3, rehash=rehash)
+        @functools.cache
+        def meet_once():
+            meeting.wait(60)
+            time.sleep(0.2 * rank)
+
+        report = build(src, cache, after(meet_once), rank=rank, world_size=3, rehash=rehash)
         return report.snapshot, report.rows, report.rejected, prebake.open(cache).snapshot
 
     with ThreadPoolExecutor(3) as pool:

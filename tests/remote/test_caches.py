@@ -93,7 +93,13 @@ def test_a_store_without_conditional_writes_still_commits(bucket, proxy):
 
 def test_a_commit_whose_reply_is_lost_counts(bucket, monkeypatch):
     write = objects.Objects.write
-    monkeypatch.setattr(objects.Objects, "write", lambda *given, **more: [write(*given, **more) for _ in range(2)][0])  # noqa: RUF015
+
+    def write_twice(*given, **options):
+        first = write(*given, **options)
+        write(*given, **options)
+        return first
+
+    monkeypatch.setattr(objects.Objects, "write", write_twice)
     assert bake(bucket, range(3)).snapshot == prebake.open(bucket).snapshot
 
 

@@ -177,10 +177,8 @@ def test_a_control_shares_every_crop_and_flip(src, cache, tmp_path):
     wanted = [encoders.Pixels(), encoders.Pixels(name="hint", input="control")]
     options = {"encoders": wanted, "size": 20, "crops": 4, "flip": True}
     prebake.build(Folder(src, control=tmp_path / "control"), cache, **options)
-    loader, corners = (
-        prebake.Loader(prebake.open(cache), 1, columns=["id", "pixels", "hint", "crop_top_left", "flipped"]),
-        set(),
-    )
+    loader = prebake.Loader(prebake.open(cache), 1, columns=["id", "pixels", "hint", "crop_top_left", "flipped"])
+    corners = set()
     for batch in (batch for _ in range(40) for batch in loader):
         whole, left = planes(noise(int(batch["id"][0][0]), (60, 20))), int(batch["crop_top_left"][0, 1])
         assert_same(batch["pixels"][0], (whole.flip(2) if batch["flipped"] else whole)[..., left : left + 20])

@@ -232,7 +232,10 @@ def test_a_stray_file_does_not_hide_the_shards(src, stray, shard):
         write_parquet(src / "data" / shard, {"image": [png(at) for at in range(3)]})
     else:
         write_tar(src / "data" / shard, {f"{at}.png": png(at) for at in range(3)})
-    write_tar(src / stray, {}) if stray.endswith("tar") else lay_out(src, stray)
+    if stray.endswith("tar"):
+        write_tar(src / stray, {})
+    else:
+        lay_out(src, stray)
     scan = scanned(src)
     assert len(scan.items) == 3
     assert stray.endswith("tar") or "ignored" in reasons(scan.warnings, stray)

@@ -241,9 +241,8 @@ class TestContainers:
         assert "must be a PIL image" in reasons(found.report.rejected, "4")
         with pytest.raises(InputError, match="No sample has a usable picture under s"):
             found(sources.Dataset(samples, reference_columns=["s"]))
-        assert found(sources.Dataset([{"image": png(0), "reference_0": png(1)}])) == {
-            "0": [0]
-        }  # as in the first release
+        unasked = sources.Dataset([{"image": png(0), "reference_0": png(1)}])
+        assert found(unasked) == {"0": [0]}
 
     def test_a_data_set_whose_version_is_known_is_still_read_anew_for_them(self, found):
         def picture(seed):
