@@ -1,7 +1,5 @@
 """Rejections, and the errors that end a build."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from PIL import ImageFile
@@ -193,19 +191,26 @@ def test_wrong_tensors_are_named(cache, tensors, words):
         prebake.build(sources.Tensors(tensors), cache)
 
 
-@pytest.mark.parametrize("fate", [Path.unlink, lambda path: put(path, 99)], ids=["vanishes", "changes"])
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_file_that_goes_mid_build_does_not_take_its_duplicates_along(src, cache, monkeypatch, fate, workers):
-    fill(src, 8)
-    twins = [put(src / f"twin-{name}.png", 50, caption=name) for name in "abc"]
+@pytest.mark.parametrize("in_a_worker", [False, True])
+def test_a_file_that_goes_or_changes_mid_build_does_not_take_its_duplicates_along(
+    src, cache, monkeypatch, one_process, in_a_worker
+):
+    fill(src, 16)
+    vanishing = [put(src / f"vanishing-{name}.png", 50, caption=name) for name in "abc"]
+    changing = [put(src / f"changing-{name}.png", 51, caption=name) for name in "abc"]
 
     def meddle(*arguments):
-        for path in twins[:2]:
-            fate(path)
+        for path in vanishing[:2]:
+            path.unlink()
+        for path in changing[:2]:
+            put(path, 99)
         return encode(*arguments)
 
     encode = Executor.encode
     monkeypatch.setattr(Executor, "encode", meddle)
-    report = prebake.build(src, cache, encoders=encoders.Pixels(), workers=workers, device="cpu")
-    assert ([id for id, _ in report.rejected], report.rows) == (["twin-a.png", "twin-b.png"], 9)
-    assert torch.equal(rows(cache)["twin-c.png"]["pixels"], planes(noise(50)))
+    options = one_process if in_a_worker else {"device": "cpu"}
+    report = prebake.build(src, cache, encoders=encoders.Pixels(), **options)
+    lost = ["changing-a.png", "changing-b.png", "vanishing-a.png", "vanishing-b.png"]
+    assert (sorted(id for id, _ in report.rejected), report.rows) == (lost, 18)
+    assert torch.equal(rows(cache)["vanishing-c.png"]["pixels"], planes(noise(50)))
+    assert torch.equal(rows(cache)["changing-c.png"]["pixels"], planes(noise(51)))

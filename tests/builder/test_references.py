@@ -162,10 +162,10 @@ def test_a_function_may_read_one_with_the_caption_and_gets_dropout_with_the_same
     assert prebake.open(cache).table["captions"].to_pylist() == [["row 0"]]
 
 
-def test_worker_processes_give_the_same_cache(build, cache, tmp_path):
+def test_worker_processes_give_the_same_cache(build, cache, one_process):
     by_row = [(0, WIDE)], [(1, TALL), (0, WIDE)], []
     options = {"size": Buckets([32, 48], 8), "flip": True}
-    together, cached = build(*by_row, workers=2, **options), rows(cache)
+    together, cached = build(*by_row, **one_process, **options), rows(cache)
     for shard in shards(cache):
         shard.unlink()
     assert build(**options).snapshot == together.snapshot

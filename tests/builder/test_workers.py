@@ -25,7 +25,6 @@ from support.layouts import SOURCES
 
 import prebake
 from prebake import IncompleteCacheError, InputError, encoders
-from prebake.builder.executors.processes import Processes
 from prebake.builder.executors.workers import packed
 from prebake.errors import EncoderError
 from prebake.sources.base import Scan
@@ -46,13 +45,6 @@ def running_ray():
         with warnings.catch_warnings(action="ignore", category=ResourceWarning):
             stack.close()
             gc.collect()
-
-
-@pytest.fixture
-def one_process(monkeypatch):
-    """Where a second worker would show nothing more, since each takes seconds to import torch."""
-    monkeypatch.setattr("prebake.builder.executors.Processes", lambda devices: Processes(devices[:1]))
-    return {"workers": 2, "device": "cpu"}
 
 
 def recorded(log, then=None):

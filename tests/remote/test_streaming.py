@@ -18,17 +18,17 @@ from prebake import encoders
 from prebake.store.storage.disk_cache import DiskCache
 
 pytestmark = pytest.mark.servers
-ROWS = 240
+ROWS = 120
 RANK = """
 import json, sys, time, pathlib, prebake
 url, folder, limit, rank = sys.argv[1:]
 cache = prebake.open(url, local_cache=folder, local_bytes=int(limit))
 ids = []
-for step, batch in enumerate(prebake.Loader(cache, 4, shuffle="blocks", rank=int(rank), world_size=2)):
+for step, batch in enumerate(prebake.Loader(cache, 2, shuffle="blocks", rank=int(rank), world_size=2)):
     ids += batch["id"]
     pathlib.Path(f"{folder}-{step}-{rank}").touch()  # in step, as ranks that average gradients are
     while not pathlib.Path(f"{folder}-{step}-{1 - int(rank)}").exists():
-        time.sleep(0.002)
+        time.sleep(0.02)
 print(json.dumps(ids))
 """
 
@@ -46,7 +46,7 @@ def built(server, tmp_path_factory):
     source = prebake.sources.Tensors({"x": values, "y": torch.arange(ROWS), "caption": captions})
     places = "s3://bucket/large", tmp_path_factory.mktemp("large")
     for place in places:
-        prebake.build(source, place, encoders=[letters(), wide()], shard_bytes=300_000)
+        prebake.build(source, place, encoders=[letters(), wide()], shard_bytes=150_000)
     return *places, json.loads(cli("info", places[0], "--json").stdout)["bytes"]
 
 
@@ -63,8 +63,8 @@ def test_a_quarter_sized_local_cache_fetches_each_byte_about_once_despite_faults
     options = {"shuffle": "blocks", "caption_dropout": 0.3, "block_bytes": size // 16}
     turns, faults = count(), {3: 503, 9: "cut", 17: "flip"}
     proxy.fault = lambda method, path, _: faults.get(next(turns) % 40) if "/shards/" in path else None
-    remote = prebake.Loader(prebake.open(url, local_cache=tmp_path, local_bytes=size // 4), 8, **options)
-    local = prebake.Loader(prebake.open(folder), 8, **options)
+    remote = prebake.Loader(prebake.open(url, local_cache=tmp_path, local_bytes=size // 4), 4, **options)
+    local = prebake.Loader(prebake.open(folder), 4, **options)
     for _ in range(2):
         seen = []
         for ours, theirs in zip(remote, local, strict=True):
@@ -108,7 +108,7 @@ def test_one_row_of_a_large_cache_costs_one_row(built, proxy, tmp_path, caplog):
 
 
 def test_reading_goes_on_when_gc_moves_the_entries(bucket, tmp_path):
-    values = torch.rand(40, 1000)
+    values = torch.rand(24, 1000)
     prebake.build(prebake.sources.Tensors({"x": values}), bucket, shard_bytes=20_000)
     seen = []
     for batch in prebake.Loader(prebake.open(bucket, local_cache=tmp_path, local_bytes=40_000), 2, shuffle="blocks"):
@@ -116,16 +116,16 @@ def test_reading_goes_on_when_gc_moves_the_entries(bucket, tmp_path):
         assert_same(batch["x"], values[seen[-2:]])
         if len(seen) == 4:
             assert cli("gc", bucket).exit_code == 0
-    assert sorted(seen) == list(range(40))
+    assert sorted(seen) == list(range(24))
 
 
 def test_a_mix_whose_caches_fit_only_one_at_a_time_is_streamed(bucket, proxy, tmp_path):
     for number in range(3):
-        prebake.build(prebake.sources.Tensors({"x": torch.rand(32, 8192)}), f"{bucket}/{number}", shard_bytes=1 << 18)
+        prebake.build(prebake.sources.Tensors({"x": torch.rand(16, 16384)}), f"{bucket}/{number}", shard_bytes=1 << 18)
     proxy.reset()
     caches = [prebake.open(f"{bucket}/{number}", local_cache=tmp_path, local_bytes=1_300_000) for number in range(3)]
     for _ in range(2):
-        assert sum(len(batch["id"]) for batch in prebake.Loader(prebake.mix(caches), 4, shuffle="blocks")) == 96
+        assert sum(len(batch["id"]) for batch in prebake.Loader(prebake.mix(caches), 2, shuffle="blocks")) == 48
         assert 1 << 20 < proxy.fetched("/shards/") <= 1.2 * (3 << 20)
         proxy.reset()
 
