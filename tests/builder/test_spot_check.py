@@ -115,7 +115,7 @@ def test_a_named_model_is_checked_when_it_has_work_and_is_loaded_once(src, cache
     (src / "000.txt").write_text("a dog")
     caplog.set_level(logging.DEBUG, "prebake")
     assert prebake.build(src, cache, encoders=named).reasons == {"text": {"behaviour changed": 4}}
-    assert sum("loading" in message for message in caplog.messages) == 1
+    assert sum("loading" in message for message in caplog.messages) == 2  # the model and its tokenizer
     caplog.clear()
     assert prebake.build(src, cache, encoders=named).encoded == {"text": 0}
     assert "loading" not in caplog.text
