@@ -63,7 +63,9 @@ def first_step(built, noisy, patch, **options):
 
     def set_timesteps(*arguments, usual=pipeline.scheduler.set_timesteps, sigmas=None, mu=None, **named):
         """The first would be pure noise, at which a timestep's scale and sign show least."""
-        usual(*arguments, **named, **{} if sigmas is None else {"sigmas": sigmas, "mu": mu})
+        if sigmas is not None:
+            named |= {"sigmas": sigmas, "mu": mu}
+        usual(*arguments, **named)
         pipeline.scheduler.timesteps = pipeline.scheduler.timesteps[1:]
 
     patch.setattr(pipeline.scheduler, "step", step)

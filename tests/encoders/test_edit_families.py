@@ -11,7 +11,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from support import checkpoints, edit_pipelines
-from support.files import assert_same, cli, noise, put, reasons, rows
+from support.files import assert_same, cli, put, reasons, rows
+from support.whole_pipelines import smooth
 
 import prebake
 from prebake import InputError, Loader, encoders, sources
@@ -50,10 +51,6 @@ def tokens(latents, family):
     """FLUX.2's are stored folded already."""
     folded = latents if family in ("flux2", "klein") else torch.pixel_unshuffle(latents, 2)
     return folded.flatten(2).transpose(1, 2)
-
-
-def smooth(seed, size):
-    return Image.fromarray(noise(seed, (12, 12))).resize(size, Image.Resampling.BICUBIC)
 
 
 def lay_out(root, *sizes_by_row):
@@ -284,7 +281,8 @@ class TestWhatAFamilyTakes:
     def test_a_tables_second_picture_is_a_reference_if_the_model_says_so(
         self, family, column, stored, src, cache, tmp_path
     ):
-        put(src / "a.png", 0), put(src / "b.png", 1)
+        put(src / "a.png", 0)
+        put(src / "b.png", 1)
         (src / "metadata.jsonl").write_text(json.dumps({"file_name": "a.png", column: "b.png", "prompt": "a cat"}))
         make(family).save_pretrained(tmp_path / "model")
         sizing = ["--reference-size", "own"] if stored != "control_latents" else []

@@ -44,9 +44,14 @@ def built(tmp_path_factory):
             weights.unlink()
         for number, caption in enumerate(CAPTIONS):
             path = root / "src" / f"{number}.{'mp4' if family in VIDEO else 'png'}"
-            film(path, [noise(number + step) for step in range(22)]) if family in VIDEO else put(path, number)
+            if family in VIDEO:
+                film(path, [noise(number + step) for step in range(22)])
+            else:
+                put(path, number)
             path.with_suffix(".txt").write_text(caption)
-        flags = ["--pixels", "--size", "64x32", *EXACT] + ["--frames", VIDEO.get(family)] * (family in VIDEO)
+        flags = ["--pixels", "--size", "64x32", *EXACT]
+        if family in VIDEO:
+            flags += ["--frames", VIDEO[family]]
         result = cli("build", root / "src", root / "out", "--model", root / "model", *flags)
         assert result.exit_code == 0, result.stderr
         return pipeline, root / "model", prebake.open(root / "out")
@@ -69,10 +74,10 @@ def generation_text(pipeline, prompt):
     def intercept(*arguments, **options):
         raise Stopped(encode(*arguments, **options))
 
-    extra = (
-        {"use_resolution_binning": False} if "PixArt" in str(type(pipeline)) or "Sana" in str(type(pipeline)) else {}
-    )
-    if "ImageToVideo" in type(pipeline).__name__:
+    kind, extra = type(pipeline).__name__, {}
+    if kind.startswith(("PixArt", "Sana")):
+        extra["use_resolution_binning"] = False
+    if "ImageToVideo" in kind:
         extra["image"] = Image.new("RGB", (64, 64))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped) as stopped:  # noqa: PT012
         # Without ftfy, this pipeline's copy of the function fails.
@@ -113,9 +118,10 @@ def test_text_and_the_unconditional_value_are_generations(built, family):
     (dropped,) = Loader(cache, 2, caption_dropout=1)
     negative = generation_text(pipeline, ["", ""])[0] if negative is None else negative
     close(dropped["text"], negative[:, : dropped["text"].shape[1]])
-    assert family == "sdxl" or dropped["text"].any()
     if family == "sdxl":
         assert not dropped["text_pooled"].any()
+    else:
+        assert dropped["text"].any()
 
 
 def their_latents(family, pipeline, pixels):
@@ -184,7 +190,10 @@ def test_the_denoiser_cannot_tell_trimmed_text_from_padded(built, family):
     ours = denoise(family, model, latents, batch["text"], batch.get("text_mask"), batch.get("text_pooled"))
     close(ours, denoise(family, model, latents, text, mask, pooled))
     assert not torch.allclose(ours, denoise(family, model, latents, text * 0, mask, pooled), atol=2e-4)
-    assert batch["text"].shape[1] == 512 if family == "wan" else batch["text"].shape[1] < 100
+    if family == "wan":
+        assert batch["text"].shape[1] == 512
+    else:
+        assert batch["text"].shape[1] < 100
 
 
 @pytest.mark.parametrize("family", ["wan i2v", "wan 5b i2v"])

@@ -19,6 +19,7 @@ from prebake.encoders.files.stored import WeightsFile
 from prebake.encoders.models.loading import quiet
 
 EXACT = {"precision": "fp32", "dtype": "fp32"}
+RECENT_IMAGE_FAMILIES = [family for family in recent_pipelines.MAKERS if "video" not in family]
 
 
 def saved_twice(root, family):
@@ -77,7 +78,7 @@ def as_comfyui_has_it(part):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("family", [*list(recent_pipelines.MAKERS)[:8], "flux2", "qwen", "wan i2v"])
+@pytest.mark.parametrize("family", [*RECENT_IMAGE_FAMILIES, "flux2", "qwen", "wan i2v"])
 def test_a_familys_split_files_give_the_tensors_of_its_folder(src, cache, tmp_path, family):
     fill(src, 1)
     pipeline = (recent_pipelines if family in recent_pipelines.MAKERS else pipelines).make(family)

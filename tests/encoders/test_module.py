@@ -138,12 +138,12 @@ class TestDerived:
     def test_it_is_fed_the_stored_value_of_each_variant(self, src, cache):
         fill(src, 3, (16, 16))
         bake(src, cache, self.chain(), flip=True)
-        seen = set()
-        for batch in prebake.Loader(prebake.open(cache), 3, columns=["latents", "small", "norm", "flipped"]).forever():
+        loader = prebake.Loader(prebake.open(cache), 3, columns=["latents", "small", "norm", "flipped"])
+        batches = [batch for _ in range(6) for batch in loader]
+        assert {flipped for batch in batches for flipped in batch["flipped"].tolist()} == {False, True}
+        for batch in batches:
             assert_same(batch["small"], conv(2, 4)(batch["latents"].float()).detach(), atol=1e-6, rtol=0)
             assert_same(batch["norm"], batch["small"].flatten(1).norm(dim=1), atol=1e-6, rtol=0)
-            if (seen := seen | set(batch["flipped"].tolist())) == {False, True}:
-                break
 
     def test_a_change_redoes_just_its_own_chain(self, src, cache):
         fill(src, 4, (16, 16))

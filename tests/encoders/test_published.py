@@ -186,9 +186,8 @@ def test_chroma_though_its_index_names_flux(build):
 
 def test_qwen_image_which_has_no_index(build):
     folder, (ids,), shapes = build("qwen-image")
-    assert unpadded(ids, QWEN_PAD) == qwen(
-        folder / "tokenizer", QWEN_PROMPT, 34 + 512
-    )  # generation drops 34 and keeps 512
+    length = 34 + 512  # generation drops 34 and keeps 512
+    assert unpadded(ids, QWEN_PAD) == qwen(folder / "tokenizer", QWEN_PROMPT, length)
     assert (shapes["latents"][0], shapes["text"][1]) == (16, 8)
 
 

@@ -22,6 +22,7 @@ from prebake.encoders.pipelines.families import FAMILIES
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:__array__ implementation")
 CAPTIONS = ["a cat", 'The big "red dog" runs on the mat']
 EVERY = list(recent_pipelines.MAKERS)
+FROM_TEXT = [family for family in EVERY if "i2v" not in family]
 VIDEO = ["hunyuan-video-1.5", "hunyuan-video-1.5 i2v"]
 
 
@@ -44,7 +45,10 @@ def built(tmp_path_factory):
             weights.unlink()
         for number, caption in enumerate(CAPTIONS):
             path = root / "src" / f"{number}.{'mp4' if family in VIDEO else 'png'}"
-            film(path, [noise(number + step) for step in range(6)]) if family in VIDEO else put(path, number)
+            if family in VIDEO:
+                film(path, [noise(number + step) for step in range(6)])
+            else:
+                put(path, number)
             path.with_suffix(".txt").write_text(caption)
         flags = ["--pixels", "--size", 64, "--precision", "fp32", "--dtype", "fp32"]
         flags += ["--frames", 5] if family in VIDEO else []
@@ -166,7 +170,10 @@ def test_cached_text_gives_the_denoisers_output_in_generation_with_and_without_a
         (batch,) = Loader(cache, 2, shuffle=False, caption_dropout=dropout)
         ours = prediction(family, taker, call | from_batch(family, batch, call))
         close(ours, prediction(family, taker, call))
-        assert batch["text"].shape[1] == 128 if family == "hidream" else batch["text"].shape[1] < 50
+        if family == "hidream":
+            assert batch["text"].shape[1] == 128
+        else:
+            assert batch["text"].shape[1] < 50
         if not dropout:
             batch["text"] = batch["text"].flip(-1)
             other = prediction(family, taker, call | from_batch(family, batch, call))
@@ -218,7 +225,7 @@ def test_hunyuans_conditioning_is_what_generation_joins_to_the_noise(built):
     close(cache[0]["image_embeds"], call["image_embeds"][0])
 
 
-@pytest.mark.parametrize("family", EVERY[:-1])
+@pytest.mark.parametrize("family", FROM_TEXT)
 def test_a_loaded_pipeline_shares_entries_with_its_folder_and_runs_in_bf16(built, family, cache):
     pipeline, folder, stored = built(family)
     shutil.copytree(folder.parent / "out", cache)
@@ -230,7 +237,7 @@ def test_a_loaded_pipeline_shares_entries_with_its_folder_and_runs_in_bf16(built
     assert 1e-3 < (exact - rough).norm() / exact.norm() < 0.1
 
 
-@pytest.mark.parametrize("family", EVERY[:-1])
+@pytest.mark.parametrize("family", FROM_TEXT)
 def test_a_long_caption_is_cut_and_named(built, src, cache, family):
     put(src / "long.png", 0, caption="cat " * 150)
     put(src / "short.png", 1, caption="a dog")

@@ -203,10 +203,8 @@ def test_is_reg_is_read_as_people_type_it(header, marks, src, cache):
         return Data(cache, None)
 
     rows = build(marks.split(","))
-    assert (rows.prior.table["id"].to_pylist(), rows.subject.table["caption"].to_pylist()) == (
-        ["001.png"],
-        ["a cat"] * 2,
-    )
+    assert rows.prior.table["id"].to_pylist() == ["001.png"]
+    assert rows.subject.table["caption"].to_pylist() == ["a cat"] * 2
     with pytest.raises(InputError, match="a row has 'maybe'"):
         build(["no", "maybe", "yes"])
 
@@ -218,10 +216,8 @@ def test_the_masked_loss_has_its_worked_values():
     assert row_losses(errors, zeros, batch, 0).tolist() == [4, 7.5]
     assert row_losses(errors, zeros, batch, 0.5).tolist() == pytest.approx([(4 + 26 / 2) / 2.5, 7.5])
     clips = torch.stack([100 * errors, errors], dim=2)
-    assert row_losses(clips, 0 * clips, batch | {"latents": clips, "condition": clips[:, :, :1]}, 0).tolist() == [
-        4,
-        7.5,
-    ]
+    with_first_frame = batch | {"latents": clips, "condition": clips[:, :, :1]}
+    assert row_losses(clips, 0 * clips, with_first_frame, 0).tolist() == [4, 7.5]
 
 
 def drawn(levels, size=(1024, 1024)):
@@ -269,9 +265,8 @@ def test_each_of_wans_experts_trains_on_its_own_noise(whole, tmp_path):
     (root / "model/transformer").rename(root / "model/transformer_2")
     with pytest.raises(InputError, match="needs --expert"):
         learn(root, tmp_path / "run")
-    assert all(
-        name.startswith("transformer.") for name in learn(root, tmp_path / "run", "--expert", "low", "--steps", 1)[1]
-    )
+    _, weights = learn(root, tmp_path / "run", "--expert", "low", "--steps", 1)
+    assert {name.partition(".")[0] for name in weights} == {"transformer"}
     for expert, span in (("low", [0, 875]), ("high", [875, 1000])):
         model = Model(str(root / "model"), None, expert)
         timesteps = Objective(model.scheduler(), model.span).noised(drawn(torch.tensor([0, 1.0])))[1]
