@@ -61,11 +61,20 @@ def lay_out(root, *sizes_by_row):
     return sources.Folder(root / "targets", references=root / "inputs")
 
 
+def lighten(encoder):
+    """Removes a VAE's attention and residual blocks, which take seconds for a megapixel. Its downsampling stays."""
+    encoder.mid_block.attentions[0] = None
+    if isinstance(encoder, diffusers.models.autoencoders.vae.Encoder):
+        for stage in encoder.down_blocks:
+            del stage.resnets[:]
+    else:
+        encoder.down_blocks = torch.nn.ModuleList(block for block in encoder.down_blocks if hasattr(block, "resample"))
+
+
 @pytest.mark.parametrize("family", REFERENCES)
 def test_the_denoiser_gets_what_its_pipeline_would_give_it(family, tmp_path, cache):
     pipeline, sizes = edit_pipelines.make(family), REFERENCES[family]
-    # Attention over the 16,000 latents of a megapixel would take most of the time.
-    pipeline.vae.encoder.mid_block.attentions[0] = None
+    lighten(pipeline.vae.encoder)
     wanted = encoders.from_pipeline(pipeline, dtype="fp32")
     prebake.build(lay_out(tmp_path, sizes), cache, encoders=wanted, size=64)
     pictures = [smooth(number, size) for number, size in enumerate(sizes)]
