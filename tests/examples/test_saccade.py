@@ -272,6 +272,6 @@ def test_every_option_runs_from_the_command(src, tmp_path):
 
 
 def test_seconds_of_training_beat_the_mean_colour_on_held_out_photographs(shared, tmp_path):
-    flags = "--size 16 --patch 4 --iterations 250 --min-steps 2 --max-steps 2"
+    flags = "--size 16 --patch 4 --iterations 120 --rate 2e-3 --min-steps 2 --max-steps 2"
     scores = main([str(shared / "coco/images"), str(tmp_path), *flags.split()])
     assert scores["model"] > scores["own mean colour"] + 0.5 > scores["overall mean colour"]

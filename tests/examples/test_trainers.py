@@ -1,3 +1,4 @@
+import gc
 import math
 
 import numpy as np
@@ -17,6 +18,12 @@ from examples.latent_diffusion.model import low_pass_loss, token_grid
 from prebake import encoders, sources
 
 SMALL = ["--width", "8", "--batch-size", "4", "--rate", "3e-3"]
+
+
+@pytest.fixture(autouse=True)
+def no_final_collection(monkeypatch):
+    """It takes a second at the end of each run, and only a run in a process group needs it."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +68,7 @@ def test_a_model_of_pixels_draws_each_captions_colour(saved, src, cache, tmp_pat
         put(src / f"{number}.png", colour, caption=caption)
     chosen = [encoders.Pixels(), encoders.Text(saved / "t5", precision="fp32")]
     prebake.build(src, cache, encoders=chosen, size=8)
-    train(cache, tmp_path / "run", "--steps", 150, "--width", 32, "--caption-dropout", 0)
+    train(cache, tmp_path / "run", "--steps", 60, "--width", 32, "--caption-dropout", 0)
     sample.main([str(cache), str(tmp_path / "run")])
     with Image.open(tmp_path / "run" / "samples.png") as sheet:
         originals, drawn = np.asarray(sheet).reshape(2, 128, 2, 128, 3).mean((1, 3))
@@ -82,13 +89,14 @@ def test_samples_of_latents_need_their_vae(baked, tmp_path):
 def test_a_stopped_run_resumes_to_the_same_weights_and_every_loss_counts(baked, tmp_path):
     flags = ["--align", 0.5, "--caption-dropout", 0.5, "--every", 4]
     _, whole = train(baked, tmp_path / "whole", "--steps", 11, *flags)
-    for steps in (2, 7, 11):
+    _, early = train(baked, tmp_path / "resumed", "--steps", 2, *flags)
+    for steps in (7, 11):
         _, resumed = train(baked, tmp_path / "resumed", "--steps", steps, *flags)
     assert_same(resumed["model"], whole["model"])
     assert resumed["loader"] == whole["loader"]
     for change in ("--low-pass", "--caption-dropout", "--align"):
-        _, other = train(baked, tmp_path / change, "--steps", 11, *flags, change, 1e-9)
-        assert not other["model"]["unet.conv_in.weight"].equal(whole["model"]["unet.conv_in.weight"])
+        _, other = train(baked, tmp_path / change, "--steps", 2, *flags, change, 1e-9)
+        assert not other["model"]["unet.conv_in.weight"].equal(early["model"]["unet.conv_in.weight"]), change
 
 
 def test_resuming_takes_a_new_rate_and_refuses_another_model(baked, tmp_path):
@@ -104,7 +112,8 @@ def test_resuming_takes_a_new_rate_and_refuses_another_model(baked, tmp_path):
 
 # Freeing the model after its group hangs about one run in fifteen, so the order is what is checked.
 _TRAIN_AND_END_IN_ORDER = """
-import gc, torch
+import gc; gc.disable()  # which shortens the imports
+import torch
 from examples.latent_diffusion.train import main
 
 def destroy(group, original=torch.distributed.destroy_process_group):
