@@ -98,6 +98,7 @@ def test_a_vae_with_layerwise_casting_gives_its_own_values(src, tmp_path):
 
 
 _QUANTISED_BUILDS = """
+import gc; gc.disable()  # which shortens the imports
 import sys, torch, transformers, prebake
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

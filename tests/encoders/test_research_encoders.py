@@ -393,6 +393,7 @@ def test_pretrained_resnet(src, cache):
 
 # timm imports torchvision, which its models never call.
 _TIMM = """
+import gc; gc.disable()  # which shortens the imports
 import sys
 from unittest import mock
 

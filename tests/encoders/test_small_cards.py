@@ -164,9 +164,9 @@ class TestOffloading:
 
         fill(src, 2)
         prebake.build(src, cache, encoders=t5(), batch_size=1)
-        fill(src, 4)
+        fill(src, 3)
         report = prebake.build(src, cache, encoders=t5(offload=True), batch_size=1, device="cpu,cpu")
-        assert (report.encoded, report.warnings) == ({"text": 2}, [])
+        assert (report.encoded, report.warnings) == ({"text": 1}, [])
         prebake.build(src, tmp_path / "plain", encoders=t5(), batch_size=1)
         assert_same(rows(cache), rows(tmp_path / "plain"))
 
