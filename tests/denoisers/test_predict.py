@@ -189,8 +189,6 @@ def test_wrappers_are_seen_through_and_still_run(whole, tmp_path):
         del parallel
     finally:
         torch.distributed.destroy_process_group()
-    for block in (*adapted.transformer_blocks, *adapted.single_transformer_blocks):
-        block.forward = torch.compiler.disable(block.forward)  # tracing these would take seconds
     with torch.no_grad():
         assert_same(predict(torch.compile(adapted, backend=backend), batch, noisy, 500), expected, **CLOSE)
     assert compiled
