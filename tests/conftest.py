@@ -13,6 +13,7 @@ from hypothesis import settings
 from support import first_release, models
 from support.files import ROOT, SHARED
 
+from prebake.builder.executors.processes import Processes
 from prebake.store.storage import disk_cache
 
 RELEASE_1 = "3457282"
@@ -56,6 +57,13 @@ def src(tmp_path):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache-out"
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    """Where a second worker would show nothing more, since each takes seconds to import torch."""
+    monkeypatch.setattr("prebake.builder.executors.Processes", lambda devices: Processes(devices[:1]))
+    return {"workers": 2, "device": "cpu"}
 
 
 @pytest.fixture

@@ -3,23 +3,17 @@
 import logging
 import os
 import shutil
-import time
 
 import pytest
 import torch
 from support import models
-from support.files import assert_same, fill, put, reasons, rows, shards, tree
+from support.files import assert_same, fill, put, reasons, rows, settle, shards, tree
 from support.functions import colour, letters
 
 import prebake
 from prebake import encoders, sources
 from prebake.builder import decode, hashing
 from prebake.builder.plan import Plan
-
-
-def settle():
-    """Let files grow old enough for the memo to trust their times."""
-    time.sleep(0.12)
 
 
 def test_a_picture_overwritten_with_its_size_and_mtime_kept_is_encoded_again(src, cache):

@@ -5,7 +5,6 @@ import json
 import logging
 import random
 import shutil
-import time
 import warnings
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 import transformers
 from support import models
 from support.changes import circular, hooked, patched_forward
-from support.files import assert_same, fill, put, reasons, rows, shards, tree
+from support.files import assert_same, fill, put, reasons, rows, settle, shards, tree
 from support.functions import colour
 
 import prebake
@@ -135,16 +134,16 @@ def test_a_large_model_stays_loaded_from_its_check_to_its_pass(src, cache, saved
 def test_after_an_upgrade_a_named_model_is_checked_even_without_work(src, cache, saved, patch_t5, monkeypatch):
     fill(src, 3)
     prebake.build(src, cache, encoders=encoders.Text(saved / "t5"))
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "98")
+    monkeypatch.setattr("prebake.encoders.models.loading._library_versions", lambda: {"transformers": "98"})
     assert prebake.build(src, cache, encoders=encoders.Text(saved / "t5")).encoded == {"text": 0}
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
+    monkeypatch.setattr("prebake.encoders.models.loading._library_versions", lambda: {"transformers": "99"})
     patch_t5()
     assert prebake.build(src, cache, encoders=encoders.Text(saved / "t5")).encoded == {"text": 4}
 
 
 def test_a_folder_does_not_inherit_the_entries_of_its_patched_object(src, cache, saved):
     fill(src, 3)
-    time.sleep(0.12)  # for the memo to trust the files' times
+    settle()
     named = encoders.Text(saved / "t5", precision="fp32")
     first = prebake.build(src, cache, encoders=named)
     assert prebake.build(src, cache, encoders=text(patched_forward(models.t5()))).snapshot != first.snapshot
@@ -331,7 +330,7 @@ def test_a_check_leaves_the_cache_and_the_programs_random_numbers_alone(src, cac
         return torch.rand(1).item(), random.random(), np.random.rand()
 
     fill(src, 3)
-    time.sleep(0.12)  # for the memo to trust the files' times
+    settle()
     draws(build=True)
     before = tree(cache)
     assert draws(build=True) == draws(build=False)

@@ -9,7 +9,7 @@ import fsspec
 import pytest
 import torch
 from support.archives import write_parquet
-from support.files import assert_same, fill, put, reasons, rows
+from support.files import assert_same, fill, put, reasons, rows, settle
 from support.functions import colour, letters
 from support.layouts import SOURCES
 
@@ -24,11 +24,6 @@ from prebake.store import memo
 from prebake.store.format.parts import read_problems
 from prebake.store.format.snapshot import open_snapshot
 from prebake.store.storage.locate import storage_at
-
-
-def settle():
-    """Let files grow old enough for the memo to trust their times."""
-    time.sleep(0.12)
 
 
 def in_small_parts(patch):

@@ -3,14 +3,13 @@
 import json
 import logging
 import shutil
-import time
 
 import pytest
 import torch
 import transformers
 from support import checkpoints, models, pipelines, recent_pipelines
 from support.checkpoints import stirred, write
-from support.files import assert_same, cli, fill, rows
+from support.files import assert_same, cli, fill, rows, settle
 
 import prebake
 from prebake import encoders
@@ -101,7 +100,7 @@ def test_split_files_are_found_in_any_order_and_again_by_verify_and_the_report(s
     fill(src, 2)
     vae, clip, t5 = (root / f"{name}.safetensors" for name in ("ae", "clip_l", "t5xxl"))
     flags = ["--family", "flux", "--vae", vae, "--text", t5, "--text", clip, "--model-config", configs]
-    time.sleep(0.12)  # for the memo to trust the files' times
+    settle()
     assert cli("build", src, cache, *flags, "--size", 32, "--precision", "fp32").exit_code == 0
     build(src, tmp_path / "expected", encoders.from_pipeline(folder, precision="fp32"))
     assert_same(rows(cache), rows(tmp_path / "expected"))

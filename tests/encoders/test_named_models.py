@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import peft
 import pytest
@@ -10,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import models, pipelines, versions
-from support.files import assert_same, fill, put, rows
+from support.files import assert_same, fill, put, rows, settle
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
 
@@ -23,7 +22,7 @@ CAPTION = "a cat in a garden"
 
 
 def settled_build(src, cache, encoder):
-    time.sleep(0.12)  # for the memo to trust the files' times
+    settle()
     return prebake.build(src, cache, encoders=encoder)
 
 
@@ -77,7 +76,7 @@ def test_a_tokenizer_file_of_any_name_counts_and_a_stray_file_costs_nothing(src,
 def test_the_memo_does_not_hide_what_an_upgrade_does_to_a_tokenizer(src, cache, saved, monkeypatch):
     fill(src, 2)
     settled_build(src, cache, encoders.Text(saved / "t5"))
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
+    monkeypatch.setattr("prebake.encoders.models.loading._library_versions", lambda: {"transformers": "99"})
     other = models.word_tokenizer(template="<s> $A")
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: other)
     assert prebake.build(src, cache, encoders=encoders.Text(saved / "t5")).reasons == {"text": {"tokenizer changed": 3}}
@@ -138,7 +137,7 @@ def test_hunyuans_text_is_mended_and_a_cache_with_the_fault_is_encoded_again(src
 
     with monkeypatch.context() as patch:
         patch.setattr(tokenizers, "_mended", lambda given: given)
-        patch.setattr("importlib.metadata.version", lambda name: "0")
+        patch.setattr("prebake.encoders.models.loading._library_versions", lambda: {"transformers": "0"})
         settled_build(src, cache, text(folder))
     assert prebake.build(src, cache, encoders=text(folder)).reasons == {"text": {"tokenizer changed": 2}}
     with torch.no_grad():

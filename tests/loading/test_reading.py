@@ -157,8 +157,7 @@ def test_a_program_can_end_in_mid_loop(rich):
 
 
 @not_on_windows("needs ulimit")
-def test_a_thousand_shards_under_a_limit_of_256_files(cache, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)
+def test_a_thousand_shards_under_a_limit_of_256_files(cache):
     prebake.build(sources.Tensors({"x": torch.arange(1000)}), cache, shard_bytes=1)
     assert len(shards(cache)) == 1000
     code = """

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 from support.archives import write_tar
-from support.files import noise, planes, put, reasons, rows
+from support.files import file_bytes, noise, planes, put, reasons, rows
 from support.videos import ffmpeg, film, needs_ffmpeg, numbered, numbers
 
 import prebake
@@ -23,11 +23,6 @@ P3, P3_AS_SRGB = (200, 80, 60), (216, 69, 50)
 
 def build(source, cache, **options):
     return prebake.build(source, cache, **{"encoders": encoders.Pixels(), "max_rejected": 1} | options)
-
-
-def saved(image, format, **options):
-    image.save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
 
 
 def decoded(content):
@@ -59,11 +54,11 @@ def test_what_cannot_be_read_is_refused_by_its_true_name(src, cache):
     thumbnail = Image.new("RGB", (16, 16))
     contents = {
         "JPEG XL": b"\xff\x0a\xfa\x7f",
-        "RAW": saved(thumbnail, "TIFF", tiffinfo={254: 1, 50706: b"\x01\x04\0\0"}),
+        "RAW": file_bytes(thumbnail, "TIFF", tiffinfo={254: 1, 50706: b"\x01\x04\0\0"}),
         "camera's RAW": b"\0\0\0\x18ftypcrx \0\0\0\x01crx isom",
         "SVG": b'<?xml version="1.0"?>\n<!-- drawn -->\n<svg xmlns="http://www.w3.org/2000/svg"/>',
-        "PDF": saved(thumbnail, "PDF"),
-        "PostScript": saved(thumbnail, "EPS"),
+        "PDF": file_bytes(thumbnail, "PDF"),
+        "PostScript": file_bytes(thumbnail, "EPS"),
         "HTML": b"\n<!DOCTYPE html><title>403</title>",
         "Git LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
         "playlist": b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\ngood.mkv\n#EXT-X-ENDLIST\n",
@@ -104,7 +99,7 @@ JPEGS = {
 
 def jpeg(kind):
     mode, options = JPEGS[kind]
-    return saved(Image.fromarray(noise(0, (96, 80))).convert(mode), "JPEG", **options)
+    return file_bytes(Image.fromarray(noise(0, (96, 80))).convert(mode), "JPEG", **options)
 
 
 def with_stray_bytes(content):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.files import reasons
-from support.videos import ffmpeg, needs_ffmpeg, pattern, played
+from support.videos import RAW_FRAMES, ffmpeg, needs_ffmpeg, pattern, played
 
 import prebake
 from prebake import Clips, encoders
@@ -91,11 +91,10 @@ def assert_frames(found, expected, tolerance=1.5):
 
 def all_played(source, scratch):
     """`played` for each of `NAMES`, in one run, since ffmpeg takes longer to start than to read such a file."""
-    raw = "-sws_flags lanczos+full_chroma_int+accurate_rnd -pix_fmt rgb24 -f rawvideo"
     inputs, outputs = [], []
     for number, name in enumerate(NAMES):
         inputs += ["-i", source / name]
-        outputs += [f"-map {number}:v", READ_WITH.get(name, "-fps_mode passthrough"), raw, scratch / name]
+        outputs += [f"-map {number}:v", READ_WITH.get(name, "-fps_mode passthrough"), RAW_FRAMES, scratch / name]
     ffmpeg(*inputs, *outputs)
     return {name: np.fromfile(scratch / name, np.uint8).reshape(-1, 48, 64, 3) for name in NAMES}
 

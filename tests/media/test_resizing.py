@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
-from support.files import SHARED, noise
+from support.files import SHARED, file_bytes, noise
 
 from prebake._processes import ProcessPool
 from prebake.media import images, lanczos, resizing
@@ -43,12 +43,6 @@ def cut_by_hand(image, placement):
     left, top = placement.left, placement.top
     crop = image.crop((left, top, left + placement.target[0], top + placement.target[1]))
     return np.asarray(ImageOps.mirror(crop) if placement.flip else crop)
-
-
-def saved(image, format, **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return file.getvalue()
 
 
 def placed(content, size, flip=False, crops=1):
@@ -130,7 +124,7 @@ def test_either_side_of_where_pillow_turns_to_the_height_first(resized):
     ids=str,
 )
 def test_a_jpeg_has_pillows_pixels_at_every_reduction_without_pillows_decoder(options, monkeypatch):
-    content = saved(Image.fromarray(noise(0, (101, 77))).resize((683, 517)), "JPEG", **options)
+    content = file_bytes(Image.fromarray(noise(0, (101, 77))).resize((683, 517)), "JPEG", **options)
     for side, reduction in ((517, 1), (200, 1), (128, 2), (60, 4), (20, 8)):
         placements = placed(content, (side, side))
         width, height = placements[0].resized
@@ -145,7 +139,7 @@ def test_a_jpeg_has_pillows_pixels_at_every_reduction_without_pillows_decoder(op
 
 def test_a_damaged_jpeg_is_refused_or_has_pillows_pixels():
     random = np.random.default_rng(2)
-    whole = saved(Image.fromarray(noise(0, (48, 40))), "JPEG")
+    whole = file_bytes(Image.fromarray(noise(0, (48, 40))), "JPEG")
     placements = placed(whole, None)
     scan = whole.index(b"\xff\xda") + 14
     refused = [0, 0, 0]
@@ -169,7 +163,7 @@ def test_a_profile_is_applied_once_and_before_scaling(format, mode, size):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
     swapped = srgb.tobytes().replace(b"rXYZ", b"____").replace(b"gXYZ", b"rXYZ").replace(b"____", b"gXYZ")
     image = Image.fromarray(noise(0, (70, 64)))
-    content = saved(image.convert(mode) if format == "PNG" else image, format, icc_profile=swapped)
+    content = file_bytes(image.convert(mode) if format == "PNG" else image, format, icc_profile=swapped)
     converted = ImageCms.profileToProfile(Image.open(io.BytesIO(content)).convert("RGB"), io.BytesIO(swapped), srgb)
     placements = placed(content, size)
     assert_crops(
@@ -187,7 +181,7 @@ def test_a_tensor_is_turned_and_scaled_as_a_file_is(filtered):
 
 def test_the_users_own_limit_on_pixels_neither_applies_nor_changes(monkeypatch, filtered):
     image = Image.fromarray(noise(0, (300, 240)))
-    content = saved(image, "BMP")
+    content = file_bytes(image, "BMP")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     found = images.decode_picture(content, placed(content, (150, 120)))
     assert np.array_equal(found[0], image.resize((150, 120), LANCZOS))
@@ -198,7 +192,7 @@ def test_the_users_own_limit_on_pixels_neither_applies_nor_changes(monkeypatch, 
 
 
 def test_threads_and_processes_give_the_same_pixels():
-    contents = [saved(Image.fromarray(noise(seed, (320 + seed, 240))), "JPEG") for seed in range(12)]
+    contents = [file_bytes(Image.fromarray(noise(seed, (320 + seed, 240))), "JPEG") for seed in range(12)]
     placements = [placed(content, (128, 128)) for content in contents]
     with ThreadPoolExecutor(4) as threads:
         here = list(threads.map(images.decode_picture, contents, placements))

@@ -11,7 +11,6 @@ from support.serving import served
 
 import prebake
 from prebake import CorruptCacheError, IncompleteCacheError, InputError, encoders
-from prebake.builder.executors.processes import Processes
 from prebake.errors import MissingExtraError, NotFoundError, StorageError
 from prebake.store.format.snapshot import open_snapshot
 from prebake.store.storage import objects
@@ -51,9 +50,7 @@ def test_the_commands_work_on_a_bucket(bucket, tmp_path):
     assert sum(bake(bucket, range(3, 9)).encoded.values()) == 1
 
 
-def test_workers_and_builders_write_straight_to_a_bucket(src, cache, bucket, monkeypatch):
-    # One worker shows it, and each takes seconds to import torch.
-    monkeypatch.setattr("prebake.builder.executors.Processes", lambda devices: Processes(devices[:1]))
+def test_workers_and_builders_write_straight_to_a_bucket(src, cache, bucket):
     fill(src, 9)
     assert not both(src, bucket, rank=0, world_size=2, wait=False, workers=2).committed
     with pytest.raises(IncompleteCacheError):

@@ -9,13 +9,11 @@ import pyarrow as pa
 from PIL import Image
 from pyarrow import parquet
 
-from support.files import noise
+from support.files import file_bytes, noise
 
 
 def png(seed, size=(16, 16)):
-    file = io.BytesIO()
-    Image.fromarray(noise(seed, size)).save(file, "PNG")
-    return file.getvalue()
+    return file_bytes(Image.fromarray(noise(seed, size)), "PNG")
 
 
 def write_tar(path, members):

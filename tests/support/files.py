@@ -1,7 +1,9 @@
 """Pictures to build from, and ways to look at what was built."""
 
+import io
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,11 +35,21 @@ def put(path, content, size=(64, 64), caption=None, **options):
     return path
 
 
+def file_bytes(image, format, **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
 def fill(folder, count, size=(64, 64), extension="png", captions=True):
     return [
         put(folder / f"{number:03}.{extension}", number, size, f"photo {number}" if captions else None)
         for number in range(count)
     ]
+
+
+def settle():
+    """Let files grow old enough for the memo to trust their times."""
+    time.sleep(0.12)
 
 
 def planes(array):

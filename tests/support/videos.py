@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 CODECS = {".mp4": "libx264", ".mov": "mpeg4", ".mkv": "libx264", ".webm": "libvpx-vp9"}
+RAW_FRAMES = "-an -sws_flags lanczos+full_chroma_int+accurate_rnd -pix_fmt rgb24 -f rawvideo"
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")
 
 
@@ -30,8 +31,8 @@ def pattern(frames=30, size="64x48", rate=25):
 
 def played(path, size=(64, 48), before="", after="-fps_mode passthrough"):
     """The frames that ffmpeg itself gives, as (F, H, W, 3)."""
-    output = "-an -sws_flags lanczos+full_chroma_int+accurate_rnd -pix_fmt rgb24 -f rawvideo -"
-    return np.frombuffer(ffmpeg(before, "-i", path, after, output), np.uint8).reshape(-1, size[1], size[0], 3)
+    frames = ffmpeg(before, "-i", path, after, RAW_FRAMES, "-")
+    return np.frombuffer(frames, np.uint8).reshape(-1, size[1], size[0], 3)
 
 
 def numbered(number, size=(64, 32)):

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -217,6 +217,7 @@ def _description(model: Any, inspect: Callable[[Any], Description]) -> Descripti
     return description
 
 
+@cache
 def _library_versions() -> dict[str, str]:
     versions = {}
     for library in _LIBRARIES:
