@@ -1,13 +1,12 @@
 """Models as training scripts hold them: compiled, wrapped and quantised."""
 
 import copy
-import os
 
 import pytest
 import torch
 import transformers
 from support import models
-from support.files import ROOT, assert_same, fill, python, reasons, rows
+from support.files import ROOT, assert_same, fill, importing_from, python, reasons, rows
 
 import prebake
 from prebake import encoders
@@ -98,7 +97,6 @@ def test_a_vae_with_layerwise_casting_gives_its_own_values(src, tmp_path):
 
 
 _QUANTISED_BUILDS = """
-import gc; gc.disable()  # which shortens the imports
 import sys, torch, transformers, prebake
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -137,8 +135,7 @@ def test_bitsandbytes_and_torchao_models_survive_builds(src, tmp_path):
     config = transformers.T5Config(vocab_size=64, d_model=64, d_kv=32, d_ff=128, num_layers=2, num_heads=2)
     model = models.seeded(lambda: transformers.T5EncoderModel(config))
     folder = models.save(tmp_path / "t5", model, models.word_tokenizer())
-    paths = [str(quantisers), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"}
+    environment = importing_from(quantisers) | {"HF_HUB_OFFLINE": "1"}
     expected = [f"{name} {count} True" for name in ("nf4", "int8", "ao") for count in (3, 3, 0)]
     assert python(_QUANTISED_BUILDS, src, tmp_path, folder, env=environment).splitlines() == [
         "folder 3 True",

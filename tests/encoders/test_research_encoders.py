@@ -1,7 +1,6 @@
 """SigLIP, ResNets, V-JEPA 2, timm, several layers and the unusual VAEs, against the libraries called directly."""
 
 import json
-import os
 import shutil
 import sys
 
@@ -11,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 from support import models, versions
-from support.files import ROOT, assert_same, cli, fill, noise, put, python, rows
+from support.files import ROOT, assert_same, cli, fill, importing_from, noise, put, python, rows
 from support.pipelines import causal_vae
 from support.videos import film
 
@@ -393,7 +392,6 @@ def test_pretrained_resnet(src, cache):
 
 # timm imports torchvision, which its models never call.
 _TIMM = """
-import gc; gc.disable()  # which shortens the imports
 import sys
 from unittest import mock
 
@@ -425,7 +423,7 @@ assert again.encoded["features"] == 0
 def test_pretrained_timm_by_name_and_loaded(src, cache, tmp_path):
     if not (timm := ROOT / ".venv" / "timm").is_dir():
         pytest.skip("needs the timm that make installs")
-    python(_TIMM, src, cache, tmp_path / "expected.pt", env=os.environ | {"PYTHONPATH": str(timm)})
+    python(_TIMM, src, cache, tmp_path / "expected.pt", env=importing_from(timm))
     last, second, pooled = torch.load(tmp_path / "expected.pt")
     (row,) = prebake.open(cache)
     close(row["features"].view(7, 7, 512), last.permute(1, 2, 0), 1e-3)

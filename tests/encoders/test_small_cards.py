@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from support import models, pipelines, recent_pipelines
-from support.files import ROOT, assert_same, fill, python, rows
+from support.files import ROOT, assert_same, fill, importing_from, python, rows
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -235,7 +235,7 @@ class TestQuantising:
             pytest.skip("needs the quantisers that make installs")
         weight = torch.randn(48, 128, generator=torch.Generator().manual_seed(0))
         torch.save(weight, tmp_path / "weight.pt")
-        environment = os.environ | {"PYTHONPATH": str(quantisers), "TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
+        environment = importing_from(quantisers) | {"TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
         python(_BITSANDBYTES, tmp_path / "weight.pt", env=environment)
         for method, expected in torch.load(tmp_path / "weight.pt").items():
             assert_same(roundtrip(weight, method), expected, rtol=1e-6, atol=0)

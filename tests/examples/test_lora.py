@@ -86,7 +86,6 @@ def test_each_family_learns_resumes_and_changes_what_its_pipeline_generates(fami
 
 # One pair of processes trains them all, since starting takes longer than training.
 _TRAIN_EACH = """
-import gc; gc.disable()  # which shortens the imports
 import json, sys
 from accelerate import Accelerator
 from examples.lora import data, train

@@ -112,8 +112,7 @@ def test_resuming_takes_a_new_rate_and_refuses_another_model(baked, tmp_path):
 
 # Freeing the model after its group hangs about one run in fifteen, so the order is what is checked.
 _TRAIN_AND_END_IN_ORDER = """
-import gc; gc.disable()  # which shortens the imports
-import torch
+import gc, torch
 from examples.latent_diffusion.train import main
 
 def destroy(group, original=torch.distributed.destroy_process_group):

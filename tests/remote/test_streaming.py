@@ -18,6 +18,8 @@ from prebake import encoders
 from prebake.store.storage.disk_cache import DiskCache
 
 pytestmark = pytest.mark.servers
+# These count what prebake asks for, which is the same of any store.
+one_store = pytest.mark.parametrize("server", ["moto"], indirect=True)
 ROWS = 120
 RANK = """
 import json, sys, time, pathlib, prebake
@@ -58,6 +60,7 @@ def held(folder):
     return total
 
 
+@one_store
 def test_a_quarter_sized_local_cache_fetches_each_byte_about_once_despite_faults(built, proxy, tmp_path):
     url, folder, size = built
     options = {"shuffle": "blocks", "caption_dropout": 0.3, "block_bytes": size // 16}
@@ -77,6 +80,7 @@ def test_a_quarter_sized_local_cache_fetches_each_byte_about_once_despite_faults
         proxy.requests.clear()
 
 
+@one_store
 def test_ranks_share_the_local_copies(built, proxy, tmp_path):
     url, _, size = built
     command = [sys.executable, "-c", RANK, url, str(tmp_path / "local"), str(size // 4)]
@@ -86,6 +90,7 @@ def test_ranks_share_the_local_copies(built, proxy, tmp_path):
     assert proxy.fetched() <= 1.2 * size
 
 
+@one_store
 def test_a_cache_that_fits_is_fetched_once_and_checked_on_arrival(built, proxy, tmp_path):
     url, folder, size = built
     faults = iter(["flip", "cut", 500])
@@ -98,6 +103,7 @@ def test_a_cache_that_fits_is_fetched_once_and_checked_on_arrival(built, proxy, 
         proxy.reset()
 
 
+@one_store
 def test_one_row_of_a_large_cache_costs_one_row(built, proxy, tmp_path, caplog):
     url, folder, size = built
     opened = prebake.open(url, local_cache=tmp_path, local_bytes=size // 4)
@@ -119,6 +125,7 @@ def test_reading_goes_on_when_gc_moves_the_entries(bucket, tmp_path):
     assert sorted(seen) == list(range(24))
 
 
+@one_store
 def test_a_mix_whose_caches_fit_only_one_at_a_time_is_streamed(bucket, proxy, tmp_path):
     for number in range(3):
         prebake.build(prebake.sources.Tensors({"x": torch.rand(16, 16384)}), f"{bucket}/{number}", shard_bytes=1 << 18)

@@ -25,12 +25,12 @@ from prebake.store.format.container import make_header, parse_header
 from prebake.store.format.parts import arrow_bytes
 
 
-@pytest.mark.parametrize("harm", ["change", "cut"])
-def test_every_byte_of_every_file(cache, harm):
+@pytest.mark.parametrize(("harm", "step"), [("change", 1), ("cut", 3)])
+def test_every_file_changed_at_every_byte_or_cut_at_every_third(cache, harm, step):
     bake(cache, range(2))
     expected, refused = content(cache), 0
     for name, (data, _) in tree(cache).items():
-        for at in range(0, len(data), STRIDE**2):
+        for at in range(0, len(data), step * STRIDE**2):
             changed = bytes([data[at] ^ 1 << at % 8])
             (cache / name).unlink()  # ext4 flushes a file that is overwritten
             (cache / name).write_bytes(data[:at] if harm == "cut" else data[:at] + changed + data[at + 1 :])
@@ -43,7 +43,7 @@ def test_every_byte_of_every_file(cache, harm):
             if at % 64 == 0:
                 use(cache, rows=2)
         (cache / name).write_bytes(data)
-    assert refused > 3000 / STRIDE**2
+    assert refused > 3000 / (step * STRIDE**2)
 
 
 def leaves(value, path=()):

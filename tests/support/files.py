@@ -1,6 +1,7 @@
 """Pictures to build from, and ways to look at what was built."""
 
 import io
+import os
 import subprocess
 import sys
 import time
@@ -93,6 +94,11 @@ def reasons(pairs, id):
 
 def cli(*arguments):
     return CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
+
+
+def importing_from(folder):
+    """This environment, with `folder` first on Python's path."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 def python(code, *arguments, **options):
