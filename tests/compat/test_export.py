@@ -15,6 +15,7 @@ from support import exports, models, pipelines
 from support.exports import config_of, items_by_caption
 from support.files import assert_same, cli, fill, noise, planes, put, shards, tree
 from support.functions import colour, letters
+from support.windows import strict_files
 
 import prebake
 from prebake import CorruptCacheError, InputError, encoders, sources
@@ -565,3 +566,14 @@ def test_an_export_to_a_disk_without_flock_knows_its_own_lock(built, out, monkey
     monkeypatch.setattr("fcntl.flock", refuse)
     export_cache(built["musubi"], out, to="musubi")
     assert (out / "dataset.toml").is_file()
+
+
+def test_a_busy_leftover_is_left_for_the_next_export(built, out):
+    export_cache(built["musubi"], out, to="musubi")
+    leftover = out / "tmp" / f"{'a' * 32}.partial"
+    leftover.parent.mkdir()
+    with strict_files(), open(leftover, "wb"):
+        export_cache(built["musubi"], out, to="musubi")
+    assert leftover.exists()
+    export_cache(built["musubi"], out, to="musubi")
+    assert not leftover.parent.exists()

@@ -110,6 +110,13 @@ def test_a_repair_leaves_a_busy_shard_and_says_so(cache):
     assert_same(content(cache), expected)
 
 
+def test_a_busy_leftover_does_not_stop_a_copy(cache, out):
+    bake(cache, range(4))
+    (out / "tmp").mkdir(parents=True)
+    with open(out / "tmp" / f"{'a' * 32}.partial", "wb"):
+        assert_same(prebake.copy(cache, out).to_dict(), content(cache))
+
+
 def test_a_commit_waits_for_a_moment_and_then_names_the_busy_file(cache, monkeypatch):
     bake(cache, range(4))
     with open(cache / "prebake.json", "rb") as manifest:

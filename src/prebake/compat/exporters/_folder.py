@@ -206,6 +206,6 @@ class ExportFolder(LocalStorage):
 
     def _tidy(self) -> None:
         for name in self._partial_files():
-            self.delete(name)
+            self.delete_unless_busy(name)
         with suppress(OSError):
             os.rmdir(self.path(TEMPORARY))

@@ -37,7 +37,7 @@ def claimed(storage: Storage, content: Content, encoders: Sequence[EncoderCopy])
             )
         for name in storage.names(TEMPORARY):
             if PARTIAL.fullmatch(name):  # of a writer that was killed
-                storage.delete(f"{TEMPORARY}/{name}")
+                storage.delete_unless_busy(f"{TEMPORARY}/{name}")
         if not finished or not storage.exists(BUILD_RECORD):
             # The snapshot's encoders tell a later build their precisions.
             claim(storage, precisions={}, hints={}, needs=needed_format(content))
