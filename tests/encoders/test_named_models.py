@@ -15,6 +15,7 @@ from tokenizers.models import BPE
 
 import prebake
 from prebake import InputError, encoders
+from prebake.encoders.models import loading
 from prebake.encoders.models import tokenizer as tokenizers
 from prebake.encoders.pipelines.components import Components
 
@@ -71,6 +72,12 @@ def test_a_tokenizer_file_of_any_name_counts_and_a_stray_file_costs_nothing(src,
     assert report.reasons == {"text": {"tokenizer changed": 3}}
     (folder / "notes.txt").write_text("trained on Tuesday")
     assert settled_build(src, cache, encoders.Text(folder)).encoded == {"text": 0}
+
+
+def test_an_upgrade_is_told_by_the_installed_versions():
+    expected = {library.__name__: library.__version__ for library in (transformers, peft)}
+    assert loading._library_versions().items() >= expected.items()
+    assert {"torch", "tokenizers", "diffusers"} <= loading._library_versions().keys()
 
 
 def test_the_memo_does_not_hide_what_an_upgrade_does_to_a_tokenizer(src, cache, saved, monkeypatch):
