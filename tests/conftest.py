@@ -60,6 +60,11 @@ def cache(tmp_path):
 
 
 @pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
 def one_process(monkeypatch):
     """Where a second worker would show nothing more, since each takes seconds to import torch."""
     monkeypatch.setattr("prebake.builder.executors.Processes", lambda devices: Processes(devices[:1]))

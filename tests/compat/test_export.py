@@ -44,11 +44,6 @@ def built(made, tmp_path_factory):
     return {to: build(made[to], root / "photos", root / to) for to in ("musubi", "sd-scripts")}
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def changed(before, after):
     return {name for name in after if before.get(name) != after[name] and not name.startswith("prebake")}
 

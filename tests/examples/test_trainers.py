@@ -1,4 +1,3 @@
-import gc
 import math
 
 import numpy as np
@@ -18,12 +17,6 @@ from examples.latent_diffusion.model import low_pass_loss, token_grid
 from prebake import encoders, sources
 
 SMALL = ["--width", "8", "--batch-size", "4", "--rate", "3e-3"]
-
-
-@pytest.fixture(autouse=True)
-def no_final_collection(monkeypatch):
-    """It takes a second at the end of each run, and only a run in a process group needs it."""
-    monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
 @pytest.fixture(scope="module")

@@ -102,7 +102,8 @@ def test_a_kill_at_any_step_on_a_full_disk_loses_nothing(crowded, tmp_path, monk
             for name in ("write", "delete", "rename"):
                 patch.setattr(LocalStorage, name, mortal(getattr(LocalStorage, name)))
             collect(crowded, keep=1)
-        assert (verify(crowded).ok, verify(crowded).older) == (True, {})
+        verdict = verify(crowded)
+        assert (verdict.ok, verdict.older) == (True, {})
         assert_same(content(crowded), expected)
         assert collect(crowded, keep=1).unfinished_bytes == 0
         assert verify(crowded).entries == 20

@@ -40,7 +40,8 @@ def test_a_file_that_is_not_copied_yet_costs_no_other(built, tmp_path):
         after = files(built)
         assert {each: after.get(each) for each in before} == before
         (tmp_path / "late").replace(built / name)
-        assert (verify(built).ok, verify(built).older) == (True, {})
+        verdict = verify(built)
+        assert (verdict.ok, verdict.older) == (True, {})
         assert_same(content(built), expected)
 
 

@@ -19,11 +19,6 @@ def server(request, tmp_path_factory):
         for name, value in stores.ENVIRONMENT.items():
             patch.setenv(name, value)
         if request.param == "moto":
-            from moto import backends
-
-            # It would look through its own folders for every request, which takes longer than the request.
-            services = list(backends.list_of_moto_modules())
-            patch.setattr(backends, "list_of_moto_modules", lambda: services)
             port = stack.enter_context(stores.moto())
         elif program := shutil.which("weed"):
             port = stack.enter_context(stores.seaweed(program, tmp_path_factory.mktemp("weed")))

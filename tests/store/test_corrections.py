@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 from types import SimpleNamespace
 
 import av
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, PngImagePlugin
-from support.files import noise, put, reasons, rows
+from support.files import noise, put, reasons, rows, settle
 from support.videos import ffmpeg, film, needs_ffmpeg, numbered, pattern
 
 import prebake
@@ -118,7 +117,7 @@ def first(tmp_path_factory, release_1):
     write_videos(root)
     write_late_start(root)
     write_pictures(root)
-    time.sleep(0.1)  # so that release 1's memo has every file
+    settle()  # so that release 1's memo has every file
     return SimpleNamespace(root=root, rejected=json.loads(release_1(_BUILD, root, *names)))
 
 

@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -26,13 +27,17 @@ ENVIRONMENT = {
 
 @contextmanager
 def moto():
+    from moto import backends
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     try:
-        yield server.get_host_and_port()[1]
+        # It would look through its own folders for every request, which takes longer than the request.
+        services = list(backends.list_of_moto_modules())
+        with mock.patch.object(backends, "list_of_moto_modules", return_value=services):
+            yield server.get_host_and_port()[1]
     finally:
         server.stop()
         server._server.server_close()
